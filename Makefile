@@ -1,0 +1,49 @@
+PYTHON ?= python3
+SHELL := bash
+export PATH := $(CURDIR)/.venv/bin:$(PATH):$(CURDIR)/.tools/bin
+BIN := .venv/bin
+
+.PHONY: install demo test test-install lint format proto lock bench
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml requirements-dev.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements-dev.in -c requirements-dev.txt --editable '.[all]'
+	touch $@
+
+# A leading dash: without that program, the demo uses memory alone and its tests skip.
+demo: install
+	-scripts/ensure-tool redis-server
+	$(BIN)/python examples/demo.py
+
+test: install
+	-scripts/ensure-tool redis-server
+	-scripts/ensure-tool grpcurl
+	$(BIN)/pytest
+
+test-install: install
+	$(BIN)/pytest -m install
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	scripts/ensure-tool buf
+	buf lint && buf format --diff --exit-code
+	scripts/generate-stubs --check
+
+format: install
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+
+proto: install
+	scripts/generate-stubs
+
+lock:
+	scripts/lock
+
+bench: install
+	-scripts/ensure-tool redis-server
+	$(BIN)/python -m bench

@@ -1,0 +1,1 @@
+"""Generated from proto/mmstitch/v1 by `make proto`."""
