@@ -1,0 +1,136 @@
+"""A model's files, in a folder or on the Hugging Face hub."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from mmstitch.errors import SetupError, first_problem
+
+# Fetched up front. Weights come later, and only the shards that a service reads.
+_SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "model.safetensors.index.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.json",
+    "chat_template.jinja",
+)
+
+
+class Config(BaseModel):
+    """The keys that we read from one section of a checkpoint's configuration."""
+
+    model_config = ConfigDict(frozen=True, extra="ignore")
+
+
+_C = TypeVar("_C", bound=Config)
+
+
+def parse_config(kind: type[_C], values: Mapping[str, Any], source: str) -> _C:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        field, problem = first_problem(error)
+        raise SetupError(f"{source}: {field}: {problem}") from None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    folder: Path
+    revision: str | None = None  # the hub commit, or the label given to a folder
+    on_hub: bool = False
+
+    @classmethod
+    def open(cls, name: str, revision: str | None = None) -> "Checkpoint":
+        folder = Path(name).expanduser()
+        if folder.is_dir():
+            return cls(name, folder, revision)
+        if name.startswith((".", "/", "~")):
+            raise SetupError(f"unknown model {name!r}: there is no such folder")
+        folder = _download(name, revision, _SMALL_FILES)
+        # The hub's cache names a snapshot's folder after its commit.
+        return cls(name, folder, revision=folder.name, on_hub=True)
+
+    def file(self, name: str) -> Path:
+        """The path of a file that must exist, downloaded first if need be."""
+        path = self.folder / name
+        if self.on_hub and not path.exists():
+            _download(self.name, self.revision, [name])
+        if not path.is_file():
+            raise SetupError(f"the model {self.name!r} has no {name}")
+        return path
+
+    def read_text(self, name: str) -> str | None:
+        path = self.folder / name
+        try:
+            return path.read_text(encoding="utf-8-sig")
+        except FileNotFoundError:
+            return None
+        except (OSError, UnicodeDecodeError) as error:
+            raise SetupError(f"cannot read {path}: {error}") from None
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """A JSON file's object, or an empty one if there is no such file."""
+        text = self.read_text(name)
+        try:
+            values = {} if text is None else json.loads(text)
+        except ValueError as error:
+            raise SetupError(f"{self.folder / name} is not JSON: {error}") from None
+        if not isinstance(values, dict):
+            raise SetupError(f"{self.folder / name} does not hold a JSON object")
+        return values
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        self.file("config.json")
+        return self.read_json("config.json")
+
+    @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        return self.read_json("generation_config.json")
+
+    @cached_property
+    def image_config(self) -> dict[str, Any]:
+        """The image processor's settings, which transformers 5 nests in the processor's."""
+        nested: dict[str, Any] = self.read_json("processor_config.json").get("image_processor", {})
+        return nested or self.read_json("preprocessor_config.json")
+
+    def parse(self, kind: type[_C], section: str | None = None) -> _C:
+        """config.json, or one section of it."""
+        if section is None:
+            return parse_config(kind, self.config, "config.json")
+        return parse_config(kind, self.config.get(section) or {}, f"config.json: {section}")
+
+    def parse_image_config(self, kind: type[_C]) -> _C:
+        # The reference's class defaults belong to one checkpoint, and would be silently wrong here.
+        if not self.image_config:
+            raise SetupError(f"the model {self.name!r} has no preprocessor_config.json")
+        return parse_config(kind, self.image_config, "preprocessor_config.json")
+
+
+def _download(name: str, revision: str | None, files: Sequence[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(files)))
+    except errors.GatedRepoError:
+        cause = "it is gated; accept its terms on the hub and set HF_TOKEN"
+    except errors.RevisionNotFoundError:
+        cause = f"it has no revision {revision!r}"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        cause = "it is neither a folder nor a model on the hub (a private one needs HF_TOKEN)"
+    except errors.LocalEntryNotFoundError:
+        cause = "it is not a folder, it is not downloaded, and the hub did not supply it"
+    except (errors.HfHubHTTPError, OSError) as error:
+        cause = str(error).strip().splitlines()[0]
+    raise SetupError(f"cannot open the model {name!r}: {cause}")

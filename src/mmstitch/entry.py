@@ -1,0 +1,107 @@
+"""The cache's keys and the format of its entries. docs/cache.md is the specification."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+from urllib.parse import quote
+
+import xxhash
+from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
+
+from mmstitch.errors import MmstitchError
+from mmstitch.layout import Size
+from mmstitch.results import Dtype, Embedding
+
+FORMAT_VERSION = 1
+HEADER_FIELD = b"header"
+_CHECKSUM_FIELD = b"xxh3_128"
+# With Redis's own few bytes, a value of exactly 1 MiB would take a 1.25 MiB allocation.
+FIELD_BYTES = 2**20 - 64
+
+
+class CorruptEntryError(MmstitchError):
+    """What is stored under a key is not a whole entry for that key."""
+
+
+@dataclass(frozen=True)
+class Key:
+    namespace: str
+    fingerprint: str
+    sha256: str
+
+    def __str__(self) -> str:
+        # Quoted, so that no namespace can pose as another part, a pattern or a cluster hash tag.
+        namespace = quote(self.namespace, safe="")
+        return f"mmstitch:v{FORMAT_VERSION}:{namespace}:{self.fingerprint}:{self.sha256}"
+
+
+@dataclass(frozen=True)
+class Entry:
+    embedding: Embedding
+    has_more_frames: bool = False
+
+
+class EntryHeader(BaseModel):
+    version: Literal[1]
+    sha256: str
+    dtype: Dtype
+    shape: tuple[NonNegativeInt, PositiveInt]
+    image_size: tuple[PositiveInt, PositiveInt]  # width, height
+    has_more_frames: bool
+    chunks: NonNegativeInt
+
+
+def pack(entry: Entry) -> dict[bytes, bytes | memoryview]:
+    """The fields of an entry's Redis hash."""
+    embedding = entry.embedding
+    data = memoryview(embedding.data)
+    chunks = [data[start : start + FIELD_BYTES] for start in range(0, len(data), FIELD_BYTES)]
+    header = json.dumps(
+        {
+            "version": FORMAT_VERSION,
+            "sha256": embedding.sha256,
+            "dtype": embedding.dtype,
+            "shape": embedding.shape,
+            "image_size": embedding.image_size,
+            "has_more_frames": entry.has_more_frames,
+            "chunks": len(chunks),
+        }
+    ).encode()
+    return {
+        HEADER_FIELD: header,
+        _CHECKSUM_FIELD: _checksum(header, embedding.data),
+        **{b"%d" % index: chunk for index, chunk in enumerate(chunks)},
+    }
+
+
+def parse_header(key: Key, field: bytes) -> EntryHeader:
+    try:
+        header = EntryHeader.model_validate_json(field)
+    except ValidationError:
+        raise CorruptEntryError("its header is unreadable") from None
+    if header.sha256 != key.sha256:
+        raise CorruptEntryError("it belongs to another image")
+    return header
+
+
+def unpack(key: Key, fields: Mapping[bytes, bytes]) -> Entry:
+    try:
+        header = parse_header(key, fields[HEADER_FIELD])
+        data = b"".join(fields[b"%d" % index] for index in range(header.chunks))
+        checksum = fields[_CHECKSUM_FIELD]
+    except KeyError as error:
+        raise CorruptEntryError(f"its field {error} is missing") from None
+    if checksum != _checksum(fields[HEADER_FIELD], data):
+        raise CorruptEntryError("its checksum does not match")
+    if len(data) != header.shape[0] * header.shape[1] * header.dtype.itemsize:
+        raise CorruptEntryError("its length does not match its shape")
+    size = Size(*header.image_size)
+    embedding = Embedding(key.sha256, size, header.dtype, header.shape, data, str(key))
+    return Entry(embedding, header.has_more_frames)
+
+
+def _checksum(header: bytes, data: bytes) -> bytes:
+    digest = xxhash.xxh3_128(header)
+    digest.update(data)
+    return digest.hexdigest().encode()

@@ -1,0 +1,88 @@
+"""Every failure that mmstitch reports. Each transport maps these classes in one table."""
+
+from collections.abc import Iterable
+from typing import ClassVar
+
+from pydantic import ValidationError
+
+
+class MmstitchError(Exception):
+    """The root of all errors. `reason` is stable and machine-readable; the message is neither."""
+
+    reason: ClassVar[str] = "INTERNAL"
+
+
+class SetupError(MmstitchError):
+    """A service or command cannot start with its settings, checkpoint or machine."""
+
+    reason = "SETUP"
+
+
+class InvalidRequestError(MmstitchError):
+    """The request is wrong, and sending it again will not help."""
+
+    reason = "INVALID_REQUEST"
+
+
+class InvalidImageError(InvalidRequestError):
+    """An image is broken, or has a shape that the model cannot take."""
+
+    reason = "INVALID_IMAGE"
+
+
+class LimitExceededError(InvalidRequestError):
+    """The request is past a size limit."""
+
+    reason = "LIMIT_EXCEEDED"
+
+
+class ContextLengthError(InvalidRequestError):
+    """The expanded prompt does not fit the model's context."""
+
+    reason = "CONTEXT_LENGTH_EXCEEDED"
+
+
+class UnknownImageError(MmstitchError):
+    """Images named by hash are not cached. Send the bytes of those in `hashes`."""
+
+    reason = "UNKNOWN_IMAGE"
+
+    def __init__(self, hashes: Iterable[str]) -> None:
+        self.hashes = tuple(hashes)
+        super().__init__(f"not in the cache, send the bytes of: {', '.join(self.hashes)}")
+
+
+class UnsupportedError(MmstitchError):
+    """This deployment does not offer the operation."""
+
+    reason = "UNSUPPORTED"
+
+
+class OverloadedError(MmstitchError):
+    """A load limit is reached. Try again later."""
+
+    reason = "OVERLOADED"
+
+
+class UnavailableError(MmstitchError):
+    """A service cannot be reached. Try again later."""
+
+    reason = "UNAVAILABLE"
+
+
+class DeadlineExceededError(MmstitchError):
+    """The caller's time ran out."""
+
+    reason = "DEADLINE_EXCEEDED"
+
+
+class IncompatibleError(MmstitchError):
+    """Two services disagree about the model."""
+
+    reason = "INCOMPATIBLE"
+
+
+def first_problem(error: ValidationError) -> tuple[str, str]:
+    """The dotted field and the complaint of a validation error's first entry."""
+    problem = error.errors(include_input=False)[0]
+    return ".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")

@@ -1,0 +1,91 @@
+"""Hashes a request's images and reads their headers, within the limits."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from mmstitch.errors import InvalidImageError, InvalidRequestError, LimitExceededError
+from mmstitch.images.header import Header, read_header
+from mmstitch.layout import Size
+from mmstitch.prompt import Image, parse_sha256
+from mmstitch.settings import Limits
+
+
+@dataclass(frozen=True)
+class Upload:
+    """An image file with the hash and header that we read from it ourselves."""
+
+    data: bytes = field(repr=False)
+    sha256: str
+    header: Header
+
+
+@dataclass(frozen=True)
+class Inspected:
+    """What is known of an image: everything if it was uploaded, else what the caller said."""
+
+    sha256: str | None
+    size: Size | None
+    upload: Upload | None = None
+
+    @property
+    def has_more_frames(self) -> bool:
+        return self.upload is not None and self.upload.header.has_more_frames
+
+
+@contextmanager
+def naming(label: str) -> Iterator[None]:
+    """Say which image a client error is about."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        raise type(error)(f"{label}: {error}") from error
+
+
+def image_label(index: int) -> str:
+    return f"image {index + 1}"
+
+
+def inspect(image: Image, limits: Limits) -> Inspected:
+    claimed_hash = None if image.sha256 is None else parse_sha256(image.sha256)
+    if image.data is None:
+        if image.size is not None:
+            _check_size(image.size, limits)
+        elif claimed_hash is None:
+            raise InvalidImageError("it is empty: it has no bytes, hash or size")
+        return Inspected(claimed_hash, image.size)
+
+    _check(len(image.data), "bytes", limits.max_image_bytes, "--max-image-bytes")
+    header = read_header(image.data)
+    _check_size(header.size, limits)
+    sha256 = hashlib.sha256(image.data).hexdigest()
+    if claimed_hash not in (None, sha256):
+        raise InvalidImageError(f"its bytes hash to {sha256}, not {claimed_hash}")
+    if image.size not in (None, header.size):
+        raise InvalidImageError(f"it is displayed at {header.size}, not {image.size}")
+    return Inspected(sha256, header.size, Upload(image.data, sha256, header))
+
+
+def inspect_all(
+    images: Sequence[Image], limits: Limits, names: Sequence[str] = ()
+) -> list[Inspected]:
+    _check(len(images), "images", limits.max_request_images, "--max-request-images")
+    inspected = []
+    for index, image in enumerate(images):
+        with naming(names[index] if names else image_label(index)):
+            inspected.append(inspect(image, limits))
+    pixels = sum(image.size.pixels for image in inspected if image.size)
+    _check(pixels, "pixels in all", limits.max_request_pixels, "--max-request-pixels")
+    return inspected
+
+
+def _check_size(size: Size, limits: Limits) -> None:
+    if min(size) < 1:
+        raise InvalidImageError(f"the picture is empty ({size})")
+    _check(size.pixels, "pixels", limits.max_image_pixels, "--max-image-pixels")
+
+
+def _check(amount: int, unit: str, limit: int, flag: str) -> None:
+    if amount > limit:
+        raise LimitExceededError(f"{amount} {unit} is over the limit of {limit} ({flag})")

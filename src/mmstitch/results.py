@@ -1,0 +1,150 @@
+"""What a caller gets back: token IDs with placements, embeddings, and answers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+import numpy as np
+import numpy.typing as npt
+
+from mmstitch.layout import Grid, Role, Size
+
+Timings = Mapping[str, float]  # milliseconds by stage
+
+
+@dataclass(frozen=True)
+class Run:
+    """Consecutive prompt positions that take consecutive rows of an image's embedding."""
+
+    offset: int
+    length: int
+    first_row: int
+    role: Role
+
+
+@dataclass(frozen=True)
+class Placement:
+    """One occurrence of an image in a prompt. Positions outside its runs are ordinary tokens."""
+
+    offset: int
+    length: int
+    runs: tuple[Run, ...]
+
+
+@dataclass(frozen=True)
+class PlacedImage:
+    sha256: str | None  # None for an image given by size alone
+    size: Size
+    canvas: Size
+    grids: Mapping[str, Grid]
+    embedding_count: int
+    placements: tuple[Placement, ...]
+    has_more_frames: bool = False
+
+
+@dataclass(frozen=True)
+class TokenizedPrompt:
+    token_ids: list[int]
+    images: tuple[PlacedImage, ...]  # in the request's order
+    embedding_width: int
+
+
+class Dtype(StrEnum):
+    FLOAT32 = "float32"
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+
+    @property
+    def itemsize(self) -> int:
+        return 4 if self is Dtype.FLOAT32 else 2
+
+
+@dataclass(frozen=True)
+class Embedding:
+    """One image's rows: a row-major matrix of little-endian values."""
+
+    sha256: str
+    image_size: Size
+    dtype: Dtype
+    shape: tuple[int, int]
+    data: bytes = field(repr=False)
+    cache_key: str
+
+    def numpy(self) -> npt.NDArray[np.float32]:
+        """The values as float32, which holds each of the three types exactly."""
+        if self.dtype is Dtype.BFLOAT16:
+            values = (np.frombuffer(self.data, "<u2").astype(np.uint32) << 16).view(np.float32)
+        else:
+            values = np.frombuffer(self.data, f"<f{self.dtype.itemsize}").astype(np.float32)
+        return values.reshape(self.shape)
+
+
+class CacheResult(StrEnum):
+    MISS = "miss"
+    MEMORY = "memory"
+    REDIS = "redis"
+    JOINED = "joined"  # waited for an encode that was already under way
+
+
+@dataclass(frozen=True)
+class ImageReport:
+    """What it took to get one image's embedding."""
+
+    sha256: str
+    cache: CacheResult
+    pieces: int
+    pieces_encoded: int
+    timings_ms: Timings
+    has_more_frames: bool = False
+
+
+@dataclass(frozen=True)
+class PreparedPrompt:
+    """All that an engine needs. `embeddings` and `images` follow the order of `prompt.images`."""
+
+    prompt: TokenizedPrompt
+    embeddings: tuple[Embedding, ...]
+    images: tuple[ImageReport, ...]
+    timings_ms: Timings
+
+
+class FinishReason(StrEnum):
+    STOP = "stop"
+    LENGTH = "length"
+
+
+@dataclass(frozen=True)
+class TextDelta:
+    """A part of an answer. Its text is whole characters, and may lag behind its tokens."""
+
+    text: str
+    token_ids: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Summary:
+    """How a generation went."""
+
+    finish_reason: FinishReason
+    prompt_tokens: int
+    completion_tokens: int
+    images: tuple[ImageReport, ...]
+    timings_ms: Timings
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    token_ids: list[int]
+    summary: Summary
+
+    @classmethod
+    def join(cls, events: Sequence[TextDelta | Summary]) -> "Answer":
+        """Put a whole stream together."""
+        deltas = [event for event in events if isinstance(event, TextDelta)]
+        (summary,) = (event for event in events if isinstance(event, Summary))
+        return cls(
+            "".join(delta.text for delta in deltas),
+            [token for delta in deltas for token in delta.token_ids],
+            summary,
+        )

@@ -1,0 +1,164 @@
+"""Every setting. A field `redis_url` is the flag `--redis-url` and `MMSTITCH_REDIS_URL`."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, SecretStr
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+MIB = 2**20
+GIB = 2**30
+DEFAULT_NAMESPACE = "default"
+DEFAULT_GATEWAY = "127.0.0.1:8001"
+
+
+def _split_list(value: Any) -> Any:
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    return value
+
+
+def _split_pairs(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    pairs = [item.partition("=") for item in _split_list(value)]
+    if not all(equals for _, equals, _ in pairs):
+        raise ValueError("write each option as NAME=VALUE, with commas between")
+    return {name.strip(): text.strip() for name, _, text in pairs}
+
+
+def _check_address(value: Any) -> Any:
+    host, _, port = str(value).rpartition(":")
+    if not (host and "/" not in host and port.isdecimal() and 0 < int(port) < 65536):
+        raise ValueError(f"an address is HOST:PORT, not {value!r}")
+    return value
+
+
+Address = Annotated[str, BeforeValidator(_check_address)]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="MMSTITCH_", env_ignore_empty=True, frozen=True)
+
+
+class ModelSettings(Settings):
+    model: str = Field(description="A Hugging Face model name, or a folder.")
+    revision: str | None = Field(
+        None, description="A branch, tag or commit on the hub; for a folder, a label."
+    )
+    image_options: Annotated[dict[str, str], NoDecode, BeforeValidator(_split_pairs)] = Field(
+        {}, description="Overrides of the family's image options, as NAME=VALUE,NAME=VALUE."
+    )
+
+
+class Limits(Settings):
+    max_image_bytes: PositiveInt = Field(64 * MIB, description="Largest image file.")
+    max_image_pixels: PositiveInt = Field(256_000_000, description="Most pixels in an image.")
+    max_request_images: PositiveInt = Field(64, description="Most images in a request.")
+    max_request_pixels: PositiveInt = Field(512_000_000, description="Most pixels in a request.")
+    max_request_bytes: int = Field(256 * MIB, gt=0, lt=2 * GIB, description="Largest request.")
+
+
+class ServerSettings(Settings):
+    host: str = Field("127.0.0.1", description="The address to listen on.")
+    port: int = Field(gt=0, lt=65536, description="The port to listen on.")
+    drain_seconds: float = Field(
+        25, ge=0, description="How long requests in flight may run on after SIGTERM."
+    )
+    log_level: Literal["debug", "info", "warning", "error"] = Field(
+        "info", description="The least severe messages to log."
+    )
+
+
+class DtypeSettings(Settings):
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
+        "auto", description="auto is bfloat16 where the hardware has it natively, else float32."
+    )
+
+
+class PipelineSettings(DtypeSettings):
+    batch_tokens: PositiveInt | None = Field(
+        None, description="Most tower tokens in a batch. Default: 32768 on a GPU, 1024 on a CPU."
+    )
+    max_decoded_bytes: PositiveInt = Field(
+        2 * GIB, description="Most bytes of full-size pixels held at once; more images wait."
+    )
+
+
+class QueueSettings(PipelineSettings):
+    max_queue_tokens: PositiveInt = Field(
+        2**21, description="Most tower tokens waiting or running; more are refused."
+    )
+
+
+class CacheSettings(Settings):
+    redis_url: SecretStr | None = Field(None, description="The shared cache, as redis://HOST:PORT.")
+    redis_timeout_seconds: float = Field(
+        2, gt=0, description="How long one Redis operation may take."
+    )
+    cache_ttl_seconds: PositiveInt = Field(
+        7 * 24 * 3600, description="How long an entry stays in Redis after its last use."
+    )
+    memory_cache_bytes: NonNegativeInt = Field(
+        GIB, description="The size of each encoder's memory tier."
+    )
+    memory_cache_ttl_seconds: PositiveInt = Field(
+        3600, description="How long an entry stays in the memory tier."
+    )
+    max_pending_write_bytes: PositiveInt = Field(
+        512 * MIB, description="Most bytes waiting to be written to Redis; more are not written."
+    )
+
+
+class BackendSettings(DtypeSettings):
+    backend: Literal["local", "none"] = Field(
+        "local", description="What runs the language model: transformers, or nothing."
+    )
+    namespace: str = Field(DEFAULT_NAMESPACE, description="The part of the cache to use.")
+    max_embedding_bytes: PositiveInt = Field(
+        4 * GIB, description="Most bytes of embeddings held for requests; more are refused."
+    )
+    max_generations: PositiveInt = Field(
+        64, description="Most generations waiting or running; more are refused."
+    )
+
+
+# The settings of each command. Help lists the last base class first.
+
+
+class TokenizeSettings(Limits, ModelSettings):
+    pass
+
+
+class EmbedSettings(Limits, PipelineSettings, ModelSettings):
+    pass
+
+
+class TokenizerSettings(Limits, ServerSettings, ModelSettings):
+    pass
+
+
+class EncoderSettings(Limits, CacheSettings, QueueSettings, ServerSettings, ModelSettings):
+    pass
+
+
+class GatewaySettings(Limits, BackendSettings, ServerSettings, ModelSettings):
+    port: int = Field(gt=0, lt=65535, description="The HTTP port. gRPC takes the next one.")
+    tokenizer: Address = Field(description="The tokenizer service, as HOST:PORT.")
+    encoder: Annotated[list[Address], NoDecode, BeforeValidator(_split_list)] = Field(
+        min_length=1, description="The encoders, as HOST:PORT,HOST:PORT."
+    )
+
+
+class UpSettings(
+    Limits, CacheSettings, QueueSettings, BackendSettings, ServerSettings, ModelSettings
+):
+    port: int = Field(
+        8000,
+        gt=0,
+        lt=65533,
+        description="The HTTP port. The gateway's gRPC, the tokenizer and the encoder follow it.",
+    )
+
+
+class ClientSettings(Settings):
+    gateway: Address = Field(DEFAULT_GATEWAY, description="The gateway's gRPC address.")

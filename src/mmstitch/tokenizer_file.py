@@ -1,0 +1,23 @@
+"""Loads tokenizer.json, for the tokenizer service and for backends that turn IDs into text."""
+
+from tokenizers import Tokenizer
+
+from mmstitch.checkpoint import Checkpoint
+from mmstitch.errors import SetupError
+
+
+def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
+    """The file as it is.
+
+    transformers 5 rebuilds some tokenizers from their vocabulary alone, and then splits
+    whitespace otherwise than the model saw in training.
+    """
+    path = checkpoint.file("tokenizer.json")
+    try:
+        tokenizer: Tokenizer = Tokenizer.from_str(checkpoint.read_text(path.name) or "")
+    except Exception as error:  # the library raises no narrower class
+        raise SetupError(f"cannot load {path}: {error}") from None
+    # A file saved after training may still have these on.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
