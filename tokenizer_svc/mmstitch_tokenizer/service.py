@@ -1,0 +1,58 @@
+"""TokenizerService over gRPC."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+
+import mmstitch
+from mmstitch.images.intake import inspect_all
+from mmstitch.model import Model
+from mmstitch.serving import Service, require_free, serving
+from mmstitch.settings import Limits, TokenizerSettings
+from mmstitch.stopwatch import Stopwatch
+from mmstitch.v1 import tokenizer_pb2 as pb
+from mmstitch.v1 import tokenizer_pb2_grpc as rpc
+from mmstitch.wire.calls import Context, answering
+from mmstitch.wire.models import info_to_proto, require_expected
+from mmstitch.wire.prompts import image_from_proto, prompt_from_proto
+from mmstitch.wire.results import tokenized_to_proto
+from mmstitch_tokenizer.tokenizer import PromptTokenizer
+
+
+class TokenizerServicer(rpc.TokenizerServiceServicer):
+    def __init__(self, tokenizer: PromptTokenizer, limits: Limits) -> None:
+        self._tokenizer = tokenizer
+        self._limits = limits
+
+    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
+        async with answering(context):
+            require_expected(self._tokenizer.info.identity, request.expected_model, "tokenizer")
+            return await asyncio.to_thread(self._tokenize, request)
+
+    async def GetInfo(
+        self, request: pb.TokenizerServiceGetInfoRequest, context: Context
+    ) -> pb.TokenizerServiceGetInfoResponse:
+        return pb.TokenizerServiceGetInfoResponse(
+            version=mmstitch.__version__, model=info_to_proto(self._tokenizer.info)
+        )
+
+    def _tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
+        watch = Stopwatch()
+        with watch.stage("inspect"):
+            images = inspect_all(list(map(image_from_proto, request.images)), self._limits)
+        with watch.stage("tokenize"):
+            prompt = self._tokenizer.tokenize(prompt_from_proto(request.prompt), images)
+        return pb.TokenizeResponse(prompt=tokenized_to_proto(prompt), timings_ms=watch.timings_ms)
+
+
+@asynccontextmanager
+async def running(settings: TokenizerSettings) -> AsyncIterator[None]:
+    require_free(settings.host, settings.port)
+    servicer = TokenizerServicer(PromptTokenizer(Model.open(settings), settings), settings)
+    service = Service(
+        pb.DESCRIPTOR.services_by_name["TokenizerService"].full_name,
+        partial(rpc.add_TokenizerServiceServicer_to_server, servicer),
+    )
+    async with serving(service, settings, settings.port, settings.max_request_bytes):
+        yield

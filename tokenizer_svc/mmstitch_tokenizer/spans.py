@@ -1,0 +1,54 @@
+"""Turns a layout into token IDs, and puts those in place of the placeholders."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from mmstitch.layout import Layout, Rows, Text, Token
+from mmstitch.results import Placement, Run
+from mmstitch_tokenizer.escaping import Stretch
+from mmstitch_tokenizer.placeholders import Slot, Unexpanded
+from mmstitch_tokenizer.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Span:
+    """One image's tokens. The runs' offsets count from its start."""
+
+    ids: list[int]
+    runs: list[Run]
+
+
+def build_span(layout: Layout, vocabulary: Vocabulary, image_token_id: int) -> Span:
+    span, row = Span([], []), 0
+    for kind, parts in groupby(layout.parts, type):
+        if kind is Text:
+            # Added tokens stand on both sides, and tokenizers cut there. So encoding the text
+            # behind any added token gives what encoding the whole prompt would.
+            text = "".join(part.text for part in parts if isinstance(part, Text))
+            lead = vocabulary.spelling(span.ids[-1])
+            span.ids.extend(vocabulary.encode([Stretch(f"{lead}{text}")])[1:])
+            continue
+        for part in parts:
+            if isinstance(part, Token):
+                span.ids.append(vocabulary.added_id(part.spelling))
+            elif isinstance(part, Rows) and part.count:
+                span.runs.append(Run(len(span.ids), part.count, row, part.role))
+                span.ids.extend([image_token_id] * part.count)
+                row += part.count
+    return span
+
+
+def expand(prompt: Unexpanded, spans: Sequence[Span]) -> tuple[list[int], list[list[Placement]]]:
+    """The prompt's token IDs, and the placements of each image."""
+    ids: list[int] = []
+    placements: list[list[Placement]] = [[] for _ in spans]
+    for item in prompt:
+        if isinstance(item, Slot):
+            span, offset = spans[item.image], len(ids)
+            runs = tuple(replace(run, offset=run.offset + offset) for run in span.runs)
+            placements[item.image].append(Placement(offset, len(span.ids), runs))
+            ids += span.ids
+        else:
+            ids.append(item)
+    return ids, placements

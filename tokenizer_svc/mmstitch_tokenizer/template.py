@@ -1,0 +1,121 @@
+"""Renders a conversation with the checkpoint's chat template."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from mmstitch.checkpoint import Checkpoint
+from mmstitch.errors import InvalidRequestError, SetupError
+from mmstitch.prompt import Chat, ImagePart, Message
+from mmstitch_tokenizer.content_forms import Form, probe_forms
+from mmstitch_tokenizer.escaping import Escaper, Stretch, with_seam, without_marks
+
+# The renderer's own parameters, which a caller's template arguments must not replace.
+_RESERVED = frozenset(
+    {
+        "add_generation_prompt",
+        "chat_template",
+        "continue_final_message",
+        "conversations",
+        "documents",
+        "messages",
+        "return_assistant_tokens_mask",
+        "tools",
+    }
+)
+
+
+def find_template(checkpoint: Checkpoint) -> str | None:
+    """The checkpoint's template, from the first of the places where processors have kept it."""
+    template = (
+        checkpoint.read_text("chat_template.jinja")
+        or checkpoint.read_json("chat_template.json").get("chat_template")
+        or checkpoint.read_json("processor_config.json").get("chat_template")
+        or checkpoint.read_json("tokenizer_config.json").get("chat_template")
+    )
+    if isinstance(template, list):
+        return next((t["template"] for t in template if t["name"] == "default"), None)
+    return template
+
+
+class ChatTemplate:
+    def __init__(
+        self,
+        source: str,
+        named_tokens: Mapping[str, str],
+        escaper: Escaper,
+        spell_placeholder: Callable[[int], str],
+    ) -> None:
+        self._source = source
+        self._named_tokens = named_tokens
+        self._escaper = escaper
+        self._spell_placeholder = spell_placeholder
+        self._forms = probe_forms(self._render)
+        if not self._forms.get("user"):
+            try:
+                self._render([{"role": "user", "content": "text"}])
+            except Exception as error:
+                raise SetupError(f"the chat template does not render: {error}") from None
+            raise SetupError("the chat template leaves out the text of a user message")
+
+    def render(self, chat: Chat) -> list[Stretch]:
+        if not chat.messages:
+            raise InvalidRequestError("the chat has no messages")
+        if taken := sorted(_RESERVED & chat.template_arguments.keys()):
+            raise InvalidRequestError(f"{taken[0]!r} cannot be set as a template argument")
+        try:
+            text = self._render(
+                [self._message(message) for message in chat.messages],
+                tools=self._escaper.escape(list(chat.tools)) or None,
+                add_generation_prompt=chat.add_generation_prompt,
+                **self._escaper.escape(chat.template_arguments),
+            )
+        except InvalidRequestError:
+            raise
+        except Exception as error:  # a template is a program, and can raise anything
+            cause = without_marks(str(error))
+            raise InvalidRequestError(f"the chat template refused the chat: {cause}") from None
+        return self._escaper.split(text)
+
+    def _render(self, messages: Sequence[Mapping[str, Any]], /, **arguments: Any) -> str:
+        conversations: Any = [messages]
+        rendered: Any = render_jinja_template(
+            conversations, chat_template=self._source, **{**self._named_tokens, **arguments}
+        )
+        (text,), _ = rendered
+        return str(text)
+
+    def _message(self, message: Message) -> dict[str, Any]:
+        role = message.role
+        if role == "developer" and "developer" not in self._source:
+            role = "system"  # OpenAI's newer name for it
+        fields: dict[str, Any] = {"name": message.name, "tool_call_id": message.tool_call_id}
+        fields["tool_calls"] = [
+            {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+            for c in message.tool_calls
+        ]
+        given = self._escaper.escape({name: value for name, value in fields.items() if value})
+        return {"role": role, "content": self._content(message, role), **given}
+
+    def _content(self, message: Message, role: str) -> str | list[dict[str, str]]:
+        """The content in the form that it came in, if the template takes that; else the other."""
+        form = Form.STRING if isinstance(message.content, str) else Form.PARTS
+        accepted = self._forms.get(role, form)
+        if not accepted:
+            raise InvalidRequestError(f"the model's chat template has no place for {role} messages")
+        if form not in accepted:
+            form = accepted
+
+        parts = [p if isinstance(p, ImagePart) else self._escaper.escape(p) for p in message.parts]
+        if form is Form.STRING:
+            return "\n".join(
+                self._spell_placeholder(p.index) if isinstance(p, ImagePart) else p for p in parts
+            )
+        texts = [index for index, part in enumerate(parts) if isinstance(part, str)]
+        return [
+            {"type": "image"}
+            if isinstance(part, ImagePart)
+            else {"type": "text", "text": part if index == texts[-1] else with_seam(part)}
+            for index, part in enumerate(parts)
+        ]

@@ -1,0 +1,101 @@
+"""From a prompt and its images' sizes to token IDs and placements."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from mmstitch.errors import InvalidRequestError, LimitExceededError
+from mmstitch.images.intake import Inspected, image_label, naming
+from mmstitch.layout import Layout
+from mmstitch.model import Model
+from mmstitch.prompt import Chat, Prompt, RawText, TokenIds
+from mmstitch.results import PlacedImage, TokenizedPrompt
+from mmstitch.settings import Limits
+from mmstitch_tokenizer.escaping import Escaper, Stretch
+from mmstitch_tokenizer.placeholders import Slot, TokenPlaceholders, Unexpanded
+from mmstitch_tokenizer.spans import Span, build_span, expand
+from mmstitch_tokenizer.template import ChatTemplate, find_template
+from mmstitch_tokenizer.vocabulary import Vocabulary
+
+
+class PromptTokenizer:
+    """Safe to share between threads."""
+
+    def __init__(self, model: Model, limits: Limits) -> None:
+        self._family = model.family
+        self._limits = limits
+        self._vocabulary = vocabulary = Vocabulary(model.checkpoint)
+        self._placeholders = TokenPlaceholders(vocabulary, model.family.image_token_id)
+        self._template = None
+        if source := find_template(model.checkpoint):
+            escaper = Escaper(vocabulary.control_tokens(source), self._placeholders.pattern)
+            self._template = ChatTemplate(
+                source, vocabulary.named_tokens, escaper, self._placeholders.spell
+            )
+        # Building a span also shows that the vocabulary has the family's tokens.
+        worst = model.info.worst_case
+        span = self._span(self._family.geometry.layout(worst.size))
+        self.info = replace(model.info, worst_case=replace(worst, token_count=len(span.ids)))
+
+    def tokenize(self, prompt: Prompt, images: Sequence[Inspected]) -> TokenizedPrompt:
+        layouts = [self._layout(index, image) for index, image in enumerate(images)]
+        unexpanded = self._find_slots(prompt, len(images))
+        # An image may stand in a prompt many times, so a short request could expand without bound.
+        slots = sum(isinstance(item, Slot) for item in unexpanded)
+        if slots > self._limits.max_request_images:
+            raise LimitExceededError(
+                f"the prompt places {slots} images, over the limit of "
+                f"{self._limits.max_request_images} (--max-request-images)"
+            )
+        ids, placements = expand(unexpanded, [self._span(layout) for layout in layouts])
+        placed = tuple(
+            PlacedImage(
+                image.sha256,
+                layout.size,
+                layout.canvas,
+                layout.grids,
+                layout.embedding_count,
+                tuple(places),
+                image.has_more_frames,
+            )
+            for image, layout, places in zip(images, layouts, placements, strict=True)
+        )
+        return TokenizedPrompt(ids, placed, self._family.embedding_width)
+
+    def _layout(self, index: int, image: Inspected) -> Layout:
+        with naming(image_label(index)):
+            if image.size is None:
+                raise InvalidRequestError("the tokenizer needs its bytes or its size")
+            return self._family.geometry.layout(image.size)
+
+    def _span(self, layout: Layout) -> Span:
+        return build_span(layout, self._vocabulary, self._family.image_token_id)
+
+    def _find_slots(self, prompt: Prompt, image_count: int) -> Unexpanded:
+        match prompt:
+            case RawText():
+                return self._placeholders.in_text([Stretch(prompt.text)], range(image_count))
+            case TokenIds():
+                size = self._vocabulary.size
+                if (bad := next((i for i in prompt.ids if not 0 <= i < size), None)) is not None:
+                    raise InvalidRequestError(f"token ID {bad} is outside the vocabulary of {size}")
+                return self._placeholders.in_ids(prompt.ids, range(image_count))
+            case Chat():
+                if self._template is None:
+                    raise InvalidRequestError(
+                        "the model has no chat template; send text in its own format"
+                    )
+                order = _image_order(prompt, image_count)
+                return self._placeholders.in_text(self._template.render(prompt), order)
+
+
+def _image_order(chat: Chat, image_count: int) -> list[int]:
+    order = chat.image_indices
+    if stray := set(order).difference(range(image_count)):
+        raise InvalidRequestError(
+            f"a message names image index {min(stray)}, but the request has {image_count} image(s)"
+        )
+    if unused := set(range(image_count)).difference(order):
+        raise InvalidRequestError(
+            f"{image_label(min(unused))} (index {min(unused)}) is in no message"
+        )
+    return order

@@ -1,0 +1,96 @@
+"""A checkpoint's tokenizer.json, and the ways in which we encode text with it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from mmstitch.checkpoint import Checkpoint
+from mmstitch.errors import InvalidRequestError, SetupError
+from mmstitch.tokenizer_file import load_tokenizer
+from mmstitch_tokenizer.escaping import Stretch
+
+
+class Vocabulary:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self._tokenizer = load_tokenizer(checkpoint)
+        # The same model without the added tokens, so that their spellings are plain text.
+        self._plain = Tokenizer(self._tokenizer.model)
+        self._plain.normalizer = self._tokenizer.normalizer
+        self._plain.pre_tokenizer = self._tokenizer.pre_tokenizer
+
+        self._added = self._tokenizer.get_added_tokens_decoder()
+        self._added_ids: dict[str, int] = {t.content: i for i, t in self._added.items()}
+        self.size: int = max(self._tokenizer.get_vocab_size(), max(self._added, default=0) + 1)
+        self.config = checkpoint.read_json("tokenizer_config.json")
+        self.named_tokens = _named_tokens(
+            checkpoint.read_json("special_tokens_map.json") | self.config
+        )
+        probe = self._tokenizer.encode("a")
+        self._bos: list[int] = probe.ids[: probe.special_tokens_mask.index(0)]
+
+    def added_id(self, spelling: str) -> int:
+        if spelling not in self._added_ids:
+            raise SetupError(f"tokenizer.json has no added token {spelling!r}")
+        return self._added_ids[spelling]
+
+    def spelling(self, token_id: int) -> str | None:
+        """How an added token is written. None for any other ID."""
+        return self._added[token_id].content if token_id in self._added else None
+
+    def control_tokens(self, template: str) -> set[str]:
+        """The added tokens that give a prompt its structure, and that a message may not write."""
+        named = {*self.named_tokens.values(), *(self.config.get("chat_control_tokens") or ())}
+        config, generation = self._checkpoint.config, self._checkpoint.generation_config
+        # A token that ends generation need not be marked special, nor be in the template.
+        for section in (config, config.get("text_config") or {}, generation):
+            ids = section.get("eos_token_id") or []
+            named.update(map(self.spelling, ids if isinstance(ids, list) else [ids]))
+        return {
+            token.content
+            for token in self._added.values()
+            if token.special
+            or token.content in named
+            or (token.content in template and not token.content.isspace())
+        }
+
+    def encode(self, stretches: Iterable[Stretch]) -> list[int]:
+        """The IDs of a text, without BOS. Typed control tokens are spelled out."""
+        ids: list[int] = []
+        for index, stretch in enumerate(stretches):
+            tokenizer = self._plain if stretch.is_typed else self._tokenizer
+            encode = _encode_continuation if index else _encode
+            ids += encode(tokenizer, stretch.text)
+        return ids
+
+    def with_bos(self, ids: list[int]) -> list[int]:
+        """Put first what the tokenizer puts first, unless the text wrote it."""
+        return ids if ids[: len(self._bos)] == self._bos else self._bos + ids
+
+
+def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
+    try:
+        # Of the encoding methods, the batch ones release the GIL.
+        (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=False)
+    except TypeError:
+        raise InvalidRequestError("the prompt holds half of a surrogate pair") from None
+    return list(encoding.ids)
+
+
+def _encode_continuation(tokenizer: Tokenizer, text: str) -> list[int]:
+    # SentencePiece puts a space before each text. A newline takes that space with it when it is
+    # dropped; where it merges with the text instead, the vocabulary is of the kind that adds none.
+    lead, ids = _encode(tokenizer, "\n"), _encode(tokenizer, f"\n{text}")
+    return ids[len(lead) :] if ids[: len(lead)] == lead else _encode(tokenizer, text)
+
+
+def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
+    """`bos_token` and its like, which templates use as variables."""
+    extra = config.get("extra_special_tokens")
+    tokens = {}
+    for name, value in (config | (extra if isinstance(extra, dict) else {})).items():
+        spelling = value.get("content") if isinstance(value, dict) else value
+        if name.endswith("_token") and isinstance(spelling, str):
+            tokens[name] = spelling
+    return tokens
