@@ -1,0 +1,1 @@
+"""The encoder service: vision towers, the batcher and the cache."""

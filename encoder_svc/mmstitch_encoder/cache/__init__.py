@@ -1,0 +1,1 @@
+"""The cache: memory in each encoder, then Redis for the fleet."""

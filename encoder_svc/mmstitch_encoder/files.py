@@ -1,0 +1,42 @@
+"""Encodes image files in this process, and saves their embeddings."""
+
+import asyncio
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from mmstitch.errors import SetupError
+from mmstitch.images.intake import Upload, naming
+from mmstitch.model import Model
+from mmstitch.settings import PipelineSettings
+from mmstitch.stopwatch import Stopwatch
+from mmstitch_encoder.pipeline import Pipeline
+
+
+def embed_to_file(
+    model: Model, settings: PipelineSettings, images: Sequence[tuple[str, Upload]], out: Path
+) -> None:
+    """Write the tensors "0", "1", ... for (name, image) pairs. A failure writes nothing."""
+    layouts = []
+    for name, upload in images:
+        with naming(name):
+            layouts.append(model.family.geometry.layout(upload.header.size))
+    pipeline = Pipeline(model, settings)
+
+    async def embed(index: int) -> torch.Tensor:
+        name, upload = images[index]
+        with naming(name):
+            return await pipeline.embed(upload, layouts[index], Stopwatch())
+
+    async def embed_all() -> list[torch.Tensor]:
+        return await asyncio.gather(*map(embed, range(len(images))))
+
+    tensors = {str(index): rows for index, rows in enumerate(asyncio.run(embed_all()))}
+    metadata = {f"sha256.{index}": upload.sha256 for index, (_, upload) in enumerate(images)}
+    try:
+        save_file(tensors, out, metadata | {"fingerprint": pipeline.fingerprint})
+    except (SafetensorError, OSError) as error:
+        raise SetupError(f"cannot write {out}: {error}") from None

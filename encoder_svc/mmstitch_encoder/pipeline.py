@@ -1,0 +1,89 @@
+"""From an image file to its rows: decode, split, batch, assemble. It knows of no cache."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from PIL import Image
+
+from mmstitch.budget import Budget
+from mmstitch.errors import MmstitchError, SetupError
+from mmstitch.hardware import choose_hardware
+from mmstitch.images.decode import decode
+from mmstitch.images.intake import Upload
+from mmstitch.layout import Layout
+from mmstitch.model import Model
+from mmstitch.settings import PipelineSettings
+from mmstitch.stopwatch import Stopwatch
+from mmstitch_encoder.batcher import Batcher
+from mmstitch_encoder.fingerprint import fingerprint
+from mmstitch_encoder.towers import load_tower
+from mmstitch_encoder.towers.base import Piece
+from mmstitch_encoder.weights import SafetensorsFiles, Weights
+
+# A CPU is fastest when a batch's activations stay in its caches; a GPU, when it is kept full.
+_BATCH_TOKENS = {"cpu": 1024, "cuda": 32768}
+_BYTES_PER_PIXEL = 4  # Pillow pads RGB
+_MOST_DECODERS = 16
+
+
+class Pipeline:
+    """Images decode on a pool of threads while the tower works on those before them."""
+
+    def __init__(self, model: Model, settings: PipelineSettings) -> None:
+        self.model = model
+        self.device, self.dtype = choose_hardware(torch, settings.dtype)
+        weights = Weights(
+            SafetensorsFiles(model.checkpoint),
+            torch.device(self.device),
+            getattr(torch, self.dtype),
+        )
+        self.tower = load_tower(model, weights)
+        self.fingerprint = fingerprint(model, self.tower, weights)
+        self._batch_tokens = settings.batch_tokens or _BATCH_TOKENS[self.device]
+        self._batcher = Batcher(self.tower.encode, self._batch_tokens)
+        self._decoders = ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_DECODERS), "decode")
+        self._decoded = Budget(
+            settings.max_decoded_bytes, "bytes of decoded pixels", "--max-decoded-bytes"
+        )
+
+    async def embed(self, upload: Upload, layout: Layout, watch: Stopwatch) -> torch.Tensor:
+        """(rows, width), on the CPU."""
+        with watch.stage("decode"):
+            async with self._decoded.wait(layout.size.pixels * _BYTES_PER_PIXEL):
+                pieces = await asyncio.wrap_future(
+                    self._decoders.submit(self._split, upload, layout)
+                )
+        rows = await self._batcher.encode(pieces, watch)
+        return await asyncio.to_thread(self._assemble, layout, rows)
+
+    def warm_up(self) -> None:
+        """Run the largest batch there can be, so that too little memory shows before traffic."""
+        size = self.model.info.worst_case.size
+        layout = self.model.family.geometry.layout(size)
+        largest = max(self.tower.split(Image.new("RGB", size), layout), key=lambda p: p.patches)
+        try:
+            with torch.inference_mode():
+                self.tower.encode([largest] * max(1, self._batch_tokens // largest.patches))
+        except torch.OutOfMemoryError:
+            raise SetupError(
+                f"the {self.device} device has too little memory for batches of "
+                f"{self._batch_tokens} tokens (--batch-tokens) or for an image of {size}"
+            ) from None
+
+    def _split(self, upload: Upload, layout: Layout) -> list[Piece]:
+        return self.tower.split(decode(upload.data, upload.header), layout)
+
+    def _assemble(self, layout: Layout, rows: list[torch.Tensor]) -> torch.Tensor:
+        embedding = self.tower.assemble(layout, rows)
+        expected = (layout.embedding_count, self.model.family.embedding_width)
+        if embedding.shape != expected:
+            raise MmstitchError(
+                f"the tower gave {tuple(embedding.shape)} for {layout.size}, not {expected}"
+            )
+        if not embedding.isfinite().all():
+            raise MmstitchError(
+                f"the tower gave values that are not finite in {self.dtype}; "
+                "if the weights are sound, use a --dtype with more range"
+            )
+        return embedding

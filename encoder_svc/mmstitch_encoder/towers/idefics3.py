@@ -1,0 +1,76 @@
+"""Idefics3 and SmolVLM: SigLIP over each tile, a merge of neighbouring patches, one projection."""
+
+from collections.abc import Sequence
+from typing import cast
+
+import torch
+from PIL import Image
+from pydantic import PositiveInt
+
+from mmstitch.families.idefics3 import Idefics3Geometry
+from mmstitch.layout import Layout
+from mmstitch.model import Model
+from mmstitch_encoder.towers.base import Piece, Tower
+from mmstitch_encoder.towers.layers import Linear, Norm
+from mmstitch_encoder.towers.merge import merge_squares
+from mmstitch_encoder.towers.patches import PixelConfig
+from mmstitch_encoder.towers.vit import Vit, VitConfig
+from mmstitch_encoder.weights import Weights
+
+
+class _VisionConfig(VitConfig):
+    hidden_size: PositiveInt = 1152
+    num_attention_heads: PositiveInt = 16
+    patch_size: PositiveInt = 32
+
+
+class _PixelConfig(PixelConfig):
+    resample: Image.Resampling = Image.Resampling.LANCZOS
+
+
+class Idefics3Tower(Tower):
+    def __init__(self, model: Model, weights: Weights) -> None:
+        self._geometry = cast(Idefics3Geometry, model.family.geometry)
+        config = model.checkpoint.parse(_VisionConfig, "vision_config")
+        pixels = model.checkpoint.parse_image_config(_PixelConfig)
+        self.patch_size, self.settings = config.patch_size, (config, pixels)
+        self._side, self._resample = config.side, pixels.resample
+
+        vision = weights.under("model.vision_model.", "vision_model.")
+        self._vit = Vit(vision, config, pixels, taps=[config.num_hidden_layers])
+        self._vit.positions = self._vit.positions[_position_ids(config.side)]
+        width = config.hidden_size
+        self._norm = Norm.load(vision, "post_layernorm", "layer", width, config.layer_norm_eps)
+        self._projection = Linear.load(
+            weights.under("model.connector.", "connector."),
+            "modality_projection.proj",
+            inputs=width * self._geometry.merge**2,
+            outputs=model.family.embedding_width,
+            bias=False,
+        )
+
+    def split(self, picture: Image.Image, layout: Layout) -> list[Piece]:
+        # The reference resizes in three steps, each from the last one's rounded pixels.
+        tile = self._geometry.tile
+        scaled = picture.resize(self._geometry.scaled(layout.size), self._resample)
+        canvas = scaled.resize(layout.canvas, self._resample)
+        whole = self.piece(canvas.resize((tile, tile), self._resample))
+        return [*self.tiles(canvas, tile), whole] if layout.grids["tiles"].area else [whole]
+
+    def encode(self, pieces: Sequence[Piece]) -> list[torch.Tensor]:
+        features = self._norm(self._vit(pieces)).unflatten(1, (self._side, self._side))
+        return list(self._projection(merge_squares(features, self._geometry.merge)).cpu())
+
+
+def _position_ids(side: int) -> torch.Tensor:
+    """The reference sorts each patch's fraction of the side into buckets, in float32.
+
+    That is the identity for the released sizes, but for others (19, 25, 29, ...) rounding puts
+    some patches one bucket early.
+    """
+    fractions = torch.arange(side) * (1 / torch.tensor(side))
+    buckets = torch.bucketize(fractions, torch.arange(1 / side, 1.0, 1 / side), right=True)
+    return (buckets[:, None] * side + buckets).flatten()
+
+
+load = Idefics3Tower

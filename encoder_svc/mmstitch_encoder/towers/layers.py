@@ -1,0 +1,71 @@
+"""Linear layers, norms and activations, as plain tensors: nothing here is ever trained."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import torch
+from torch.nn import functional
+
+from mmstitch.errors import SetupError
+from mmstitch_encoder.weights import Weights
+
+Activation = Callable[[torch.Tensor], torch.Tensor]
+NormKind = Literal["layer", "rms"]
+
+
+def _quick_gelu(x: torch.Tensor) -> torch.Tensor:
+    return x.mul_((x * 1.702).sigmoid_())  # CLIP's constant
+
+
+# By their names in configs. Each works in place: its input is the widest tensor in a block.
+_ACTIVATIONS: dict[str, Activation] = {
+    "gelu": torch.ops.aten.gelu_,
+    "gelu_pytorch_tanh": partial(torch.ops.aten.gelu_, approximate="tanh"),
+    "gelu_new": partial(torch.ops.aten.gelu_, approximate="tanh"),
+    "quick_gelu": _quick_gelu,
+    "relu": torch.relu_,
+    "silu": partial(functional.silu, inplace=True),
+}
+
+
+def activation(name: str) -> Activation:
+    if name not in _ACTIVATIONS:
+        raise SetupError(f"unsupported activation {name!r}; supported: {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[name]
+
+
+@dataclass(frozen=True)
+class Linear:
+    weight: torch.Tensor  # (outputs, inputs)
+    bias: torch.Tensor | None
+
+    @classmethod
+    def load(cls, weights: Weights, *names: str, inputs: int, outputs: int, bias: bool) -> "Linear":
+        """Layers that read the same input are fused into one, with `outputs` in all."""
+        each = outputs // len(names)
+        return cls(
+            torch.cat([weights.take(f"{name}.weight", each, inputs) for name in names]),
+            torch.cat([weights.take(f"{name}.bias", each) for name in names]) if bias else None,
+        )
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return functional.linear(x, self.weight, self.bias)
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: torch.Tensor
+    bias: torch.Tensor | None  # RMSNorm has none
+    eps: float
+
+    @classmethod
+    def load(cls, weights: Weights, name: str, kind: NormKind, width: int, eps: float) -> "Norm":
+        bias = weights.take(f"{name}.bias", width) if kind == "layer" else None
+        return cls(weights.take(f"{name}.weight", width), bias, eps)
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        if self.bias is None:
+            return functional.rms_norm(x, self.weight.shape, self.weight, self.eps)
+        return functional.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)

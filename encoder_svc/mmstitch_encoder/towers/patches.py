@@ -1,0 +1,69 @@
+"""From pieces' pixels to one vector a patch: normalisation and the patch projection."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import torch
+from PIL import Image
+from pydantic import BeforeValidator
+
+from mmstitch.checkpoint import Config
+from mmstitch_encoder.towers.base import Piece
+from mmstitch_encoder.towers.layers import Linear
+from mmstitch_encoder.weights import Weights
+
+
+def _per_channel(value: Any) -> Any:
+    return (value,) * 3 if isinstance(value, int | float) else value
+
+
+Channels = Annotated[tuple[float, float, float], BeforeValidator(_per_channel)]
+
+
+class PixelConfig(Config):
+    """The keys that transformers' image processors share. A family sets its own defaults."""
+
+    resample: Image.Resampling = Image.Resampling.BICUBIC
+    do_rescale: bool = True
+    rescale_factor: float = 1 / 255
+    do_normalize: bool = True
+    image_mean: Channels = (0.5, 0.5, 0.5)
+    image_std: Channels = (0.5, 0.5, 0.5)
+
+
+class PatchProjection:
+    """A convolution whose stride is its size, which is one matrix product over the patches."""
+
+    def __init__(
+        self, kernel: torch.Tensor, bias: torch.Tensor | None, pixels: PixelConfig
+    ) -> None:
+        self._size = kernel.shape[-1]
+        # (width, 3, size, size) -> (width, size * size * 3), to meet channel-last pixels
+        self._linear = Linear(kernel.permute(0, 2, 3, 1).flatten(1), bias)
+        self._scale = pixels.rescale_factor if pixels.do_rescale else 1.0
+        mean, std = (pixels.image_mean, pixels.image_std) if pixels.do_normalize else (0.0, 1.0)
+        self._mean = torch.tensor(mean, device=kernel.device)
+        self._std = torch.tensor(std, device=kernel.device)
+
+    @classmethod
+    def load(
+        cls, weights: Weights, name: str, width: int, size: int, pixels: PixelConfig, *, bias: bool
+    ) -> "PatchProjection":
+        kernel = weights.take(f"{name}.weight", width, 3, size, size)
+        return cls(kernel, weights.take(f"{name}.bias", width) if bias else None, pixels)
+
+    def __call__(self, pieces: Sequence[Piece]) -> torch.Tensor:
+        """-> (patches of all pieces in reading order, width)"""
+        patches = torch.cat([self._patches(piece.pixels) for piece in pieces])
+        return self._linear(patches.to(self._linear.weight.dtype))
+
+    def _patches(self, pixels: torch.Tensor) -> torch.Tensor:
+        size = self._size
+        rows, columns = pixels.shape[0] // size, pixels.shape[1] // size
+        # Pixels cross to the device as they are: a quarter of the bytes of their normalised form.
+        pixels = pixels.to(self._mean.device)[: rows * size, : columns * size]
+        patches = pixels.unflatten(0, (rows, size)).unflatten(2, (columns, size)).transpose(1, 2)
+        values: torch.Tensor = (patches.reshape(rows * columns, -1, 3) * self._scale).sub_(
+            self._mean
+        )
+        return values.div_(self._std).flatten(1)

@@ -1,0 +1,102 @@
+"""Reads the tensors that a tower asks for, checks them, and keeps a digest of each."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+import torch
+import xxhash
+from safetensors import SafetensorError, safe_open
+
+from mmstitch.checkpoint import Checkpoint
+from mmstitch.errors import SetupError
+
+_PLAIN_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+
+
+class TensorSource(Protocol):
+    @property
+    def names(self) -> Collection[str]: ...
+
+    def read(self, name: str) -> torch.Tensor: ...
+
+
+class SafetensorsFiles:
+    """A checkpoint's one file or many shards. A shard is downloaded when it is first read."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self._open: dict[str, Any] = {}
+        index = checkpoint.read_json("model.safetensors.index.json")
+        self._shards: dict[str, str] = index.get("weight_map") or dict.fromkeys(
+            self._shard("model.safetensors").keys(), "model.safetensors"
+        )
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._shards.keys()
+
+    def read(self, name: str) -> torch.Tensor:
+        shard = self._shards[name]
+        try:
+            tensor: torch.Tensor = self._shard(shard).get_tensor(name)
+        except SafetensorError as error:
+            raise SetupError(f"cannot read the tensor {name} from {shard}: {error}") from None
+        return tensor
+
+    def _shard(self, name: str) -> Any:
+        if name not in self._open:
+            path = self._checkpoint.file(name)
+            try:
+                self._open[name] = safe_open(path, framework="pt")
+            except (SafetensorError, OSError) as error:
+                raise SetupError(f"cannot read {path}: {error}") from None
+        return self._open[name]
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The tensors under one prefix, as they go onto a device."""
+
+    source: TensorSource
+    device: torch.device
+    dtype: torch.dtype
+    prefix: str = ""
+    # Of each tensor taken, here or under any prefix. It names no prefix, so that checkpoints
+    # that differ only in how they were saved share their cache entries.
+    digests: list[str] = field(default_factory=list)
+
+    def under(self, *prefixes: str) -> "Weights":
+        """Descend to the first of `prefixes` that the checkpoint uses."""
+        candidates = [self.prefix + prefix for prefix in prefixes]
+        for candidate in candidates:
+            if any(name.startswith(candidate) for name in self.source.names):
+                return replace(self, prefix=candidate)
+        raise SetupError(f"the checkpoint has no tensor under {' or '.join(candidates)}")
+
+    def has(self, name: str) -> bool:
+        return self.prefix + name in self.source.names
+
+    def shape(self, name: str) -> torch.Size:
+        """For the sizes that a config does not spell out."""
+        return self._read(name).shape
+
+    def take(self, name: str, *shape: int) -> torch.Tensor:
+        tensor = self._read(name)
+        if tensor.dtype not in _PLAIN_DTYPES:
+            raise SetupError(f"the tensor {self.prefix}{name} is quantised ({tensor.dtype})")
+        if tensor.shape != shape:
+            raise SetupError(
+                f"the tensor {self.prefix}{name} has the shape {list(tensor.shape)}, "
+                f"but the config calls for {list(shape)}"
+            )
+        # A copy, so that nothing keeps the file mapped.
+        tensor = tensor.to(self.dtype, copy=True)
+        digest = xxhash.xxh3_128_hexdigest(tensor.flatten().view(torch.uint8).numpy().data)
+        self.digests.append(f"{name} {list(shape)} {digest}")
+        return tensor.to(self.device)
+
+    def _read(self, name: str) -> torch.Tensor:
+        if not self.has(name):
+            raise SetupError(f"the checkpoint has no tensor {self.prefix}{name}")
+        return self.source.read(self.prefix + name)
