@@ -1,0 +1,1 @@
+"""The gateway: orchestration, stitching, the OpenAI door and the backends."""

@@ -1,0 +1,110 @@
+"""Generates with transformers, on one thread."""
+
+import asyncio
+import threading
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from transformers import StoppingCriteriaList
+
+from mmstitch.hardware import choose_hardware
+from mmstitch.model import Model
+from mmstitch.prompt import Sampling
+from mmstitch.results import FinishReason, PreparedPrompt, TextDelta
+from mmstitch.tokenizer_file import load_tokenizer
+from mmstitch_gateway.backends.local.detokenizer import Detokenizer
+from mmstitch_gateway.backends.local.loading import load_language_model
+
+# Below this, dividing by the temperature overflows, and the choice is the greedy one anyway.
+_GREEDY_TEMPERATURE = 1e-5
+
+
+class LocalBackend:
+    def __init__(self, model: Model, dtype: str) -> None:
+        self._device, chosen = choose_hardware(torch, dtype)
+        self._tokenizer = load_tokenizer(model.checkpoint)
+        self._model = load_language_model(model, getattr(torch, chosen)).to(self._device)
+        self._defaults = self._model.generation_config
+        eos = self._defaults.eos_token_id
+        self._eos = set(eos if isinstance(eos, list) else [eos])
+        self._thread = ThreadPoolExecutor(1, "generate")
+
+    async def generate(
+        self, prepared: PreparedPrompt, sampling: Sampling
+    ) -> AsyncGenerator[TextDelta | FinishReason]:
+        loop = asyncio.get_running_loop()
+        deltas: asyncio.Queue[TextDelta | None] = asyncio.Queue()
+        abandoned = threading.Event()
+
+        def emit(delta: TextDelta) -> None:
+            loop.call_soon_threadsafe(deltas.put_nowait, delta)
+
+        work = loop.run_in_executor(self._thread, self._run, prepared, sampling, emit, abandoned)
+        work.add_done_callback(lambda _: deltas.put_nowait(None))
+        try:
+            while delta := await deltas.get():
+                yield delta
+            yield work.result()
+        finally:
+            abandoned.set()
+            work.cancel()
+
+    @torch.inference_mode()
+    def _run(
+        self,
+        prepared: PreparedPrompt,
+        sampling: Sampling,
+        emit: Callable[[TextDelta], None],
+        abandoned: threading.Event,
+    ) -> FinishReason:
+        text = Detokenizer(self._tokenizer, sampling.stop)
+
+        def on_token(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+            token = int(ids[0, -1])
+            emit(TextDelta("" if token in self._eos else text.add(token), [token]))
+            return torch.tensor([text.stopped or abandoned.is_set()], device=ids.device)
+
+        if sampling.seed is None:
+            torch.seed()  # or one request's seed would decide the answers after it
+        else:
+            torch.manual_seed(sampling.seed)
+        ids = torch.tensor([prepared.prompt.token_ids], device=self._device)
+        output = self._model.generate(
+            input_ids=ids,  # for repetition penalties; the model reads the embeddings
+            inputs_embeds=self._stitched(ids, prepared),
+            attention_mask=torch.ones_like(ids),
+            stopping_criteria=StoppingCriteriaList([on_token]),
+            **self._options(sampling),
+        )
+        if rest := text.finish():
+            emit(TextDelta(rest, []))
+        ended = text.stopped or int(output[0, -1]) in self._eos
+        return FinishReason.STOP if ended else FinishReason.LENGTH
+
+    def _stitched(self, ids: torch.Tensor, prepared: PreparedPrompt) -> torch.Tensor:
+        """(1, tokens) -> (1, tokens, width), with the images' rows at their runs."""
+        inputs: torch.Tensor = self._model.get_input_embeddings()(ids)
+        for image, embedding in zip(prepared.prompt.images, prepared.embeddings, strict=True):
+            rows = torch.from_numpy(embedding.numpy()).to(inputs)
+            for run in (run for placement in image.placements for run in placement.runs):
+                taken = rows[run.first_row : run.first_row + run.length]
+                inputs[0, run.offset : run.offset + run.length] = taken
+        return inputs
+
+    def _options(self, sampling: Sampling) -> dict[str, Any]:
+        options = {"max_new_tokens": sampling.max_tokens, "num_beams": 1}
+        if sampling.temperature is None:
+            sample = bool(self._defaults.do_sample) or sampling.top_p is not None
+        else:
+            sample = sampling.temperature >= _GREEDY_TEMPERATURE
+        if not sample:
+            return options | {"do_sample": False}
+        given = {"temperature": sampling.temperature, "top_p": sampling.top_p}
+        return {
+            **options,
+            "do_sample": True,
+            "top_k": self._defaults.top_k or 0,  # left unset, transformers would keep only 50
+            **{name: float(value) for name, value in given.items() if value is not None},
+        }

@@ -1,0 +1,1 @@
+"""The HTTP door, which speaks OpenAI's chat API."""

@@ -1,0 +1,49 @@
+"""Our errors in OpenAI's shape."""
+
+import json
+from typing import Any
+
+from fastapi import Response
+
+from mmstitch import errors
+
+
+class BodyTooLargeError(errors.LimitExceededError):
+    pass
+
+
+_STATUSES: dict[type[errors.MmstitchError], int] = {
+    errors.InvalidRequestError: 400,
+    errors.UnknownImageError: 400,
+    BodyTooLargeError: 413,
+    errors.OverloadedError: 429,
+    errors.MmstitchError: 500,
+    errors.UnsupportedError: 501,
+    errors.IncompatibleError: 502,
+    errors.UnavailableError: 503,
+    errors.DeadlineExceededError: 504,
+}
+
+
+def status_of(error: errors.MmstitchError) -> int:
+    return next(_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES)
+
+
+def error_body(error: errors.MmstitchError) -> dict[str, Any]:
+    status = status_of(error)
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    body: dict[str, Any] = {
+        "message": str(error),
+        "type": "rate_limit_error" if status == 429 else kind,
+        "param": None,
+        "code": error.reason.lower(),
+    }
+    if isinstance(error, errors.UnknownImageError):
+        body["sha256"] = error.hashes
+    return {"error": body}
+
+
+def error_response(error: errors.MmstitchError, status: int | None = None) -> Response:
+    status = status or status_of(error)
+    headers = {"Retry-After": "1"} if status in (429, 503) else None
+    return Response(json.dumps(error_body(error)), status, headers, "application/json")

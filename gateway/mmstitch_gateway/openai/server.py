@@ -1,0 +1,39 @@
+"""Runs uvicorn inside the gateway's event loop."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+import uvicorn
+from fastapi import FastAPI
+
+from mmstitch.serving import listen
+from mmstitch.settings import ServerSettings
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # they belong to `mmstitch.serving.run_until_signal`
+
+
+@asynccontextmanager
+async def serving_http(app: FastAPI, settings: ServerSettings) -> AsyncIterator[None]:
+    config = uvicorn.Config(
+        app,
+        lifespan="off",
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        # Longer than the idle time of common load balancers, so that they close first.
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=math.ceil(settings.drain_seconds),
+    )
+    server = _Server(config)
+    running = asyncio.create_task(server.serve([listen(settings.host, settings.port)]))
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        await running

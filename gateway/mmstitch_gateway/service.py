@@ -1,0 +1,105 @@
+"""GatewayService over gRPC, and the process that serves it beside the OpenAI door."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from functools import partial
+
+import mmstitch
+from mmstitch.model import Model
+from mmstitch.prompt import Image, Prompt
+from mmstitch.serving import Service, require_free, serving
+from mmstitch.settings import GatewaySettings
+from mmstitch.stopwatch import Stopwatch
+from mmstitch.v1 import gateway_pb2 as pb
+from mmstitch.v1 import gateway_pb2_grpc as rpc
+from mmstitch.wire.calls import Context, answering
+from mmstitch.wire.embeddings import chunks_of, header_of
+from mmstitch.wire.models import info_to_proto
+from mmstitch.wire.prompts import image_from_proto, prompt_from_proto, sampling_from_proto
+from mmstitch.wire.results import generated_to_proto, report_to_proto, tokenized_to_proto
+from mmstitch_gateway.backends import load_backend
+from mmstitch_gateway.gateway import Gateway
+from mmstitch_gateway.openai.routes import create_app
+from mmstitch_gateway.openai.server import serving_http
+from mmstitch_gateway.readiness import Readiness
+
+
+class GatewayServicer(rpc.GatewayServiceServicer):
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+
+    async def Tokenize(
+        self, request: pb.GatewayServiceTokenizeRequest, context: Context
+    ) -> pb.GatewayServiceTokenizeResponse:
+        async with answering(context):
+            watch = Stopwatch()
+            prompt = await self._gateway.tokenize(*_inputs(request), watch)
+            return pb.GatewayServiceTokenizeResponse(
+                prompt=tokenized_to_proto(prompt), timings_ms=watch.timings_ms
+            )
+
+    # The streams are written, not yielded: gRPC does not close a generator whose caller has left,
+    # and what it held would stay held until the garbage collector came by.
+
+    async def Prepare(  # type: ignore[override]
+        self, request: pb.PrepareRequest, context: Context
+    ) -> None:
+        async with (
+            answering(context),
+            self._gateway.prepare(*_inputs(request), Stopwatch()) as prepared,
+        ):
+            await context.write(pb.PrepareResponse(prompt=tokenized_to_proto(prepared.prompt)))
+            for embedding in {e.sha256: e for e in prepared.embeddings}.values():
+                await context.write(pb.PrepareResponse(header=header_of(embedding)))
+                for chunk in chunks_of(embedding):
+                    await context.write(pb.PrepareResponse(chunk=chunk))
+            summary = pb.PrepareSummary(
+                images=map(report_to_proto, prepared.images), timings_ms=prepared.timings_ms
+            )
+            await context.write(pb.PrepareResponse(summary=summary))
+
+    async def Generate(  # type: ignore[override]
+        self, request: pb.GenerateRequest, context: Context
+    ) -> None:
+        async with answering(context):
+            sampling = sampling_from_proto(request.sampling)
+            async with aclosing(self._gateway.generate(*_inputs(request), sampling)) as events:
+                async for event in events:
+                    await context.write(generated_to_proto(event))
+
+    async def GetInfo(
+        self, request: pb.GatewayServiceGetInfoRequest, context: Context
+    ) -> pb.GatewayServiceGetInfoResponse:
+        return pb.GatewayServiceGetInfoResponse(
+            version=mmstitch.__version__,
+            model=info_to_proto(self._gateway.info),
+            backend=self._gateway.settings.backend,
+        )
+
+
+def _inputs(
+    request: pb.GatewayServiceTokenizeRequest | pb.PrepareRequest | pb.GenerateRequest,
+) -> tuple[Prompt, list[Image]]:
+    return prompt_from_proto(request.prompt), list(map(image_from_proto, request.images))
+
+
+@asynccontextmanager
+async def running(settings: GatewaySettings) -> AsyncIterator[None]:
+    require_free(settings.host, settings.port, settings.port + 1)
+    model = Model.open(settings)
+    gateway = Gateway(model, load_backend(model, settings), settings)
+    readiness = Readiness(gateway.check_peers)
+    service = Service(
+        pb.DESCRIPTOR.services_by_name["GatewayService"].full_name,
+        partial(rpc.add_GatewayServiceServicer_to_server, GatewayServicer(gateway)),
+        readiness.is_ready,
+        serving_http(create_app(gateway, readiness), settings),
+    )
+    watcher = asyncio.create_task(readiness.watch())
+    try:
+        async with serving(service, settings, settings.port + 1, settings.max_request_bytes):
+            yield
+    finally:
+        watcher.cancel()
+        await gateway.close()
