@@ -1,0 +1,1 @@
+"""The `mmstitch` command. The only package that imports the services, and lazily."""

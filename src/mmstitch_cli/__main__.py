@@ -1,0 +1,3 @@
+from mmstitch_cli.main import main
+
+main()

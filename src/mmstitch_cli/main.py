@@ -1,0 +1,39 @@
+"""The commands, and the one place where a failure becomes a line and an exit status."""
+
+import os
+import sys
+
+import typer
+
+from mmstitch.errors import MmstitchError
+from mmstitch_cli import ask, embed, serve, tokenize, up
+from mmstitch_cli.logs import ERROR_PREFIX
+from mmstitch_cli.options import with_settings
+
+app = typer.Typer(
+    help="Tokenize, encode once, and stitch: the front half of vision-language model serving.",
+    epilog="A flag such as --redis-url may also be set as MMSTITCH_REDIS_URL.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+services = typer.Typer(help="Run one service.", no_args_is_help=True)
+
+app.command()(with_settings(up.up))
+app.add_typer(services, name="serve")
+for service in (serve.tokenizer, serve.encoder, serve.gateway):
+    services.command()(with_settings(service))
+for command in (tokenize.tokenize, embed.embed, ask.ask):
+    app.command()(with_settings(command))
+
+
+def main() -> None:
+    # transformers would warn that torch is absent, which is how the base install is meant to be.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        app(prog_name="mmstitch")
+    except MmstitchError as error:
+        sys.exit(ERROR_PREFIX + " ".join(str(error).split()))

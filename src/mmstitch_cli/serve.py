@@ -1,0 +1,33 @@
+"""`mmstitch serve`."""
+
+from mmstitch.serving import run_until_signal
+from mmstitch.settings import EncoderSettings, GatewaySettings, TokenizerSettings
+from mmstitch_cli.extras import require_extra
+from mmstitch_cli.logs import start_logging
+
+
+def tokenizer(settings: TokenizerSettings) -> None:
+    """Expand image placeholders, over gRPC."""
+    from mmstitch_tokenizer.service import running
+
+    start_logging(settings.log_level)
+    run_until_signal(running(settings))
+
+
+def encoder(settings: EncoderSettings) -> None:
+    """Encode images behind a cache, over gRPC."""
+    require_extra("encoder")
+    from mmstitch_encoder.service import running
+
+    start_logging(settings.log_level)
+    run_until_signal(running(settings))
+
+
+def gateway(settings: GatewaySettings) -> None:
+    """Stitch tokens and embeddings for a language model, over HTTP and gRPC."""
+    if settings.backend == "local":
+        require_extra("local")
+    from mmstitch_gateway.service import running
+
+    start_logging(settings.log_level)
+    run_until_signal(running(settings))
