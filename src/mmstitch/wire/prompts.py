@@ -135,7 +135,7 @@ def _message_from_proto(message: prompt_pb2.Message) -> Message:
     return Message(
         message.role,
         parts or message.text,
-        calls,
+        tuple(calls),
         message.tool_call_id or None,
         message.name or None,
     )

@@ -1,0 +1,69 @@
+import os
+
+import pytest
+
+from mmstitch.checkpoint import Checkpoint
+from mmstitch.errors import SetupError
+from tests.support import checkpoints, needs, processes
+from tests.support.reference import Reference
+from tests.support.services import Services
+from tests.support.spies import TowerSpy, count_decodes
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+for _name in [name for name in os.environ if name.startswith("MMSTITCH_")]:
+    del os.environ[_name]
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """An Idefics3 checkpoint with tiles of 32 pixels, at most 3 by 3, and 16 rows a tile."""
+    return checkpoints.idefics3(tmp_path_factory.mktemp("idefics3"))
+
+
+@pytest.fixture(scope="session")
+def reference(tiny):
+    return Reference(tiny)
+
+
+@pytest.fixture(scope="session")
+def smolvlm():
+    try:
+        Checkpoint.open(SMOLVLM).file("model.safetensors")
+    except SetupError as error:
+        needs.missing(str(error))
+    return SMOLVLM
+
+
+@pytest.fixture(scope="session")
+def redis_program():
+    return needs.program("redis-server", "valkey-server")
+
+
+@pytest.fixture
+def redis_server(redis_program):
+    with processes.RedisServer(redis_program) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def stack(tiny):
+    """One `mmstitch up` for the tests that only call it."""
+    with processes.up(tiny) as process:
+        yield process
+
+
+@pytest.fixture
+async def services():
+    async with Services() as services:
+        yield services
+
+
+@pytest.fixture
+def tower(monkeypatch):
+    return TowerSpy(monkeypatch)
+
+
+@pytest.fixture
+def decodes(monkeypatch):
+    return count_decodes(monkeypatch)

@@ -1,0 +1,57 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from mmstitch import Embedding, Size
+from mmstitch.entry import CorruptEntryError, Entry, Key, pack, unpack
+from mmstitch.results import Dtype
+
+KEY = Key("default", "f" * 32, "a" * 64)
+
+
+def entry(rows=700, width=1000):
+    data = random.Random(0).randbytes(rows * width * 4)
+    embedding = Embedding(KEY.sha256, Size(64, 48), Dtype.FLOAT32, (rows, width), data, str(KEY))
+    return Entry(embedding, has_more_frames=True)
+
+
+def stored(entry):
+    return {name: bytes(value) for name, value in pack(entry).items()}
+
+
+def test_an_entry_survives_in_fields_under_one_mebibyte():
+    fields = stored(entry())
+    assert unpack(KEY, fields) == entry()
+    assert max(map(len, fields.values())) < 2**20
+
+
+def test_any_flipped_bit_or_lost_field_is_noticed():
+    fields, choose = stored(entry()), random.Random(1)
+    for name, value in fields.items():
+        with pytest.raises(CorruptEntryError):
+            unpack(KEY, {other: v for other, v in fields.items() if other != name})
+        for _ in range(20):
+            damaged = bytearray(value)
+            damaged[choose.randrange(len(value))] ^= 1 << choose.randrange(8)
+            with pytest.raises(CorruptEntryError):
+                unpack(KEY, fields | {name: bytes(damaged)})
+
+
+def test_an_entry_copied_under_another_images_key_is_corrupt():
+    with pytest.raises(CorruptEntryError, match="another image"):
+        unpack(Key("default", KEY.fingerprint, "b" * 64), stored(entry(2, 2)))
+
+
+def test_a_namespace_cannot_add_parts_or_patterns_to_a_key():
+    key = str(Key("a:b {c}* é\n", "f", "0"))
+    assert key == "mmstitch:v1:a%3Ab%20%7Bc%7D%2A%20%C3%A9%0A:f:0"
+
+
+@pytest.mark.parametrize("dtype", list(Dtype))
+def test_numpy_gives_the_exact_values_of_each_dtype(dtype):
+    tensor = torch.linspace(-300, 300, 12).reshape(3, 4).to(getattr(torch, dtype))
+    data = tensor.view(torch.uint8).numpy().tobytes()
+    values = Embedding("", Size(1, 1), dtype, (3, 4), data, "").numpy()
+    np.testing.assert_array_equal(values, tensor.float().numpy())

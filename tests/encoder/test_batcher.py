@@ -1,0 +1,71 @@
+import asyncio
+import threading
+
+import pytest
+import torch
+
+from mmstitch.stopwatch import Stopwatch
+from mmstitch_encoder.batcher import Batcher
+from mmstitch_encoder.towers.base import Piece
+from tests.support.services import eventually
+
+
+class Echo:
+    """Stands where a tower would: a piece's rows are its one pixel."""
+
+    def __init__(self, fails=lambda values: False):
+        self.batches, self.fails, self.go = [], fails, threading.Event()
+        self.go.set()
+
+    def __call__(self, pieces):
+        self.batches.append(values := [int(piece.pixels) for piece in pieces])
+        self.go.wait()
+        if self.fails(values):
+            raise torch.OutOfMemoryError("no room")
+        return [piece.pixels for piece in pieces]
+
+
+async def encode(batcher, *values, patches=1):
+    pieces = [Piece(torch.tensor(value), patches) for value in values]
+    return list(map(int, await batcher.encode(pieces, Stopwatch())))
+
+
+async def test_batches_mix_requests_under_the_budget_and_each_gets_its_own_rows():
+    batcher = Batcher(tower := Echo(), batch_tokens=4)
+    rows = await asyncio.gather(
+        encode(batcher, 1, 2, 3), encode(batcher, 4, 5), encode(batcher, 6, 7, patches=2)
+    )
+    assert rows == [[1, 2, 3], [4, 5], [6, 7]]
+    assert tower.batches == [[1, 2, 3, 4], [5, 6], [7]]
+
+
+async def test_a_piece_over_the_budget_goes_alone():
+    batcher = Batcher(tower := Echo(), batch_tokens=4)
+    await asyncio.gather(encode(batcher, 1), encode(batcher, 2, patches=9), encode(batcher, 3))
+    assert tower.batches == [[1], [2], [3]]
+
+
+async def test_a_piece_that_fails_fails_its_own_request_alone():
+    batcher = Batcher(Echo(fails=lambda values: 3 in values), batch_tokens=9)
+    requests = encode(batcher, 1, 2), encode(batcher, 3, 4), encode(batcher, 5)
+    before, failed, after = await asyncio.gather(*requests, return_exceptions=True)
+    assert (before, after) == ([1, 2], [5])
+    assert isinstance(failed, torch.OutOfMemoryError)
+
+
+async def test_a_batch_too_large_for_memory_is_split():
+    batcher = Batcher(Echo(fails=lambda values: len(values) > 2), batch_tokens=9)
+    assert await encode(batcher, *range(7)) == list(range(7))
+
+
+async def test_the_waiting_pieces_of_a_caller_that_left_never_run():
+    batcher = Batcher(tower := Echo(), batch_tokens=1)
+    tower.go.clear()
+    leaver = asyncio.create_task(encode(batcher, 1, 2, 3))
+    await eventually(lambda: tower.batches)
+    leaver.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await leaver
+    tower.go.set()
+    assert await encode(batcher, 4) == [4]
+    assert tower.batches == [[1], [4]]

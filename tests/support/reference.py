@@ -1,0 +1,99 @@
+"""transformers, as the judge of our IDs, embeddings and answers."""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+import transformers
+
+from mmstitch import Chat, ImagePart
+from tests.support.pictures import opened
+
+FLOAT32_PARITY = 1e-4
+
+
+def relative_error(actual, expected):
+    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    assert actual.shape == expected.shape
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+class Reference:
+    def __init__(self, model, dtype=torch.float32, **image_options):
+        self.name, self.dtype = str(model), dtype
+        self.processor = transformers.AutoProcessor.from_pretrained(self.name)
+        self.processor.image_processor = transformers.AutoImageProcessor.from_pretrained(
+            self.name, backend="pil", **image_options
+        )
+
+    @cached_property
+    def model(self):
+        return transformers.AutoModelForImageTextToText.from_pretrained(self.name, dtype=self.dtype)
+
+    def inputs(self, chat, images, sanitize=False, **processor_kwargs):
+        """`images` are files' bytes or Pillow images."""
+        if isinstance(chat, str):
+            chat = Chat.question(chat, len(images))
+        images = [opened(image) if isinstance(image, bytes) else image for image in images]
+        return self.processor.apply_chat_template(
+            [_message(message, images) for message in chat.messages],
+            tools=list(chat.tools) or None,
+            add_generation_prompt=chat.add_generation_prompt,
+            tokenize=True,
+            return_dict=True,
+            return_tensors="pt",
+            sanitize_control_tokens=sanitize,
+            processor_kwargs=processor_kwargs,
+            **chat.template_arguments,
+        )
+
+    def token_ids(self, chat, images=(), sanitize=False, **processor_kwargs):
+        return self.inputs(chat, images, sanitize, **processor_kwargs)["input_ids"][0].tolist()
+
+    def text(self, chat):
+        return self.processor.apply_chat_template(
+            [_message(message, None) for message in chat.messages], add_generation_prompt=True
+        )
+
+    @torch.inference_mode()
+    def embedding(self, image):
+        """The rows that the language model reads at the image's positions."""
+        inputs = self.inputs("", [image]).to(self.dtype)
+
+        class Seen(Exception):
+            pass
+
+        def intercept(module, args, kwargs):
+            raise Seen(kwargs["inputs_embeds"])
+
+        with self.model.get_decoder().register_forward_pre_hook(intercept, with_kwargs=True):
+            try:
+                self.model(**inputs)
+            except Seen as seen:
+                rows = seen.args[0][inputs["input_ids"] == self.model.config.image_token_id]
+        return rows.float().numpy()
+
+    def greedy(self, chat, images, max_tokens):
+        """The new tokens, and their text."""
+        inputs = self.inputs(chat, images)
+        output = self.model.generate(**inputs, do_sample=False, max_new_tokens=max_tokens)
+        ids = output[0, inputs["input_ids"].shape[1] :].tolist()
+        return ids, self.processor.tokenizer.decode(ids, skip_special_tokens=True)
+
+
+def _message(message, images):
+    def part(part):
+        if not isinstance(part, ImagePart):
+            return {"type": "text", "text": part}
+        return {"type": "image"} | ({"image": images[part.index]} if images else {})
+
+    calls = [
+        {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
+        for c in message.tool_calls
+    ]
+    return {
+        "role": message.role,
+        "content": list(map(part, message.parts)),
+        "tool_calls": calls or None,
+        "tool_call_id": message.tool_call_id,
+    }

@@ -1,0 +1,108 @@
+"""The real services on real sockets, inside the test's process, where a test can watch them."""
+
+import asyncio
+from contextlib import AsyncExitStack
+from types import SimpleNamespace
+
+import httpx
+
+from mmstitch import AsyncClient
+from mmstitch.images.intake import inspect, inspect_all
+from mmstitch.model import Model
+from mmstitch.prompt import Image
+from mmstitch.settings import (
+    EmbedSettings,
+    EncoderSettings,
+    GatewaySettings,
+    Limits,
+    ModelSettings,
+    TokenizerSettings,
+)
+from mmstitch.stopwatch import Stopwatch
+from mmstitch_encoder import service as encoder_service
+from mmstitch_encoder.pipeline import Pipeline
+from mmstitch_gateway import service as gateway_service
+from mmstitch_tokenizer import service as tokenizer_service
+from mmstitch_tokenizer.tokenizer import PromptTokenizer
+from tests.support.processes import PATIENCE_SECONDS, free_ports
+
+
+async def eventually(condition):
+    async with asyncio.timeout(PATIENCE_SECONDS):
+        while True:
+            result = condition()
+            if result := (await result if asyncio.iscoroutine(result) else result):
+                return result
+            await asyncio.sleep(0.01)
+
+
+def open_model(folder, **image_options):
+    options = {name: str(value) for name, value in image_options.items()}
+    return Model.open(ModelSettings(model=str(folder), image_options=options))
+
+
+class Tokenizing:
+    """The tokenizer without its server. An image is a file's bytes, or a size."""
+
+    def __init__(self, folder, **image_options):
+        self.tokenizer = PromptTokenizer(open_model(folder, **image_options), Limits())
+
+    def __call__(self, prompt, images=()):
+        images = [Image(i) if isinstance(i, bytes) else Image(size=i) for i in images]
+        return self.tokenizer.tokenize(prompt, inspect_all(images, Limits()))
+
+
+class Embedder:
+    """The encoder without its server or its cache."""
+
+    def __init__(self, folder, dtype="float32", batch_tokens=None, **image_options):
+        self.model = open_model(folder, **image_options)
+        settings = EmbedSettings(model=str(folder), dtype=dtype, batch_tokens=batch_tokens)
+        self.pipeline = Pipeline(self.model, settings)
+
+    async def __call__(self, data):
+        upload = inspect(Image(data), Limits()).upload
+        layout = self.model.family.geometry.layout(upload.header.size)
+        return (await self.pipeline.embed(upload, layout, Stopwatch())).float().numpy()
+
+
+class Services(AsyncExitStack):
+    """Starts services for one test. Each has an `address`, and may be stopped early."""
+
+    async def _start(self, module, settings, port):
+        held = await self.enter_async_context(AsyncExitStack())
+        await held.enter_async_context(module.running(settings))
+        return SimpleNamespace(address=f"127.0.0.1:{port}", port=port, stop=held.aclose)
+
+    async def tokenizer(self, model, **settings):
+        settings = TokenizerSettings(**{"model": str(model), "port": free_ports()} | settings)
+        return await self._start(tokenizer_service, settings, settings.port)
+
+    async def encoder(self, model, **settings):
+        defaults = {"model": str(model), "port": free_ports(), "dtype": "float32"}
+        settings = EncoderSettings(**defaults | settings)
+        return await self._start(encoder_service, settings, settings.port)
+
+    async def gateway(self, model, tokenizer=None, encoders=None, ready=True, **settings):
+        """With a `client` and `http`. Peers are addresses; those not given are started."""
+        settings = GatewaySettings(
+            model=str(model),
+            port=free_ports(2),
+            tokenizer=tokenizer or (await self.tokenizer(model)).address,
+            encoder=encoders or [(await self.encoder(model)).address],
+            **{"dtype": "float32"} | settings,
+        )
+        gateway = await self._start(gateway_service, settings, settings.port + 1)
+        gateway.client = await self.enter_async_context(AsyncClient(gateway.address))
+        gateway.url = f"http://127.0.0.1:{settings.port}"
+        gateway.http = await self.enter_async_context(
+            httpx.AsyncClient(base_url=gateway.url, timeout=PATIENCE_SECONDS, trust_env=False)
+        )
+
+        async def is_ready():
+            return (await gateway.http.get("/readyz")).is_success
+
+        gateway.is_ready = is_ready
+        if ready:
+            await eventually(is_ready)
+        return gateway
