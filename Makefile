@@ -3,7 +3,7 @@ SHELL := bash
 export PATH := $(CURDIR)/.venv/bin:$(PATH):$(CURDIR)/.tools/bin
 BIN := .venv/bin
 
-.PHONY: install demo test test-install lint format proto lock bench
+.PHONY: install demo test test-install test-real-sizes lint format proto lock bench
 
 install: .venv/installed
 
@@ -24,6 +24,9 @@ test: install
 
 test-install: install
 	$(BIN)/pytest -m install
+
+test-real-sizes: install
+	$(BIN)/pytest -m real_sizes
 
 lint: install
 	$(BIN)/ruff check

@@ -1,4 +1,5 @@
 import os
+from functools import cache
 
 import pytest
 
@@ -16,9 +17,15 @@ for _name in [name for name in os.environ if name.startswith("MMSTITCH_")]:
 
 
 @pytest.fixture(scope="session")
-def tiny(tmp_path_factory):
+def checkpoint(tmp_path_factory):
+    """Builds a tiny checkpoint by its name in `checkpoints.BUILDERS`, once."""
+    return cache(lambda name: checkpoints.BUILDERS[name](tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def tiny(checkpoint):
     """An Idefics3 checkpoint with tiles of 32 pixels, at most 3 by 3, and 16 rows a tile."""
-    return checkpoints.idefics3(tmp_path_factory.mktemp("idefics3"))
+    return checkpoint("idefics3")
 
 
 @pytest.fixture(scope="session")

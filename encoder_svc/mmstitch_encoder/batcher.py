@@ -39,6 +39,11 @@ class Batcher:
         self._thread = ThreadPoolExecutor(1, "tower")
         self._runner: asyncio.Task[None] | None = None
 
+    @property
+    def waiting(self) -> int:
+        """How many images have pieces that have not started."""
+        return sum(bool(job.waiting) for job in self._queue)
+
     async def encode(self, pieces: Sequence[Piece], watch: Stopwatch) -> list[torch.Tensor]:
         """The rows of each piece. Cancelling drops those that have not started."""
         job = _Job(deque(pieces), len(pieces), [], asyncio.get_running_loop().create_future())

@@ -19,7 +19,7 @@ from mmstitch_encoder.batcher import Batcher
 from mmstitch_encoder.fingerprint import fingerprint
 from mmstitch_encoder.towers import load_tower
 from mmstitch_encoder.towers.base import Piece
-from mmstitch_encoder.weights import SafetensorsFiles, Weights
+from mmstitch_encoder.weights import SafetensorsFiles, TensorSource, Weights
 
 # A CPU is fastest when a batch's activations stay in its caches; a GPU, when it is kept full.
 _BATCH_TOKENS = {"cpu": 1024, "cuda": 32768}
@@ -30,18 +30,20 @@ _MOST_DECODERS = 16
 class Pipeline:
     """Images decode on a pool of threads while the tower works on those before them."""
 
-    def __init__(self, model: Model, settings: PipelineSettings) -> None:
+    def __init__(
+        self, model: Model, settings: PipelineSettings, source: TensorSource | None = None
+    ) -> None:
         self.model = model
         self.device, self.dtype = choose_hardware(torch, settings.dtype)
         weights = Weights(
-            SafetensorsFiles(model.checkpoint),
+            source or SafetensorsFiles(model.checkpoint),
             torch.device(self.device),
             getattr(torch, self.dtype),
         )
         self.tower = load_tower(model, weights)
         self.fingerprint = fingerprint(model, self.tower, weights)
         self._batch_tokens = settings.batch_tokens or _BATCH_TOKENS[self.device]
-        self._batcher = Batcher(self.tower.encode, self._batch_tokens)
+        self.batcher = Batcher(self.tower.encode, self._batch_tokens)
         self._decoders = ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_DECODERS), "decode")
         self._decoded = Budget(
             settings.max_decoded_bytes, "bytes of decoded pixels", "--max-decoded-bytes"
@@ -54,7 +56,7 @@ class Pipeline:
                 pieces = await asyncio.wrap_future(
                     self._decoders.submit(self._split, upload, layout)
                 )
-        rows = await self._batcher.encode(pieces, watch)
+        rows = await self.batcher.encode(pieces, watch)
         return await asyncio.to_thread(self._assemble, layout, rows)
 
     def warm_up(self) -> None:

@@ -70,12 +70,23 @@ class Weights:
         """Descend to the first of `prefixes` that the checkpoint uses."""
         candidates = [self.prefix + prefix for prefix in prefixes]
         for candidate in candidates:
-            if any(name.startswith(candidate) for name in self.source.names):
+            # With no choice to make, `take` can name the very tensor that is missing.
+            if len(candidates) == 1 or any(
+                name.startswith(candidate) for name in self.source.names
+            ):
                 return replace(self, prefix=candidate)
         raise SetupError(f"the checkpoint has no tensor under {' or '.join(candidates)}")
 
     def has(self, name: str) -> bool:
         return self.prefix + name in self.source.names
+
+    def count(self, prefix: str) -> int:
+        """How many numbered layers there are under `prefix`, by the highest number."""
+        start = self.under(prefix).prefix
+        layers = {
+            n.removeprefix(start).split(".")[0] for n in self.source.names if n.startswith(start)
+        }
+        return max((int(layer) + 1 for layer in layers if layer.isdecimal()), default=0)
 
     def shape(self, name: str) -> torch.Size:
         """For the sizes that a config does not spell out."""

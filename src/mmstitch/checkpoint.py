@@ -105,11 +105,28 @@ class Checkpoint:
         nested: dict[str, Any] = self.read_json("processor_config.json").get("image_processor", {})
         return nested or self.read_json("preprocessor_config.json")
 
+    def section(self, name: str) -> dict[str, Any]:
+        values = self.config.get(name) or {}
+        if not isinstance(values, dict):
+            raise SetupError(f"config.json: {name} is not an object")
+        return values
+
     def parse(self, kind: type[_C], section: str | None = None) -> _C:
         """config.json, or one section of it."""
         if section is None:
             return parse_config(kind, self.config, "config.json")
-        return parse_config(kind, self.config.get(section) or {}, f"config.json: {section}")
+        return parse_config(kind, self.section(section), f"config.json: {section}")
+
+    def parse_with_defaults(self, kind: type[_C], section: str, default_type: str) -> _C:
+        """A section that may be of any model type, and may omit that type's default values."""
+        values = self.section(section)
+        if not values.keys() >= kind.model_fields.keys():
+            # Asking transformers costs seconds, so it is done only when a key is absent.
+            from transformers import CONFIG_MAPPING
+
+            if (model_type := values.get("model_type", default_type)) in CONFIG_MAPPING:
+                values = CONFIG_MAPPING[model_type]().to_dict() | values
+        return parse_config(kind, values, f"config.json: {section}")
 
     def parse_image_config(self, kind: type[_C]) -> _C:
         # The reference's class defaults belong to one checkpoint, and would be silently wrong here.

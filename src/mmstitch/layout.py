@@ -68,6 +68,7 @@ Part = Text | Token | Rows
 class Layout:
     size: Size  # the picture as displayed
     canvas: Size  # what it is resized or padded to
+    content: Size  # the picture inside the canvas
     grids: Mapping[str, Grid]
     parts: tuple[Part, ...]
     pieces: int  # how many tiles or views the tower encodes

@@ -4,6 +4,7 @@ import threading
 import pytest
 import torch
 
+from mmstitch import Grid
 from mmstitch.stopwatch import Stopwatch
 from mmstitch_encoder.batcher import Batcher
 from mmstitch_encoder.towers.base import Piece
@@ -26,7 +27,7 @@ class Echo:
 
 
 async def encode(batcher, *values, patches=1):
-    pieces = [Piece(torch.tensor(value), patches) for value in values]
+    pieces = [Piece(torch.tensor(value), Grid(1, patches)) for value in values]
     return list(map(int, await batcher.encode(pieces, Stopwatch())))
 
 

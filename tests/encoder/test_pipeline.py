@@ -2,24 +2,17 @@ import asyncio
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from mmstitch.errors import MmstitchError, SetupError
 from tests.support import checkpoints
+from tests.support.checkpoints import with_tensors
 from tests.support.pictures import png
 from tests.support.reference import FLOAT32_PARITY, relative_error
 from tests.support.services import Embedder, eventually
 
 FC1 = "model.vision_model.encoder.layers.1.mlp.fc1.weight"
 PROJECTOR = "model.connector.modality_projection.proj.weight"
-
-
-def with_tensors(source, folder, edit):
-    checkpoints.altered(source, folder)
-    tensors = load_file(source / "model.safetensors")
-    edit(tensors)
-    save_file(tensors, folder / "model.safetensors")
-    return folder
 
 
 def fingerprint(folder, **settings):
@@ -35,7 +28,7 @@ async def test_later_images_decode_while_the_tower_is_busy_and_then_share_a_batc
         tasks = [asyncio.create_task(embed(images[0]))]
         await eventually(lambda: tower.batches)
         tasks += [asyncio.create_task(embed(image)) for image in images[1:]]
-        await eventually(lambda: len(embed.pipeline._batcher._queue) == 2)
+        await eventually(lambda: embed.waiting == 2)
         assert len(decodes) == 3
     embeddings = await asyncio.gather(*tasks)
     assert list(map(len, tower.batches)) == [4, 7 + 10]

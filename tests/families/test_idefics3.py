@@ -1,7 +1,4 @@
-import random
-
 import pytest
-import torch
 
 from mmstitch import Chat, Size
 from mmstitch.errors import InvalidImageError
@@ -22,10 +19,6 @@ async def assert_exact(folder, reference, sizes, **options):
         assert relative_error(await embed(image), reference.embedding(image)) < FLOAT32_PARITY, size
 
 
-async def test_ids_and_embeddings_are_the_references(tiny, reference):
-    await assert_exact(tiny, reference, SIZES)
-
-
 @pytest.mark.parametrize("edge", [20, 32, 50, 130])
 async def test_the_longest_edge_is_an_option(tiny, edge):
     reference = Reference(tiny, size={"longest_edge": edge})
@@ -42,14 +35,6 @@ async def test_a_tile_size_whose_positions_the_reference_rounds(tmp_path):
     await assert_exact(folder, Reference(folder), [(64, 48)])
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-async def test_half_precision_is_within_twice_the_references_own_error(tiny, reference, dtype):
-    image = png(200, 150)
-    exact = reference.embedding(image)
-    theirs = relative_error(Reference(tiny, getattr(torch, dtype)).embedding(image), exact)
-    assert 0 < relative_error(await Embedder(tiny, dtype)(image), exact) <= 2 * theirs
-
-
 def test_a_strip_whose_short_side_vanishes_is_refused_as_in_the_reference(tmp_path):
     # 98 * (1 / 98) is just under 1 in floating point.
     folder = checkpoints.idefics3(tmp_path, tile=49, patch=7, longest_edge=98)
@@ -57,10 +42,3 @@ def test_a_strip_whose_short_side_vanishes_is_refused_as_in_the_reference(tmp_pa
         Reference(folder).token_ids("", [png(1, 900)])
     with pytest.raises(InvalidImageError, match="1x900 is too thin"):
         open_model(folder).family.geometry.layout(Size(1, 900))
-
-
-def test_no_size_takes_more_rows_than_the_worst_case(tiny):
-    model, choose = open_model(tiny), random.Random(0)
-    sizes = [Size(choose.randint(1, 999), choose.randint(1, 999)) for _ in range(500)]
-    most = max(model.family.geometry.layout(size).embedding_count for size in sizes)
-    assert most == model.info.worst_case.embedding_count

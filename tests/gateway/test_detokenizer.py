@@ -3,7 +3,7 @@ import random
 import pytest
 
 from mmstitch_gateway.backends.local.detokenizer import Detokenizer
-from tests.support.checkpoints import byte_level_tokenizer
+from tests.support.vocabularies import byte_level_tokenizer
 
 TOKENIZER = byte_level_tokenizer(["<s>"])
 

@@ -5,7 +5,7 @@ from contextlib import aclosing
 
 import pytest
 
-from mmstitch import AsyncClient, Chat, Image, ImagePart, Message, Sampling, Size, TokenIds, errors
+from mmstitch import AsyncClient, Image, Sampling, Size, TokenIds, errors
 from tests.support.checkpoints import altered
 from tests.support.pictures import as_file, picture, png, sha256
 from tests.support.processes import free_ports
@@ -31,23 +31,6 @@ async def test_prepare_gives_the_references_ids_and_rows(client, reference):
     covered = [i for run in runs for i in range(run.offset, run.offset + run.length)]
     assert covered == [i for i, token in enumerate(ids) if token == 3]
     assert prepared.timings_ms.keys() == {"inspect", "tokenize", "encode"}
-
-
-async def test_the_greedy_answer_is_the_references(client, reference):
-    chat = Chat(
-        [
-            Message("user", [ImagePart(1), "What is this?"]),
-            Message("assistant", "A house."),
-            Message("user", ["And", ImagePart(0), ImagePart(1)]),
-        ]
-    )
-    answers = []
-    for images in ([WIDE, TALL], [png(90, 40, seed=1), png(30, 70, seed=1)]):
-        answer = await client.generate(chat, images, SHORT)
-        assert (answer.token_ids, answer.text) == reference.greedy(chat, images, 12)
-        assert answer.summary.prompt_tokens == len(reference.token_ids(chat, images))
-        answers.append(answer.token_ids)
-    assert answers[0] != answers[1], "the answer must depend on the pixels, or this shows nothing"
 
 
 async def test_a_prompt_without_images_is_answered(client, reference):

@@ -2,15 +2,18 @@
 
 import json
 import shutil
+from functools import partial
+from pathlib import Path
 
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from safetensors.torch import load_file, save_file
+from tokenizers import AddedToken
 
-_CORPUS = [
-    "User: What is in this picture? Describe the image, and compare the two images.\n\n",
-    "Assistant: The picture shows a red house and the sun.\n\nSystem: Be brief.\n\n",
-] * 4
+from tests.support.reference import pixtral_processor
+from tests.support.vocabularies import byte_level_tokenizer, sentencepiece_tokenizer
+
+TINY = Path(__file__).parents[1] / "data" / "checkpoints"
 
 TEXT = {
     "hidden_size": 32,
@@ -44,20 +47,6 @@ IDEFICS3_TEMPLATE = (
 )
 
 
-def byte_level_tokenizer(special_tokens):
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(
-        vocab_size=400,
-        special_tokens=special_tokens,
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    tokenizer.train_from_iterator(_CORPUS, trainer)
-    return tokenizer
-
-
 def randomise(model, seed):
     """Fresh models have zero biases and unit norms, which would hide a tower that drops them."""
     generator = torch.Generator().manual_seed(seed)
@@ -67,7 +56,9 @@ def randomise(model, seed):
             if parameter.ndim == 1:
                 parameter.copy_(0.2 * noise + name.endswith("weight"))
             else:
-                parameter.copy_(noise * parameter[0].numel() ** -0.5)
+                # Sharp attention, so that a language model's answer turns on what it was shown.
+                gain = 3 if "q_proj" in name else 1
+                parameter.copy_(gain * noise * parameter[0].numel() ** -0.5)
     return model
 
 
@@ -94,7 +85,150 @@ def idefics3(folder, seed=0, tile=32, patch=4, longest_edge=96, text_width=32):
         scale_factor=merge,
         pad_token_id=None,
     )
-    randomise(transformers.Idefics3ForConditionalGeneration(config), seed).save_pretrained(folder)
+    return _save(config, folder, seed)
+
+
+def _turns_template(image):
+    return (
+        "{{ bos_token }}{% for m in messages %}[INST]{% for p in m.content %}"
+        "{% if p.type == 'image' %}" + image + "{% else %}{{ p.text }}{% endif %}"
+        "{% endfor %}[/INST]{% endfor %}"
+    )
+
+
+def pixtral(folder, merge=None, patch=4, longest_edge=64, layer=-1):
+    """With `merge`, Mistral 3."""
+    special = ["<s>", "</s>", "[INST]", "[/INST]", "[IMG]", "[IMG_BREAK]", "[IMG_END]"]
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=byte_level_tokenizer(special), bos_token="<s>", eos_token="</s>"
+    )
+    images = transformers.PixtralImageProcessorPil(
+        size={"longest_edge": longest_edge}, patch_size=patch
+    )
+    pixtral_processor()(
+        images, tokenizer, patch, merge or 1, _turns_template("[IMG]")
+    ).save_pretrained(folder)
+    vision = {"model_type": "pixtral", "patch_size": patch, "image_size": longest_edge}
+    shared = {
+        "text_config": TEXT
+        | {"model_type": "mistral", "vocab_size": len(tokenizer), "rms_norm_eps": 1e-2},
+        "image_token_index": 4,
+        "vision_feature_layer": layer,
+    }
+    if merge:
+        vision |= {"hidden_act": "silu", "rope_theta": 100.0}
+        config = transformers.Mistral3Config(
+            vision_config=VISION | vision,
+            spatial_merge_size=merge,
+            tie_word_embeddings=False,
+            **shared,
+        )
+    else:
+        config = transformers.LlavaConfig(
+            vision_config=VISION | vision, vision_feature_select_strategy="full", **shared
+        )
+    return _save(config, folder)
+
+
+def llava_next(folder, tower="clip_vision_model", layer=-2, tile=16, text="llama"):
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=sentencepiece_tokenizer(["<image>"]), bos_token="<s>", eos_token="</s>"
+    )
+    grids = [(1, 2), (2, 1), (2, 2), (3, 1), (1, 3), (1, 1), (2, 3)]
+    pinpoints = [[rows * tile, columns * tile] for rows, columns in grids]
+    images = transformers.LlavaNextImageProcessorPil(
+        size={"shortest_edge": tile},
+        crop_size={"height": tile, "width": tile},
+        image_grid_pinpoints=pinpoints,
+    )
+    has_class_token = tower == "clip_vision_model"
+    strategy = "default" if has_class_token else "full"
+    transformers.LlavaNextProcessor(
+        images,
+        tokenizer,
+        4,
+        strategy,
+        _turns_template("<image>{{ '\\n' }}"),
+        num_additional_image_tokens=int(has_class_token),
+    ).save_pretrained(folder)
+    language = {"model_type": text, "vocab_size": len(tokenizer)}
+    if text == "granite":
+        language |= {"embedding_multiplier": 3.0, "logits_scaling": 2.0}
+    config = transformers.LlavaNextConfig(
+        vision_config=VISION
+        | {"model_type": tower, "image_size": tile, "patch_size": 4, "num_hidden_layers": 4},
+        text_config=TEXT | language,
+        image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
+        image_grid_pinpoints=pinpoints,
+        vision_feature_layer=layer,
+        vision_feature_select_strategy=strategy,
+    )
+    return _save(config, folder)
+
+
+def phi3v(folder):
+    """The stored vision side and text table, with a small vocabulary and a language model."""
+    shutil.copytree(TINY / "phi3v", folder, dirs_exist_ok=True)
+    roles = [f"<|{name}|>" for name in ("system", "user", "assistant", "end", "endoftext", "image")]
+    sentencepiece_tokenizer(roles).save(str(folder / "tokenizer.json"))
+    template = (
+        "{% for m in messages %}{{ '<|' + m.role + '|>\\n' + m.content + '<|end|>\\n' }}"
+        "{% endfor %}{% if add_generation_prompt %}{{ '<|assistant|>\\n' }}{% endif %}"
+    )
+    (folder / "chat_template.jinja").write_text(template)
+    tensors = randomise(transformers.Phi3ForCausalLM(phi3_config(folder)), 0).state_dict()
+    save_file(
+        tensors | load_file(TINY / "phi3v" / "model.safetensors"), folder / "model.safetensors"
+    )
+    return folder
+
+
+def phi3_config(folder):
+    values = json.loads((folder / "config.json").read_text())
+    del values["model_type"]
+    return transformers.Phi3Config(**values)
+
+
+def deepseek(folder, image_token="<｜deepseek_image｜>"):
+    """The stored vision side, with a small vocabulary. As in the real one, no role is special."""
+    shutil.copytree(TINY / "deepseek_v41", folder, dirs_exist_ok=True)
+    tokenizer = byte_level_tokenizer(
+        ["<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", image_token]
+    )
+    plain = ["<｜System｜>", "<｜User｜>", "<｜Assistant｜>", "<think>", "</think>", "｜DSML｜"]
+    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in plain])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"image_token_id": 2}))
+    return folder
+
+
+def _save(config, folder, seed=0):
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    randomise(model, seed).save_pretrained(folder)
+    return folder
+
+
+BUILDERS = {
+    "idefics3": idefics3,
+    "pixtral": pixtral,
+    "mistral3": partial(pixtral, merge=2),
+    "llava_next": llava_next,
+    # As in the real one, a tile has an odd number of patches a side, and some pixels to spare.
+    "granite": partial(
+        llava_next, tower="siglip_vision_model", layer=[-2, 0, 1, -1], tile=22, text="granite"
+    ),
+    "phi3v": phi3v,
+    "deepseek_v41": deepseek,
+}
+
+
+def with_tensors(source, folder, edit):
+    """A copy whose tensors, by name, `edit` has changed."""
+    altered(source, folder)
+    tensors = load_file(source / "model.safetensors")
+    edit(tensors)
+    save_file(tensors, folder / "model.safetensors")
     return folder
 
 

@@ -1,6 +1,9 @@
 """transformers, as the judge of our IDs, embeddings and answers."""
 
-from functools import cached_property
+import sys
+from functools import cache, cached_property
+from importlib import import_module
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -12,6 +15,15 @@ from tests.support.pictures import opened
 FLOAT32_PARITY = 1e-4
 
 
+@cache
+def pixtral_processor():
+    """It imports one function from the torchvision image processor. The Pillow one has it too."""
+    package = "transformers.models.pixtral"
+    pillow = import_module(f"{package}.image_processing_pil_pixtral")
+    with patch.dict(sys.modules, {f"{package}.image_processing_pixtral": pillow}):
+        return import_module(f"{package}.processing_pixtral").PixtralProcessor
+
+
 def relative_error(actual, expected):
     actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
     assert actual.shape == expected.shape
@@ -21,7 +33,12 @@ def relative_error(actual, expected):
 class Reference:
     def __init__(self, model, dtype=torch.float32, **image_options):
         self.name, self.dtype = str(model), dtype
-        self.processor = transformers.AutoProcessor.from_pretrained(self.name)
+        is_pixtral = transformers.AutoConfig.from_pretrained(self.name).model_type in (
+            "llava",
+            "mistral3",
+        )
+        kind = pixtral_processor() if is_pixtral else transformers.AutoProcessor
+        self.processor = kind.from_pretrained(self.name)
         self.processor.image_processor = transformers.AutoImageProcessor.from_pretrained(
             self.name, backend="pil", **image_options
         )

@@ -55,10 +55,15 @@ class Tokenizing:
 class Embedder:
     """The encoder without its server or its cache."""
 
-    def __init__(self, folder, dtype="float32", batch_tokens=None, **image_options):
+    def __init__(self, folder, dtype="float32", batch_tokens=None, source=None, **image_options):
         self.model = open_model(folder, **image_options)
         settings = EmbedSettings(model=str(folder), dtype=dtype, batch_tokens=batch_tokens)
-        self.pipeline = Pipeline(self.model, settings)
+        self.pipeline = Pipeline(self.model, settings, source)
+
+    @property
+    def waiting(self):
+        """How many images have pieces in the batcher's queue."""
+        return self.pipeline.batcher.waiting
 
     async def __call__(self, data):
         upload = inspect(Image(data), Limits()).upload

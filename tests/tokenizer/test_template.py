@@ -14,7 +14,7 @@ PARTS_ONLY = (
 
 
 def render(source, *messages, **chat):
-    template = ChatTemplate(source, {}, Escaper(["<end>"], "<i>"), lambda index: "<i>")
+    template = ChatTemplate(source, {}, Escaper(["<end>"], "<i>"), lambda index: "<i>", "\n")
     return template.render(Chat(messages, **chat))
 
 

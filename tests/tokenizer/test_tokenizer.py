@@ -154,5 +154,5 @@ def test_raw_text_needs_neither_weights_nor_a_template(tiny, tmp_path, tokenize)
 
 def test_an_image_token_that_the_vocabulary_lacks_stops_the_start(tiny, tmp_path):
     folder = altered(tiny, tmp_path / "m", config=lambda c: c.update(image_token_id=300))
-    with pytest.raises(SetupError, match="gives 300 as the image token"):
+    with pytest.raises(SetupError, match=r"gives 300 as the image token, .* <image> at 3"):
         Tokenizing(folder)

@@ -1,10 +1,13 @@
 """Finds the images' places in a prompt, and tokenizes what lies between them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
+from typing import Protocol
 
 from mmstitch.errors import InvalidRequestError, SetupError
+from mmstitch.families.base import Placeholder
 from mmstitch_tokenizer.escaping import Stretch
 from mmstitch_tokenizer.vocabulary import Vocabulary
 
@@ -19,18 +22,42 @@ class Slot:
 Unexpanded = list[int | Slot]
 
 
+class Placeholders(Protocol):
+    """`images` lists the request's images, by index, in the order that the prompt shows them."""
+
+    pattern: str  # a regular expression for the placeholder in text
+
+    def spell(self, image: int) -> str: ...
+
+    def in_text(self, stretches: Sequence[Stretch], images: Sequence[int]) -> Unexpanded: ...
+
+    def in_ids(self, ids: Sequence[int], images: Sequence[int]) -> Unexpanded: ...
+
+
+def find_image_token(placeholder: Placeholder, vocabulary: Vocabulary) -> int:
+    """The config's ID, checked against the vocabulary. Without one, the vocabulary's."""
+    token_id = placeholder.token_id
+    if token_id is None:
+        return vocabulary.added_id(placeholder.spellings[0])
+    known = {s: vocabulary.added_id(s) for s in placeholder.spellings if vocabulary.has_added(s)}
+    if known and token_id not in known.values():
+        problem = "has " + " and ".join(f"{spelling} at {i}" for spelling, i in known.items())
+    elif vocabulary.spelling(token_id) is None:
+        problem = "has no added token with that ID"
+    else:
+        return token_id
+    raise SetupError(
+        f"config.json gives {token_id} as the image token, but tokenizer.json {problem}"
+    )
+
+
 class TokenPlaceholders:
-    """The placeholder is one token. Its nth occurrence is the nth image."""
+    """The placeholder is the image token. Its nth occurrence is the nth image."""
 
     def __init__(self, vocabulary: Vocabulary, token_id: int) -> None:
-        spelling = vocabulary.spelling(token_id)
-        if spelling is None or vocabulary.encode([Stretch(spelling)]) != [token_id]:
-            raise SetupError(
-                f"config.json gives {token_id} as the image token, "
-                "but tokenizer.json has no added token with that ID"
-            )
-        self._vocabulary, self._token_id, self._spelling = vocabulary, token_id, spelling
-        self.pattern = re.escape(spelling)
+        self._vocabulary, self._token_id = vocabulary, token_id
+        self._spelling = str(vocabulary.spelling(token_id))
+        self.pattern = re.escape(self._spelling)
 
     def spell(self, image: int) -> str:
         return self._spelling
@@ -45,3 +72,63 @@ class TokenPlaceholders:
             )
         slots = map(Slot, images)
         return [next(slots) if token == self._token_id else token for token in ids]
+
+
+class NumberedTags:
+    """The placeholder is text that holds its image's number, so tags may repeat or be out of order.
+
+    The text between tags is tokenized piece by piece, each as a prompt of its own, with its BOS.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, before: str, after: str) -> None:
+        self._vocabulary, self._before, self._after = vocabulary, before, after
+        self.pattern = f"{re.escape(before)}[0-9]{{1,18}}{re.escape(after)}"
+        self._tag = re.compile(f"{re.escape(before)}([0-9]{{1,18}}){re.escape(after)}")
+
+    def spell(self, image: int) -> str:
+        return f"{self._before}{image + 1}{self._after}"
+
+    def in_text(self, stretches: Sequence[Stretch], images: Sequence[int]) -> Unexpanded:
+        pieces: list[list[Stretch]] = [[]]
+        numbers: list[str] = []
+        for stretch in stretches:
+            first, *rest = [stretch.text] if stretch.is_typed else self._tag.split(stretch.text)
+            pieces[-1].append(stretch._replace(text=first))
+            numbers += rest[0::2]
+            pieces += [[Stretch(text)] for text in rest[1::2]]
+        slots = self._slots(numbers, images)
+        head, *tails = map(self._vocabulary.encode, pieces)
+        return self._join(self._vocabulary.with_bos(head), slots, tails)
+
+    def in_ids(self, ids: Sequence[int], images: Sequence[int]) -> Unexpanded:
+        """A tag's IDs depend on its neighbours, so the text around it is decoded and cut anew.
+
+        Tokenizers cut at added tokens anyway, so no ID beyond the nearest of them can change.
+        """
+        vocabulary = self._vocabulary
+        pieces: list[list[int]] = [[]]
+        numbers: list[str] = []
+        for is_text, group in groupby(ids, lambda token: vocabulary.spelling(token) is None):
+            tokens = list(group)
+            first, *rest = self._tag.split(vocabulary.decode(tokens) if is_text else "")
+            pieces[-1] += vocabulary.encode_plain(first) if rest else tokens
+            numbers += rest[0::2]
+            pieces += map(vocabulary.encode_plain, rest[1::2])
+        return self._join(pieces[0], self._slots(numbers, images), pieces[1:])
+
+    def _slots(self, numbers: Iterable[str], images: Sequence[int]) -> list[Slot]:
+        slots = [Slot(int(number) - 1) for number in numbers]
+        if (tagged := {slot.image for slot in slots}) != set(images):
+            listed = ", ".join(str(image + 1) for image in sorted(tagged)[:8])
+            raise InvalidRequestError(
+                f"the prompt has {len(tagged)} distinct {self._before}N{self._after} "
+                f"placeholder(s) for {len(set(images))} image(s); N must take each value from 1 "
+                f"to the number of images, and takes: {listed or 'none'}"
+            )
+        return slots
+
+    def _join(self, head: list[int], slots: list[Slot], tails: list[list[int]]) -> Unexpanded:
+        prompt: Unexpanded = list(head)
+        for slot, tail in zip(slots, tails, strict=True):
+            prompt += [slot, *self._vocabulary.with_bos(tail)]
+        return prompt

@@ -46,11 +46,13 @@ class ChatTemplate:
         named_tokens: Mapping[str, str],
         escaper: Escaper,
         spell_placeholder: Callable[[int], str],
+        part_separator: str,
     ) -> None:
         self._source = source
         self._named_tokens = named_tokens
         self._escaper = escaper
         self._spell_placeholder = spell_placeholder
+        self._part_separator = part_separator
         self._forms = probe_forms(self._render)
         if not self._forms.get("user"):
             try:
@@ -108,14 +110,14 @@ class ChatTemplate:
             form = accepted
 
         parts = [p if isinstance(p, ImagePart) else self._escaper.escape(p) for p in message.parts]
+        texts = [index for index, part in enumerate(parts) if isinstance(part, str)]
+        for index in texts[:-1]:
+            parts[index] = with_seam(str(parts[index]))
         if form is Form.STRING:
-            return "\n".join(
+            return self._part_separator.join(
                 self._spell_placeholder(p.index) if isinstance(p, ImagePart) else p for p in parts
             )
-        texts = [index for index, part in enumerate(parts) if isinstance(part, str)]
         return [
-            {"type": "image"}
-            if isinstance(part, ImagePart)
-            else {"type": "text", "text": part if index == texts[-1] else with_seam(part)}
-            for index, part in enumerate(parts)
+            {"type": "image"} if isinstance(part, ImagePart) else {"type": "text", "text": part}
+            for part in parts
         ]

@@ -11,7 +11,14 @@ from mmstitch.prompt import Chat, Prompt, RawText, TokenIds
 from mmstitch.results import PlacedImage, TokenizedPrompt
 from mmstitch.settings import Limits
 from mmstitch_tokenizer.escaping import Escaper, Stretch
-from mmstitch_tokenizer.placeholders import Slot, TokenPlaceholders, Unexpanded
+from mmstitch_tokenizer.placeholders import (
+    NumberedTags,
+    Placeholders,
+    Slot,
+    TokenPlaceholders,
+    Unexpanded,
+    find_image_token,
+)
 from mmstitch_tokenizer.spans import Span, build_span, expand
 from mmstitch_tokenizer.template import ChatTemplate, find_template
 from mmstitch_tokenizer.vocabulary import Vocabulary
@@ -21,15 +28,27 @@ class PromptTokenizer:
     """Safe to share between threads."""
 
     def __init__(self, model: Model, limits: Limits) -> None:
-        self._family = model.family
+        self._family = family = model.family
         self._limits = limits
         self._vocabulary = vocabulary = Vocabulary(model.checkpoint)
-        self._placeholders = TokenPlaceholders(vocabulary, model.family.image_token_id)
+        self._image_token = find_image_token(family.placeholder, vocabulary)
+        tag = family.placeholder.numbered_tag
+        self._placeholders: Placeholders = (
+            NumberedTags(vocabulary, *tag)
+            if tag
+            else TokenPlaceholders(vocabulary, self._image_token)
+        )
         self._template = None
-        if source := find_template(model.checkpoint):
-            escaper = Escaper(vocabulary.control_tokens(source), self._placeholders.pattern)
+        if source := find_template(model.checkpoint) or family.fallback_template:
+            control = vocabulary.control_tokens(source)
+            control.update(filter(vocabulary.has_added, family.control_tokens))
+            escaper = Escaper(control, self._placeholders.pattern)
             self._template = ChatTemplate(
-                source, vocabulary.named_tokens, escaper, self._placeholders.spell
+                source,
+                vocabulary.named_tokens,
+                escaper,
+                self._placeholders.spell,
+                family.part_separator,
             )
         # Building a span also shows that the vocabulary has the family's tokens.
         worst = model.info.worst_case
@@ -68,7 +87,7 @@ class PromptTokenizer:
             return self._family.geometry.layout(image.size)
 
     def _span(self, layout: Layout) -> Span:
-        return build_span(layout, self._vocabulary, self._family.image_token_id)
+        return build_span(layout, self._vocabulary, self._image_token)
 
     def _find_slots(self, prompt: Prompt, image_count: int) -> Unexpanded:
         match prompt:

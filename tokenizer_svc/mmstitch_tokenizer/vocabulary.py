@@ -30,6 +30,9 @@ class Vocabulary:
         probe = self._tokenizer.encode("a")
         self._bos: list[int] = probe.ids[: probe.special_tokens_mask.index(0)]
 
+    def has_added(self, spelling: str) -> bool:
+        return spelling in self._added_ids
+
     def added_id(self, spelling: str) -> int:
         if spelling not in self._added_ids:
             raise SetupError(f"tokenizer.json has no added token {spelling!r}")
@@ -44,7 +47,7 @@ class Vocabulary:
         named = {*self.named_tokens.values(), *(self.config.get("chat_control_tokens") or ())}
         config, generation = self._checkpoint.config, self._checkpoint.generation_config
         # A token that ends generation need not be marked special, nor be in the template.
-        for section in (config, config.get("text_config") or {}, generation):
+        for section in (config, self._checkpoint.section("text_config"), generation):
             ids = section.get("eos_token_id") or []
             named.update(map(self.spelling, ids if isinstance(ids, list) else [ids]))
         return {
@@ -63,6 +66,13 @@ class Vocabulary:
             encode = _encode_continuation if index else _encode
             ids += encode(tokenizer, stretch.text)
         return ids
+
+    def encode_plain(self, text: str) -> list[int]:
+        """The IDs of a text in which no added token is recognised."""
+        return _encode(self._plain, text)
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=False))
 
     def with_bos(self, ids: list[int]) -> list[int]:
         """Put first what the tokenizer puts first, unless the text wrote it."""

@@ -1,7 +1,7 @@
 """What a family's tower module gives, through its `load(model, weights)`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from mmstitch.checkpoint import Config
-from mmstitch.layout import Layout
+from mmstitch.layout import Grid, Layout, Role, Rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,15 +17,29 @@ class Piece:
     """A tile or a whole picture. Its rows depend on these pixels alone."""
 
     pixels: torch.Tensor  # (height, width, 3) on the CPU, from 0 to 255; uint8 where that is exact
-    patches: int
+    grid: Grid  # of patches
+
+    @property
+    def patches(self) -> int:
+        return self.grid.area
 
 
 class Tower(ABC):
-    """`split` and `assemble` run on any thread; `encode` runs on one."""
+    """`split` and `assemble` run on any thread; `encode` runs on one.
 
-    patch_size: int
-    # Every setting that shapes the rows, beyond the geometry and the tensors: for the fingerprint.
-    settings: Sequence[Config]
+    `settings` is all that shapes the rows beyond the geometry and the tensors, for the fingerprint.
+    `separators` are the learned rows that stand between the pieces' own.
+    """
+
+    def __init__(
+        self,
+        patch_size: int,
+        settings: Sequence[Config],
+        separators: Mapping[Role, torch.Tensor] | None = None,
+    ) -> None:
+        self.patch_size = patch_size
+        self.settings = settings
+        self._separators = {role: row.view(1, -1).cpu() for role, row in (separators or {}).items()}
 
     @abstractmethod
     def split(self, picture: Image.Image, layout: Layout) -> list[Piece]:
@@ -35,15 +49,25 @@ class Tower(ABC):
     def encode(self, pieces: Sequence[Piece]) -> list[torch.Tensor]:
         """The (rows, width) of each piece, on the CPU. They come from any mix of images."""
 
+    def order(self, layout: Layout, row_count: int) -> torch.Tensor:
+        """Which of the pieces' rows, laid end to end, each IMAGE position takes."""
+        return torch.arange(row_count)
+
     def assemble(self, layout: Layout, rows: Sequence[torch.Tensor]) -> torch.Tensor:
-        """One image's embedding, from the rows of its pieces. By default, those in order."""
-        return torch.cat(list(rows))
+        """One image's embedding: one gather over its pieces' rows and the separators."""
+        row_count = sum(map(len, rows))
+        place = {Role.IMAGE: -1} | {role: row_count + i for i, role in enumerate(self._separators)}
+        runs = [part for part in layout.parts if isinstance(part, Rows)]
+        places = torch.tensor([place[run.role] for run in runs])
+        index = places.repeat_interleave(torch.tensor([run.count for run in runs]))
+        index[index < 0] = self.order(layout, row_count)
+        return torch.cat([*rows, *self._separators.values()])[index]
 
     def piece(self, pixels: Image.Image | torch.Tensor) -> Piece:
         if isinstance(pixels, Image.Image):
             pixels = torch.from_numpy(np.array(pixels))
         height, width, _ = pixels.shape
-        return Piece(pixels, (height // self.patch_size) * (width // self.patch_size))
+        return Piece(pixels, Grid(height // self.patch_size, width // self.patch_size))
 
     def tiles(self, canvas: Image.Image, side: int) -> list[Piece]:
         """Square tiles, row by row."""
@@ -52,3 +76,14 @@ class Tower(ABC):
             for top in range(0, canvas.height, side)
             for left in range(0, canvas.width, side)
         ]
+
+
+def on_canvas(
+    content: Image.Image, layout: Layout, shade: int, to_even: bool = False
+) -> Image.Image:
+    """Centre a resized picture on grey. Half a spare pixel rounds down, or to even."""
+    canvas = Image.new("RGB", layout.canvas, (shade, shade, shade))
+    spare = (canvas.width - content.width, canvas.height - content.height)
+    left, top = (round(pixels / 2) if to_even else pixels // 2 for pixels in spare)
+    canvas.paste(content, (left, top))
+    return canvas

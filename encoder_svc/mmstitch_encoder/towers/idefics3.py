@@ -10,15 +10,15 @@ from pydantic import PositiveInt
 from mmstitch.families.idefics3 import Idefics3Geometry
 from mmstitch.layout import Layout
 from mmstitch.model import Model
+from mmstitch_encoder.towers.backbones.vit import Siglip, SiglipConfig
 from mmstitch_encoder.towers.base import Piece, Tower
+from mmstitch_encoder.towers.grids import merge_squares, split_by_piece
 from mmstitch_encoder.towers.layers import Linear, Norm
-from mmstitch_encoder.towers.merge import merge_squares
 from mmstitch_encoder.towers.patches import PixelConfig
-from mmstitch_encoder.towers.vit import Vit, VitConfig
 from mmstitch_encoder.weights import Weights
 
 
-class _VisionConfig(VitConfig):
+class _VisionConfig(SiglipConfig):
     hidden_size: PositiveInt = 1152
     num_attention_heads: PositiveInt = 16
     patch_size: PositiveInt = 32
@@ -33,11 +33,11 @@ class Idefics3Tower(Tower):
         self._geometry = cast(Idefics3Geometry, model.family.geometry)
         config = model.checkpoint.parse(_VisionConfig, "vision_config")
         pixels = model.checkpoint.parse_image_config(_PixelConfig)
-        self.patch_size, self.settings = config.patch_size, (config, pixels)
-        self._side, self._resample = config.side, pixels.resample
+        super().__init__(config.patch_size, (config, pixels))
+        self._resample = pixels.resample
 
         vision = weights.under("model.vision_model.", "vision_model.")
-        self._vit = Vit(vision, config, pixels, taps=[config.num_hidden_layers])
+        self._vit = Siglip(vision, config, pixels, taps=[config.num_hidden_layers])
         self._vit.positions = self._vit.positions[_position_ids(config.side)]
         width = config.hidden_size
         self._norm = Norm.load(vision, "post_layernorm", "layer", width, config.layer_norm_eps)
@@ -58,8 +58,9 @@ class Idefics3Tower(Tower):
         return [*self.tiles(canvas, tile), whole] if layout.grids["tiles"].area else [whole]
 
     def encode(self, pieces: Sequence[Piece]) -> list[torch.Tensor]:
-        features = self._norm(self._vit(pieces)).unflatten(1, (self._side, self._side))
-        return list(self._projection(merge_squares(features, self._geometry.merge)).cpu())
+        merge = self._geometry.merge
+        cells = merge_squares(self._norm(self._vit(pieces)), pieces, merge, channel_first=False)
+        return split_by_piece(self._projection(cells).cpu(), pieces, merge)
 
 
 def _position_ids(side: int) -> torch.Tensor:

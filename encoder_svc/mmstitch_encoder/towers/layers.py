@@ -69,3 +69,32 @@ class Norm:
         if self.bias is None:
             return functional.rms_norm(x, self.weight.shape, self.weight, self.eps)
         return functional.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
+
+
+@dataclass(frozen=True)
+class Projector:
+    """Two linear layers with an activation between them, into the language model's width."""
+
+    first: Linear
+    activation: Activation
+    second: Linear
+
+    @classmethod
+    def load(
+        cls,
+        weights: Weights,
+        names: tuple[str, str],
+        inputs: int,
+        width: int,
+        activation_name: str,
+        *,
+        bias: bool,
+    ) -> "Projector":
+        return cls(
+            Linear.load(weights, names[0], inputs=inputs, outputs=width, bias=bias),
+            activation(activation_name),
+            Linear.load(weights, names[1], inputs=width, outputs=width, bias=bias),
+        )
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return self.second(self.activation(self.first(x)))

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import torch
 from PIL import Image
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, PositiveFloat
 
 from mmstitch.checkpoint import Config
 from mmstitch_encoder.towers.base import Piece
@@ -25,22 +25,33 @@ class PixelConfig(Config):
 
     resample: Image.Resampling = Image.Resampling.BICUBIC
     do_rescale: bool = True
-    rescale_factor: float = 1 / 255
+    rescale_factor: PositiveFloat = 1 / 255
     do_normalize: bool = True
     image_mean: Channels = (0.5, 0.5, 0.5)
     image_std: Channels = (0.5, 0.5, 0.5)
+
+
+class ClipPixelConfig(PixelConfig):
+    image_mean: Channels = (0.48145466, 0.4578275, 0.40821073)
+    image_std: Channels = (0.26862954, 0.26130258, 0.27577711)
 
 
 class PatchProjection:
     """A convolution whose stride is its size, which is one matrix product over the patches."""
 
     def __init__(
-        self, kernel: torch.Tensor, bias: torch.Tensor | None, pixels: PixelConfig
+        self,
+        kernel: torch.Tensor,
+        bias: torch.Tensor | None,
+        pixels: PixelConfig,
+        rounded_to: torch.dtype = torch.float32,
     ) -> None:
-        self._size = kernel.shape[-1]
+        self._size, self._rounded_to = kernel.shape[-1], rounded_to
         # (width, 3, size, size) -> (width, size * size * 3), to meet channel-last pixels
         self._linear = Linear(kernel.permute(0, 2, 3, 1).flatten(1), bias)
-        self._scale = pixels.rescale_factor if pixels.do_rescale else 1.0
+        # Dividing by 255 rounds as the references do. Multiplying by its reciprocal does not.
+        full_scale = 1 / pixels.rescale_factor if pixels.do_rescale else 1.0
+        self._full_scale = torch.tensor(full_scale, device=kernel.device)
         mean, std = (pixels.image_mean, pixels.image_std) if pixels.do_normalize else (0.0, 1.0)
         self._mean = torch.tensor(mean, device=kernel.device)
         self._std = torch.tensor(std, device=kernel.device)
@@ -54,16 +65,15 @@ class PatchProjection:
 
     def __call__(self, pieces: Sequence[Piece]) -> torch.Tensor:
         """-> (patches of all pieces in reading order, width)"""
-        patches = torch.cat([self._patches(piece.pixels) for piece in pieces])
-        return self._linear(patches.to(self._linear.weight.dtype))
+        patches = torch.cat([self._patches(piece) for piece in pieces])
+        return self._linear(patches.to(self._rounded_to).to(self._linear.weight.dtype))
 
-    def _patches(self, pixels: torch.Tensor) -> torch.Tensor:
-        size = self._size
-        rows, columns = pixels.shape[0] // size, pixels.shape[1] // size
+    def _patches(self, piece: Piece) -> torch.Tensor:
+        size, (rows, columns) = self._size, piece.grid
         # Pixels cross to the device as they are: a quarter of the bytes of their normalised form.
-        pixels = pixels.to(self._mean.device)[: rows * size, : columns * size]
+        pixels = piece.pixels.to(self._mean.device)[: rows * size, : columns * size]
         patches = pixels.unflatten(0, (rows, size)).unflatten(2, (columns, size)).transpose(1, 2)
-        values: torch.Tensor = (patches.reshape(rows * columns, -1, 3) * self._scale).sub_(
+        values: torch.Tensor = (patches.reshape(rows * columns, -1, 3) / self._full_scale).sub_(
             self._mean
         )
         return values.div_(self._std).flatten(1)

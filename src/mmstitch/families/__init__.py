@@ -7,20 +7,27 @@ from mmstitch.checkpoint import Checkpoint
 from mmstitch.errors import SetupError
 from mmstitch.families.base import Family
 
-# config.json's model_type -> the name of the family's module, here and under the encoder's towers.
+# config.json's model_type, with its tower's where that decides -> the name of the family's module,
+# here and under the encoder's towers.
 FAMILIES = {
+    "deepseek_v41": "deepseek_v41",
     "idefics3": "idefics3",
+    "llava+pixtral": "pixtral",
+    "llava_next": "llava_next",
+    "mistral3": "pixtral",
+    "phi3_v": "phi3v",
 }
 
 
 def find_family(checkpoint: Checkpoint) -> str:
     model_type = str(checkpoint.config.get("model_type"))
-    if model_type not in FAMILIES:
-        raise SetupError(
-            f"the model {checkpoint.name!r} has the unsupported type {model_type!r}; "
-            f"supported: {', '.join(FAMILIES)}"
-        )
-    return FAMILIES[model_type]
+    tower_type = checkpoint.section("vision_config").get("model_type")
+    if name := FAMILIES.get(f"{model_type}+{tower_type}") or FAMILIES.get(model_type):
+        return name
+    raise SetupError(
+        f"the model {checkpoint.name!r} has the unsupported type {model_type!r}; "
+        f"supported: {', '.join(FAMILIES)}"
+    )
 
 
 def load_family(name: str, checkpoint: Checkpoint, image_options: Mapping[str, str]) -> Family:

@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from pydantic import PositiveInt
+from pydantic import AliasChoices, PositiveInt
 
 from mmstitch.checkpoint import Checkpoint, Config, parse_config
-from mmstitch.errors import SetupError
-from mmstitch.layout import Layout, Size
+from mmstitch.errors import InvalidImageError, SetupError
+from mmstitch.layout import Grid, Layout, Role, Rows, Size
+
+IMAGE_TOKEN_KEYS = AliasChoices("image_token_id", "image_token_index")
 
 
 @dataclass(frozen=True)
@@ -29,13 +31,36 @@ class Geometry(ABC):
         """A size with the most embedding rows."""
 
 
+def lines(cells: Grid) -> tuple[Rows, ...]:
+    """A grid in reading order, with a learned newline after each line."""
+    return (Rows(cells.columns), Rows(1, Role.NEWLINE)) * cells.rows
+
+
+def require_visible(size: Size, resized: Size) -> None:
+    if min(resized) < 1:
+        raise InvalidImageError(f"{size} is too thin for this model: its short side vanishes")
+
+
+@dataclass(frozen=True)
+class Placeholder:
+    """The image token stands at every position that takes a row, and is usually the placeholder."""
+
+    token_id: int | None  # from the config; None where only the vocabulary knows it
+    spellings: tuple[str, ...]  # under which the family's vocabularies have that token
+    # Where the placeholder is text with the image's number in it: what precedes and follows that.
+    numbered_tag: tuple[str, str] | None = None
+
+
 @dataclass(frozen=True)
 class Family:
     geometry: Geometry
     image_options: Config  # with the values in force
-    image_token_id: int  # the placeholder, and the ID at every position that takes a row
+    placeholder: Placeholder
     embedding_width: int
     context_length: int
+    part_separator: str = "\n"  # joins a message's parts for a template that takes only strings
+    control_tokens: tuple[str, ...] = ()  # beyond the special ones and those in the template
+    fallback_template: str | None = None  # for a checkpoint that has no chat template
 
 
 class TextConfig(Config):
@@ -44,15 +69,7 @@ class TextConfig(Config):
 
 
 def read_text_config(checkpoint: Checkpoint) -> TextConfig:
-    section = checkpoint.config.get("text_config") or {}
-    if not section.keys() >= TextConfig.model_fields.keys():
-        # Some checkpoints omit every key that has its default value. Asking transformers for
-        # the defaults costs seconds, so it is done only then.
-        from transformers import CONFIG_MAPPING
-
-        if (model_type := section.get("model_type", "llama")) in CONFIG_MAPPING:
-            section = CONFIG_MAPPING[model_type]().to_dict() | section
-    return parse_config(TextConfig, section, "config.json: text_config")
+    return checkpoint.parse_with_defaults(TextConfig, "text_config", "llama")
 
 
 _C = TypeVar("_C", bound=Config)

@@ -8,8 +8,15 @@ from typing import Literal
 from pydantic import AliasPath, Field, PositiveInt
 
 from mmstitch.checkpoint import Checkpoint, Config
-from mmstitch.errors import InvalidImageError, SetupError
-from mmstitch.families.base import Family, Geometry, read_text_config, resolve_options
+from mmstitch.errors import SetupError
+from mmstitch.families.base import (
+    Family,
+    Geometry,
+    Placeholder,
+    read_text_config,
+    require_visible,
+    resolve_options,
+)
 from mmstitch.layout import Grid, Layout, Part, Rows, Size, Text, Token
 
 _LONGEST_EDGE_CAP = 4096  # a constant of the reference's image processor
@@ -41,9 +48,8 @@ class Idefics3Geometry(Geometry):
 
     def layout(self, size: Size) -> Layout:
         tiles = self._tiles(size)
-        if tiles.area == 0:
-            raise InvalidImageError(f"{size} is too thin for this model: its short side vanishes")
         canvas = Size(tiles.columns * self.tile, tiles.rows * self.tile)
+        require_visible(size, canvas)
         if tiles.area == 1:  # it would repeat the whole view
             tiles = Grid(0, 0)
 
@@ -58,7 +64,9 @@ class Idefics3Geometry(Geometry):
         parts += [_FENCE, Text("<global-img>"), features, _FENCE]
 
         pieces = tiles.area + 1
-        return Layout(size, canvas, {"tiles": tiles}, tuple(parts), pieces, pieces * side**2)
+        return Layout(
+            size, canvas, canvas, {"tiles": tiles}, tuple(parts), pieces, pieces * side**2
+        )
 
     def worst_case(self) -> Size:
         return Size(self.longest_edge, self.longest_edge)
@@ -119,7 +127,7 @@ def load(checkpoint: Checkpoint, image_options: Mapping[str, str]) -> Family:
             config.scale_factor,
         ),
         options,
-        config.image_token_id,
+        Placeholder(config.image_token_id, ("<image>",)),
         text.hidden_size,
         text.max_position_embeddings,
     )

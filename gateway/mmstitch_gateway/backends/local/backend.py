@@ -4,18 +4,21 @@ import asyncio
 import threading
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
-from transformers import StoppingCriteriaList
+from transformers import AutoModelForImageTextToText, StoppingCriteriaList
 
 from mmstitch.hardware import choose_hardware
 from mmstitch.model import Model
 from mmstitch.prompt import Sampling
 from mmstitch.results import FinishReason, PreparedPrompt, TextDelta
 from mmstitch.tokenizer_file import load_tokenizer
+from mmstitch_gateway.backends.local import adapters
 from mmstitch_gateway.backends.local.detokenizer import Detokenizer
-from mmstitch_gateway.backends.local.loading import load_language_model
+from mmstitch_gateway.backends.local.pretrained import from_pretrained
 
 # Below this, dividing by the temperature overflows, and the choice is the greedy one anyway.
 _GREEDY_TEMPERATURE = 1e-5
@@ -24,8 +27,8 @@ _GREEDY_TEMPERATURE = 1e-5
 class LocalBackend:
     def __init__(self, model: Model, dtype: str) -> None:
         self._device, chosen = choose_hardware(torch, dtype)
+        self._model = _load(model, getattr(torch, chosen)).to(self._device)
         self._tokenizer = load_tokenizer(model.checkpoint)
-        self._model = load_language_model(model, getattr(torch, chosen)).to(self._device)
         self._defaults = self._model.generation_config
         eos = self._defaults.eos_token_id
         self._eos = set(eos if isinstance(eos, list) else [eos])
@@ -71,30 +74,27 @@ class LocalBackend:
         else:
             torch.manual_seed(sampling.seed)
         ids = torch.tensor([prepared.prompt.token_ids], device=self._device)
-        output = self._model.generate(
-            input_ids=ids,  # for repetition penalties; the model reads the embeddings
-            inputs_embeds=self._stitched(ids, prepared),
-            attention_mask=torch.ones_like(ids),
-            stopping_criteria=StoppingCriteriaList([on_token]),
-            **self._options(sampling),
-        )
+        # A hook, not `inputs_embeds`: some models read the prompt again in the midst of an answer
+        # (Phi-3, when it outgrows its short context), and would then lose the images.
+        table = self._model.get_input_embeddings()
+        with table.register_forward_hook(lambda _, __, inputs: _place_images(inputs, prepared)):
+            output = self._model.generate(
+                input_ids=ids,
+                attention_mask=torch.ones_like(ids),
+                stopping_criteria=StoppingCriteriaList([on_token]),
+                **self._options(sampling),
+            )
         if rest := text.finish():
             emit(TextDelta(rest, []))
         ended = text.stopped or int(output[0, -1]) in self._eos
         return FinishReason.STOP if ended else FinishReason.LENGTH
 
-    def _stitched(self, ids: torch.Tensor, prepared: PreparedPrompt) -> torch.Tensor:
-        """(1, tokens) -> (1, tokens, width), with the images' rows at their runs."""
-        inputs: torch.Tensor = self._model.get_input_embeddings()(ids)
-        for image, embedding in zip(prepared.prompt.images, prepared.embeddings, strict=True):
-            rows = torch.from_numpy(embedding.numpy()).to(inputs)
-            for run in (run for placement in image.placements for run in placement.runs):
-                taken = rows[run.first_row : run.first_row + run.length]
-                inputs[0, run.offset : run.offset + run.length] = taken
-        return inputs
-
     def _options(self, sampling: Sampling) -> dict[str, Any]:
-        options = {"max_new_tokens": sampling.max_tokens, "num_beams": 1}
+        options = {
+            "max_new_tokens": sampling.max_tokens,
+            "num_beams": 1,
+            "prefill_chunk_size": None,
+        }
         if sampling.temperature is None:
             sample = bool(self._defaults.do_sample) or sampling.top_p is not None
         else:
@@ -108,3 +108,21 @@ class LocalBackend:
             "top_k": self._defaults.top_k or 0,  # left unset, transformers would keep only 50
             **{name: float(value) for name, value in given.items() if value is not None},
         }
+
+
+def _load(model: Model, dtype: torch.dtype) -> Any:
+    adapter = f"{adapters.__name__}.{model.family_name}"
+    if find_spec(adapter):
+        return import_module(adapter).load(model, dtype)
+    return from_pretrained(AutoModelForImageTextToText, model.checkpoint, dtype=dtype)
+
+
+def _place_images(inputs: torch.Tensor, prepared: PreparedPrompt) -> None:
+    """Write the images' rows over their runs, if (1, tokens, width) holds the prompt."""
+    if inputs.ndim != 3 or inputs.shape[1] < max(2, len(prepared.prompt.token_ids)):
+        return  # a step of the answer
+    for image, embedding in zip(prepared.prompt.images, prepared.embeddings, strict=True):
+        rows = torch.from_numpy(embedding.numpy()).to(inputs)
+        for run in (run for placement in image.placements for run in placement.runs):
+            taken = rows[run.first_row : run.first_row + run.length]
+            inputs[0, run.offset : run.offset + run.length] = taken

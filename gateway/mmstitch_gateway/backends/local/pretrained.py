@@ -1,33 +1,34 @@
-"""Loads a checkpoint's language model with transformers."""
+"""transformers' `from_pretrained`, with its failures as ours."""
 
 from typing import Any
 
-import torch
-from transformers import AutoModelForImageTextToText
 from transformers.utils import logging as transformers_logging
 
+from mmstitch.checkpoint import Checkpoint
 from mmstitch.errors import SetupError
-from mmstitch.model import Model
 
 
-def load_language_model(model: Model, dtype: torch.dtype) -> Any:
-    """A transformers model whose `generate` takes `inputs_embeds`."""
-    checkpoint = model.checkpoint
+def from_pretrained(kind: Any, checkpoint: Checkpoint, **options: Any) -> Any:
     transformers_logging.disable_progress_bar()
-    kind: Any = AutoModelForImageTextToText
     try:
         loaded, report = kind.from_pretrained(
             checkpoint.name if checkpoint.on_hub else checkpoint.folder,
             revision=checkpoint.revision if checkpoint.on_hub else None,
-            dtype=dtype,
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that the report names them
+            **options,
         )
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise SetupError(f"transformers cannot load {checkpoint.name!r}: {cause}") from error
-    # transformers would fill these with random numbers, and go on.
+    # transformers has filled these with random numbers.
     if missing := sorted(report["missing_keys"]):
         raise SetupError(f"the checkpoint has no tensor {missing[0]}")
+    for name, found, expected in sorted(report["mismatched_keys"]):
+        raise SetupError(
+            f"the tensor {name} has the shape {list(found)}, "
+            f"but the config calls for {list(expected)}"
+        )
     return loaded

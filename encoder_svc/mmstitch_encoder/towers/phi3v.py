@@ -1,0 +1,91 @@
+"""Phi-3 and Phi-3.5 vision: CLIP over each tile, a 2 by 2 merge, a two-layer projector."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from PIL import Image
+from pydantic import PositiveInt
+from torch.nn import functional
+
+from mmstitch.checkpoint import Config
+from mmstitch.families.phi3v import CELLS, MERGE, PATCH, TILE
+from mmstitch.layout import Layout, Role
+from mmstitch.model import Model
+from mmstitch_encoder.towers.backbones.vit import Clip, ClipConfig
+from mmstitch_encoder.towers.base import Piece, Tower, on_canvas
+from mmstitch_encoder.towers.grids import merge_squares, split_by_piece, tile_map
+from mmstitch_encoder.towers.layers import Projector
+from mmstitch_encoder.towers.patches import ClipPixelConfig
+from mmstitch_encoder.weights import Weights
+
+_WHITE = 255
+_HEAD_WIDTH = 64
+_VIT_L_WIDTH, _VIT_L_BLOCKS = 1024, 24  # constants of the reference
+
+
+class _FeatureConfig(Config):
+    name: Literal["clip_vision_model"]
+    image_dim_out: PositiveInt
+    layer_idx: int = -2
+    type_feature: Literal["patch"] = "patch"
+
+
+class Phi3Tower(Tower):
+    def __init__(self, model: Model, weights: Weights) -> None:
+        config = model.checkpoint.parse(_FeatureConfig, "img_processor")
+        pixels = model.checkpoint.parse_image_config(ClipPixelConfig)
+        own = weights.under("model.vision_embed_tokens.")
+        tower = own.under("img_processor.vision_model.", "img_processor.")
+        vision = _clip_config(tower, config.image_dim_out)
+        self._clip = Clip(tower, vision, pixels, vision.taps(config.layer_idx))
+
+        merged, width = config.image_dim_out * MERGE**2, model.family.embedding_width
+        names = ("img_projection.0", "img_projection.2")
+        self._projector = Projector.load(own, names, merged, width, "gelu", bias=True)
+        # Despite their names, sub_GN ends the lines of both views and glb_GN stands between them.
+        separators = {
+            Role.NEWLINE: self._projector(own.take("sub_GN", 1, 1, 1, merged)),
+            Role.SEPARATOR: self._projector(own.take("glb_GN", 1, 1, merged)),
+        }
+        super().__init__(PATCH, (config, vision, pixels), separators)
+
+    def split(self, picture: Image.Image, layout: Layout) -> list[Piece]:
+        bilinear, transpose = Image.Resampling.BILINEAR, Image.Transpose.TRANSPOSE
+        if picture.width < picture.height:
+            # Pillow rounds between its two passes, and the reference resizes it on its side.
+            sideways = picture.transpose(transpose).resize(layout.content[::-1], bilinear)
+            content = sideways.transpose(transpose)
+        else:
+            content = picture.resize(layout.content, bilinear)
+        canvas = on_canvas(content, layout, _WHITE)
+        # The reference shrinks the normalised canvas, without antialiasing, rounding or clamping.
+        # That is linear, so it may come before the normalisation.
+        planes = self.piece(canvas).pixels.permute(2, 0, 1)[None].float()
+        whole = functional.interpolate(planes, (TILE, TILE), mode="bicubic")[0].permute(1, 2, 0)
+        return [*self.tiles(canvas, TILE), self.piece(whole.contiguous())]
+
+    def encode(self, pieces: Sequence[Piece]) -> list[torch.Tensor]:
+        cells = merge_squares(self._clip(pieces), pieces, MERGE, channel_first=False)
+        return split_by_piece(self._projector(cells).cpu(), pieces, MERGE)
+
+    def order(self, layout: Layout, row_count: int) -> torch.Tensor:
+        cells = tile_map(layout.grids["tiles"], CELLS).flatten()
+        return torch.cat([cells, torch.arange(len(cells), row_count)])
+
+
+def _clip_config(tower: Weights, width: int) -> ClipConfig:
+    """config.json does not describe the tower, so its sizes come from its tensors."""
+    # A released tower keeps its depth even if its last, unused block was left out of the files.
+    blocks = _VIT_L_BLOCKS if width == _VIT_L_WIDTH else tower.count("encoder.layers.")
+    return ClipConfig(
+        hidden_size=width,
+        intermediate_size=tower.shape("encoder.layers.0.mlp.fc1.weight")[0],
+        num_hidden_layers=blocks,
+        num_attention_heads=max(1, width // _HEAD_WIDTH),
+        image_size=TILE,
+        patch_size=PATCH,
+    )
+
+
+load = Phi3Tower

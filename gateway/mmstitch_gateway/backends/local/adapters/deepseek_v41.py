@@ -1,0 +1,15 @@
+"""DeepSeek-V4.1 has no language model in transformers."""
+
+from typing import NoReturn
+
+import torch
+
+from mmstitch.errors import SetupError
+from mmstitch.model import Model
+
+
+def load(model: Model, dtype: torch.dtype) -> NoReturn:
+    raise SetupError(
+        "the local backend cannot run DeepSeek-V4.1, because transformers has no class for its "
+        "language model; use --backend none, and give Prepare's result to another engine"
+    )

@@ -1,0 +1,142 @@
+import random
+
+import deepseek_recipe as recipe
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageOps
+from safetensors.torch import load_file
+
+from mmstitch import Chat, Grid, ImagePart, Message, RawText, Size, ToolCall
+from mmstitch.errors import InvalidRequestError, SetupError
+from mmstitch_encoder.towers.base import Piece
+from mmstitch_encoder.towers.patches import PatchProjection, PixelConfig
+from tests.support import checkpoints
+from tests.support.checkpoints import TINY, altered
+from tests.support.pictures import picture, png
+from tests.support.reference import FLOAT32_PARITY, relative_error
+from tests.support.services import Embedder, Tokenizing
+
+STORED = TINY / "deepseek_v41"
+EXPECTED = load_file(STORED / "expected.safetensors")  # by vLLM's code for this model
+
+
+@pytest.mark.parametrize("name", ["wide", "tall", "large"])
+async def test_embeddings_are_the_references(name):
+    rows = await Embedder(STORED)((STORED / f"{name}.png").read_bytes())
+    np.testing.assert_allclose(rows, EXPECTED[f"{name}.embeds"], atol=1e-4, rtol=0)
+    assert relative_error(rows, EXPECTED[f"{name}.embeds"]) < FLOAT32_PARITY
+
+
+def test_every_byte_rounds_to_the_references_bfloat16():
+    shades = torch.arange(256, dtype=torch.uint8)
+    first_channel = torch.eye(3)[:1].view(1, 3, 1, 1)
+    project = PatchProjection(first_channel, None, PixelConfig(), rounded_to=torch.bfloat16)
+    values = project([Piece(shades.view(1, 256, 1).expand(1, 256, 3), Grid(1, 256))])
+    assert torch.equal(values[:, 0], ((shades / 255 - 0.5) / 0.5).bfloat16().float())
+
+
+@pytest.mark.parametrize("cap", ["null", 3])
+def test_a_picture_is_padded_as_pillow_pads_or_at_the_ratio_cap_stretched(cap):
+    embedder = Embedder(STORED, max_image_tokens=60, min_pixels=2000, max_wh_ratio=cap)
+    choose = random.Random(0)
+    for _ in range(100):
+        image = picture(choose.randint(3, 400), choose.randint(3, 200))
+        layout = embedder.model.family.geometry.layout(Size(*image.size))
+        if cap == 3 and image.width >= 3 * image.height:
+            expected = image.resize(layout.canvas, Image.Resampling.BICUBIC)
+        else:
+            expected = ImageOps.pad(image, layout.canvas, color=(127, 127, 127))
+        (piece,) = embedder.pipeline.tower.split(image, layout)
+        np.testing.assert_array_equal(piece.pixels, expected)
+
+
+async def test_prepare_gives_both_grids_and_a_role_and_a_row_for_each_position(
+    checkpoint, services
+):
+    client = (await services.gateway(checkpoint("deepseek_v41"), backend="none")).client
+    prepared = await client.prepare("What?", [png(640, 480)])
+    (image,) = prepared.prompt.images
+    assert image.grids == {"patches": (35, 46), "cells": (12, 16)}
+    (placement,) = image.placements
+    lines = [("image", 16), ("newline", 1)] * 12
+    assert [(run.role, run.length) for run in placement.runs] == [("start", 1), *lines, ("end", 1)]
+    assert prepared.prompt.token_ids[placement.offset :][: placement.length] == [2] * 206
+    assert prepared.embeddings[0].shape == (206, 8)
+    worst = (await client.info()).worst_case
+    assert (worst.size, worst.token_count) == ((42882, 42), 1024)
+
+
+async def test_the_local_backend_is_refused_with_the_reason(checkpoint, services):
+    with pytest.raises(SetupError, match="transformers has no class for its language model"):
+        await services.gateway(checkpoint("deepseek_v41"), "127.0.0.1:1", ["127.0.0.1:1"])
+
+
+def recipes_prompt(messages, options):
+    def part(part):
+        if isinstance(part, str):
+            return {"type": "text", "text": part}
+        return {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+
+    body = {"model": "DeepSeek-V4.1-Flash", **options}
+    body["messages"] = [{"role": m.role, "content": list(map(part, m.parts))} for m in messages]
+    converted = recipe.ChatCompletionRequest(body).convert(recipe.ConversionOptions())
+    return recipe.DeepseekV41Encoding().render_conversation(converted.conversation).prompt
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ({}, {}),
+        ({"thinking": False}, {"thinking": {"type": "disabled"}}),
+        ({"enable_thinking": False}, {"thinking": {"type": "disabled"}}),
+        *(({"reasoning_effort": level},) * 2 for level in ("none", "low", "high", "max")),
+    ],
+    ids=str,
+)
+def test_without_a_template_a_chat_is_rendered_as_deepseek_renders_it(tmp_path, ours, theirs):
+    tokenize, choose = Tokenizing(checkpoints.deepseek(tmp_path, "<｜image｜>")), random.Random(0)
+    for _ in range(40):
+        messages, count = [], 0
+        roles = ["user", *choose.choices(["system", "user", "assistant"], k=choose.randint(0, 4))]
+        for role in choose.sample(roles, len(roles)):
+            parts = choose.choices(["a", " b\n", ""], k=choose.randint(1, 2))
+            if role == "user" and choose.random() < 0.5:
+                parts.insert(choose.randint(0, len(parts)), ImagePart(count))
+                count += 1
+            messages.append(Message(role, parts))
+        sizes, text = [Size(9, 9)] * count, recipes_prompt(messages, theirs)
+        chat = Chat(messages, template_arguments=ours)
+        assert tokenize(chat, sizes) == tokenize(RawText(text), sizes), (messages, text)
+
+
+@pytest.mark.parametrize(
+    "chat",
+    [
+        Chat([Message("user", "a")], tools=[{"type": "function"}]),
+        Chat([Message("user", "a"), Message("assistant", "", [ToolCall("1", "f", {})])]),
+        Chat([Message("user", "a"), Message("tool", "result")]),
+    ],
+)
+def test_without_a_template_tools_are_refused(checkpoint, chat):
+    with pytest.raises(InvalidRequestError, match="tools need a checkpoint that has its own"):
+        Tokenizing(checkpoint("deepseek_v41"))(chat)
+
+
+def test_a_checkpoints_own_template_comes_first(checkpoint, tmp_path):
+    folder = altered(checkpoint("deepseek_v41"), tmp_path / "m")
+    (folder / "chat_template.jinja").write_text("the {{ messages[0].content }}")
+    tokenize, sizes = Tokenizing(folder), [Size(9, 9)]
+    expected = tokenize(RawText("the <｜deepseek_image｜>\n\nsun"), sizes)
+    assert tokenize(Chat.question("sun", 1), sizes) == expected
+
+
+@pytest.mark.parametrize("token_id", [1, 129264])
+def test_an_image_token_that_is_not_the_tokenizers_stops_the_start(checkpoint, tmp_path, token_id):
+    folder = altered(
+        checkpoint("deepseek_v41"),
+        tmp_path / "m",
+        config=lambda c: c.update(image_token_id=token_id),
+    )
+    with pytest.raises(SetupError, match=f"gives {token_id} .* <｜deepseek_image｜> at 2"):
+        Tokenizing(folder)

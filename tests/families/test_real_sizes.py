@@ -1,0 +1,33 @@
+"""Each tower at its released size, with random weights. `make test-real-sizes` runs these."""
+
+import math
+import re
+
+import pytest
+
+from tests.support.pictures import png
+from tests.support.real_sizes import RandomTensors, vision_shapes, write_configs
+from tests.support.services import Embedder
+
+pytestmark = pytest.mark.real_sizes
+
+
+@pytest.mark.parametrize(
+    ("preset", "size", "shape", "parameters", "unused"),
+    [
+        ("pixtral_12b", (320, 240), (300, 5120), 435e6, None),
+        ("mistral3", (320, 240), (108, 5120), 439e6, None),
+        ("num_crops_4", (672, 336), (457, 3072), 325.5e6, r"layers\.23\.|post_layernorm"),
+        ("granite_vision_3", (384, 384), (1485, 2048), 442e6, r"\.head\.|post_layernorm"),
+        ("llava_1_6", (672, 336), (1752, 4096), 324.5e6, r"layers\.23\.|post_layernorm"),
+        ("v41_flash", (640, 480), (206, 5120), 970_536_960 / 2, None),
+    ],
+)
+async def test_a_tower_reads_the_released_tensors_and_encodes_an_image(
+    tmp_path, preset, size, shape, parameters, unused
+):
+    tensors = RandomTensors(vision_shapes(write_configs(preset, tmp_path)))
+    assert sum(map(math.prod, tensors.shapes.values())) == pytest.approx(parameters, rel=2e-3)
+    rows = await Embedder(tmp_path, source=tensors)(png(*size))
+    assert rows.shape == shape
+    assert tensors.were_read == {n for n in tensors.names if not (unused and re.search(unused, n))}
