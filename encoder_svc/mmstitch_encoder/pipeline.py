@@ -53,9 +53,14 @@ class Pipeline:
         """(rows, width), on the CPU."""
         with watch.stage("decode"):
             async with self._decoded.wait(layout.size.pixels * _BYTES_PER_PIXEL):
-                pieces = await asyncio.wrap_future(
-                    self._decoders.submit(self._split, upload, layout)
-                )
+                work = self._decoders.submit(self._split, upload, layout)
+                try:
+                    pieces = await asyncio.wrap_future(work)
+                except asyncio.CancelledError:
+                    # A thread that has begun cannot be stopped, and holds its pixels until it ends.
+                    if not work.cancel():
+                        await asyncio.gather(asyncio.wrap_future(work), return_exceptions=True)
+                    raise
         rows = await self.batcher.encode(pieces, watch)
         return await asyncio.to_thread(self._assemble, layout, rows)
 

@@ -1,6 +1,5 @@
 """What a caller sends: a prompt in one of three forms, images, and sampling settings."""
 
-import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from mmstitch.errors import InvalidRequestError
 from mmstitch.layout import Size
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+_MOST_STOPS, _LONGEST_STOP = 64, 256  # they are searched for after every token
 
 
 def parse_sha256(text: str) -> str:
@@ -111,11 +111,15 @@ class Sampling:
     def __post_init__(self) -> None:
         if self.max_tokens is not None and not 0 < self.max_tokens < 2**32:
             raise InvalidRequestError(f"max_tokens is from 1 to 2^32 - 1, not {self.max_tokens}")
-        if self.temperature is not None and not 0 <= self.temperature < math.inf:
-            raise InvalidRequestError(f"temperature is 0 or more, not {self.temperature}")
+        if self.temperature is not None and not 0 <= self.temperature <= 100:
+            raise InvalidRequestError(f"temperature is from 0 to 100, not {self.temperature}")
         if self.top_p is not None and not 0 <= self.top_p <= 1:
             raise InvalidRequestError(f"top_p is from 0 to 1, not {self.top_p}")
         if self.seed is not None and not -(2**63) <= self.seed < 2**63:
             raise InvalidRequestError(f"seed is a 64-bit signed integer, not {self.seed}")
-        if isinstance(self.stop, str) or "" in self.stop:
-            raise InvalidRequestError("stop is a list of strings, none of them empty")
+        fits = len(self.stop) <= _MOST_STOPS and all(0 < len(s) <= _LONGEST_STOP for s in self.stop)
+        if isinstance(self.stop, str) or not fits:
+            raise InvalidRequestError(
+                f"stop is a list of up to {_MOST_STOPS} strings, "
+                f"each of 1 to {_LONGEST_STOP} characters"
+            )

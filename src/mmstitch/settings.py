@@ -58,6 +58,14 @@ class Limits(Settings):
     max_request_bytes: int = Field(256 * MIB, gt=0, lt=2 * GIB, description="Largest request.")
 
 
+class PromptLimits(Limits):
+    max_prompt_bytes: PositiveInt | None = Field(
+        None,
+        description="Largest prompt, without its images. "
+        "Default: 8 bytes for each token of the context, and at least 1 MiB.",
+    )
+
+
 class ServerSettings(Settings):
     host: str = Field("127.0.0.1", description="The address to listen on.")
     port: int = Field(gt=0, lt=65536, description="The port to listen on.")
@@ -133,7 +141,7 @@ class EmbedSettings(Limits, PipelineSettings, ModelSettings):
     pass
 
 
-class TokenizerSettings(Limits, ServerSettings, ModelSettings):
+class TokenizerSettings(PromptLimits, ServerSettings, ModelSettings):
     pass
 
 
@@ -150,7 +158,7 @@ class GatewaySettings(Limits, BackendSettings, ServerSettings, ModelSettings):
 
 
 class UpSettings(
-    Limits, CacheSettings, QueueSettings, BackendSettings, ServerSettings, ModelSettings
+    PromptLimits, CacheSettings, QueueSettings, BackendSettings, ServerSettings, ModelSettings
 ):
     port: int = Field(
         8000,

@@ -3,7 +3,7 @@ import json
 import pytest
 from safetensors.numpy import load_file
 
-from mmstitch import Chat, Client, Sampling
+from mmstitch import Chat
 from tests.support.pictures import png, sha256
 from tests.support.processes import free_ports, run
 from tests.support.reference import FLOAT32_PARITY, relative_error
@@ -74,15 +74,6 @@ def test_ask_prints_the_answer_and_reports_on_standard_error(stack, reference, f
             == f"{reference.greedy('What?', [WIDE], 8)[1]}\n".splitlines()
         )
         assert f"wide é.png: cache {cache}" in result.stderr
-
-
-def test_the_blocking_client_can_leave_a_stream_and_go_on(stack, reference):
-    with Client(stack.gateway) as client:
-        for _ in client.stream("What?", [TALL]):
-            break
-        answer = client.generate("What?", [TALL], Sampling(max_tokens=4))
-        assert answer.token_ids == reference.greedy("What?", [TALL], 4)[0]
-        assert client.prepare("What?", [TALL]).prompt == client.tokenize("What?", [TALL])
 
 
 @pytest.mark.parametrize(

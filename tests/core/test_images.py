@@ -84,3 +84,9 @@ def test_a_false_claim_names_its_image(image, cause):
 def test_a_hash_may_be_in_capitals():
     data = png(4, 3)
     assert inspect_all([Input(data, sha256(data).upper())], Limits())[0].sha256 == sha256(data)
+
+
+def test_a_heic_with_a_garbled_item_type_is_refused_before_it_can_crash_the_decoder():
+    data = (SAMPLES / "heic_orient6.heic").read_bytes().replace(b"Exif", b"Exi\x93", 1)
+    with pytest.raises(InvalidImageError, match="list of items is damaged"):
+        read_header(data)

@@ -235,3 +235,8 @@ async def test_info_gives_the_worst_case(client, reference):
     with_image, without = (reference.token_ids("", i) for i in ([png(*worst.size)], []))
     assert worst.embedding_count == with_image.count(3)
     assert worst.token_count == len(with_image) - len(without)
+
+
+async def test_a_huge_text_is_refused_before_it_is_tokenized(client):
+    with pytest.raises(errors.LimitExceededError, match="--max-prompt-bytes"):
+        await client.tokenize("word " * 300_000)

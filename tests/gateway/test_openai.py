@@ -62,6 +62,8 @@ def test_fields_that_ask_for_nothing_are_accepted(client):
         ({"n": 2}, "n: "),
         ({"extra_body": {"min_p": 0.1}}, "min_p: "),
         ({"temperature": -1}, "temperature"),
+        ({"temperature": 1e300}, "temperature"),
+        ({"stop": ["a"] * 65}, "up to 64"),
         ({"max_tokens": 0}, "max_tokens"),
     ],
 )

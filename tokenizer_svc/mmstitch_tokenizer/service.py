@@ -6,10 +6,10 @@ from contextlib import asynccontextmanager
 from functools import partial
 
 import mmstitch
-from mmstitch.images.intake import inspect_all
+from mmstitch.images.intake import check_limit, inspect_all
 from mmstitch.model import Model
 from mmstitch.serving import Service, require_free, serving
-from mmstitch.settings import Limits, TokenizerSettings
+from mmstitch.settings import MIB, PromptLimits, TokenizerSettings
 from mmstitch.stopwatch import Stopwatch
 from mmstitch.v1 import tokenizer_pb2 as pb
 from mmstitch.v1 import tokenizer_pb2_grpc as rpc
@@ -21,9 +21,13 @@ from mmstitch_tokenizer.tokenizer import PromptTokenizer
 
 
 class TokenizerServicer(rpc.TokenizerServiceServicer):
-    def __init__(self, tokenizer: PromptTokenizer, limits: Limits) -> None:
+    def __init__(self, tokenizer: PromptTokenizer, limits: PromptLimits) -> None:
         self._tokenizer = tokenizer
         self._limits = limits
+        # Tokenizing takes some 200 bytes of memory for each byte of text.
+        self._max_prompt_bytes = limits.max_prompt_bytes or max(
+            MIB, 8 * tokenizer.info.context_length
+        )
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with answering(context):
@@ -38,6 +42,8 @@ class TokenizerServicer(rpc.TokenizerServiceServicer):
         )
 
     def _tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
+        size = request.prompt.ByteSize()
+        check_limit(size, "bytes of prompt", self._max_prompt_bytes, "--max-prompt-bytes")
         watch = Stopwatch()
         with watch.stage("inspect"):
             images = inspect_all(list(map(image_from_proto, request.images)), self._limits)

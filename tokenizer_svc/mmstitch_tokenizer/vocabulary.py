@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer.json, and the ways in which we encode text with it."""
 
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -61,10 +62,12 @@ class Vocabulary:
     def encode(self, stretches: Iterable[Stretch]) -> list[int]:
         """The IDs of a text, without BOS. Typed control tokens are spelled out."""
         ids: list[int] = []
+        continuation = cache(_encode_continuation)  # typed tokens can repeat by the thousand
         for index, stretch in enumerate(stretches):
             tokenizer = self._plain if stretch.is_typed else self._tokenizer
-            encode = _encode_continuation if index else _encode
-            ids += encode(tokenizer, stretch.text)
+            ids += (
+                continuation(tokenizer, stretch.text) if index else _encode(tokenizer, stretch.text)
+            )
         return ids
 
     def encode_plain(self, text: str) -> list[int]:

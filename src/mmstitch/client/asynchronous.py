@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any, Self
 
-from mmstitch.client.inputs import ImageLike, PromptLike, as_image, as_prompt
+from mmstitch.client.inputs import ImageLike, PromptLike, as_images, as_prompt
 from mmstitch.model import ModelInfo
 from mmstitch.prompt import Sampling
 from mmstitch.results import Answer, PreparedPrompt, Summary, TextDelta, TokenizedPrompt
@@ -99,5 +99,5 @@ class AsyncClient:
 
 
 async def _fields(prompt: PromptLike, images: Sequence[ImageLike]) -> dict[str, Any]:
-    loaded = await asyncio.to_thread(lambda: [image_to_proto(as_image(image)) for image in images])
+    loaded = await asyncio.to_thread(lambda: list(map(image_to_proto, as_images(images))))
     return {"prompt": prompt_to_proto(as_prompt(prompt, len(images))), "images": loaded}

@@ -2,11 +2,13 @@
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Generator, Sequence
+from collections.abc import Awaitable, Callable, Generator, Sequence
+from concurrent.futures import CancelledError
 from typing import Self, TypeVar
 
 from mmstitch.client.asynchronous import AsyncClient
 from mmstitch.client.inputs import ImageLike, PromptLike
+from mmstitch.errors import UnavailableError
 from mmstitch.model import ModelInfo
 from mmstitch.prompt import Sampling
 from mmstitch.results import Answer, PreparedPrompt, Summary, TextDelta, TokenizedPrompt
@@ -22,11 +24,12 @@ class Client:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="mmstitch", daemon=True)
         self._thread.start()
+        self._lock, self._closed = threading.Lock(), False
 
         async def connect() -> AsyncClient:
             return AsyncClient(gateway, timeout=timeout)
 
-        self._client = self._wait(connect())
+        self._client = self._wait(connect)
 
     def __enter__(self) -> Self:
         return self
@@ -35,46 +38,56 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        if self._loop.is_closed():
-            return
-        self._wait(self._client.close())
-        self._wait(self._loop.shutdown_asyncgens())
+        async def wind_down() -> None:
+            calls = asyncio.all_tasks() - {asyncio.current_task()}
+            for call in calls:
+                call.cancel()
+            await asyncio.gather(self._client.close(), *calls, return_exceptions=True)
+            await self._loop.shutdown_asyncgens()
+
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+        asyncio.run_coroutine_threadsafe(wind_down(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
 
     def info(self) -> ModelInfo:
-        return self._wait(self._client.info())
+        return self._wait(lambda: self._client.info())
 
     def tokenize(self, prompt: PromptLike, images: Sequence[ImageLike] = ()) -> TokenizedPrompt:
-        return self._wait(self._client.tokenize(prompt, images))
+        return self._wait(lambda: self._client.tokenize(prompt, images))
 
     def prepare(self, prompt: PromptLike, images: Sequence[ImageLike] = ()) -> PreparedPrompt:
-        return self._wait(self._client.prepare(prompt, images))
+        return self._wait(lambda: self._client.prepare(prompt, images))
 
     def generate(
         self, prompt: PromptLike, images: Sequence[ImageLike] = (), sampling: Sampling | None = None
     ) -> Answer:
-        return self._wait(self._client.generate(prompt, images, sampling))
+        return self._wait(lambda: self._client.generate(prompt, images, sampling))
 
     def stream(
         self, prompt: PromptLike, images: Sequence[ImageLike] = (), sampling: Sampling | None = None
     ) -> Generator[TextDelta | Summary]:
+        # If the caller leaves, the loop closes `events` once it is dropped. Waiting for that here
+        # could hang: a generator may be collected on the loop's own thread, or after it has gone.
         events = self._client.stream(prompt, images, sampling)
-        while (event := self._wait(anext(events, None))) is not None:
-            try:
-                yield event
-            except GeneratorExit:
-                if not self._loop.is_closed():
-                    self._wait(events.aclose())
-                raise
+        while (event := self._wait(lambda: anext(events, None))) is not None:
+            yield event
 
-    def _wait(self, work: Awaitable[_T]) -> _T:
+    def _wait(self, work: Callable[[], Awaitable[_T]]) -> _T:
         async def run() -> _T:
-            return await work
+            return await work()
 
-        future = asyncio.run_coroutine_threadsafe(run(), self._loop)
+        with self._lock:
+            if self._closed:
+                raise UnavailableError("the client is closed")
+            future = asyncio.run_coroutine_threadsafe(run(), self._loop)
         try:
             return future.result()
+        except CancelledError:
+            raise UnavailableError("the client was closed during the call") from None
         finally:
             future.cancel()  # after Ctrl-C, the call must not run on

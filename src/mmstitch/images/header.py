@@ -10,6 +10,7 @@ import pi_heif
 from PIL import ExifTags, Image, ImageFile, TiffImagePlugin
 
 from mmstitch.errors import InvalidImageError
+from mmstitch.images.heif import has_garbled_item
 from mmstitch.layout import Size
 
 # Pillow's names. Its JPEG reader also opens MPO.
@@ -35,6 +36,8 @@ def open_image(data: bytes) -> ImageFile.ImageFile:
     """Open a file of an allowed format, recognised by its bytes."""
     if not data:
         raise InvalidImageError("the file is empty")
+    if has_garbled_item(data):
+        raise InvalidImageError("the HEIC or AVIF file's list of items is damaged")
     try:
         return Image.open(io.BytesIO(data), formats=_FORMATS)
     except Exception as error:  # each of Pillow's readers has its own ways to fail

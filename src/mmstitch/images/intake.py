@@ -56,7 +56,7 @@ def inspect(image: Image, limits: Limits) -> Inspected:
             raise InvalidImageError("it is empty: it has no bytes, hash or size")
         return Inspected(claimed_hash, image.size)
 
-    _check(len(image.data), "bytes", limits.max_image_bytes, "--max-image-bytes")
+    check_limit(len(image.data), "bytes", limits.max_image_bytes, "--max-image-bytes")
     header = read_header(image.data)
     _check_size(header.size, limits)
     sha256 = hashlib.sha256(image.data).hexdigest()
@@ -70,22 +70,22 @@ def inspect(image: Image, limits: Limits) -> Inspected:
 def inspect_all(
     images: Sequence[Image], limits: Limits, names: Sequence[str] = ()
 ) -> list[Inspected]:
-    _check(len(images), "images", limits.max_request_images, "--max-request-images")
+    check_limit(len(images), "images", limits.max_request_images, "--max-request-images")
     inspected = []
     for index, image in enumerate(images):
         with naming(names[index] if names else image_label(index)):
             inspected.append(inspect(image, limits))
     pixels = sum(image.size.pixels for image in inspected if image.size)
-    _check(pixels, "pixels in all", limits.max_request_pixels, "--max-request-pixels")
+    check_limit(pixels, "pixels in all", limits.max_request_pixels, "--max-request-pixels")
     return inspected
 
 
 def _check_size(size: Size, limits: Limits) -> None:
     if min(size) < 1:
         raise InvalidImageError(f"the picture is empty ({size})")
-    _check(size.pixels, "pixels", limits.max_image_pixels, "--max-image-pixels")
+    check_limit(size.pixels, "pixels", limits.max_image_pixels, "--max-image-pixels")
 
 
-def _check(amount: int, unit: str, limit: int, flag: str) -> None:
+def check_limit(amount: int, unit: str, limit: int, flag: str) -> None:
     if amount > limit:
         raise LimitExceededError(f"{amount} {unit} is over the limit of {limit} ({flag})")

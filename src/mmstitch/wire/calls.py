@@ -21,6 +21,8 @@ _deadline: ContextVar[float | None] = ContextVar("deadline", default=None)
 _CHANNEL_OPTIONS = (
     # A name that resolves to several replicas spreads its calls over them.
     ("grpc.lb_policy_name", "round_robin"),
+    # A proxy that is set for the hub would otherwise get these calls too, even those to loopback.
+    ("grpc.enable_http_proxy", 0),
     # The token IDs of a million-token prompt come in one message.
     ("grpc.max_receive_message_length", 64 * 2**20),
     # gRPC's default back-off grows to two minutes, which would outlast a restart by far.
