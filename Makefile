@@ -3,7 +3,7 @@ SHELL := bash
 export PATH := $(CURDIR)/.venv/bin:$(PATH):$(CURDIR)/.tools/bin
 BIN := .venv/bin
 
-.PHONY: install demo test test-install test-real-sizes lint format proto lock bench
+.PHONY: install demo test test-install test-real-sizes lint format proto lock bench bench-warm
 
 install: .venv/installed
 
@@ -20,7 +20,7 @@ demo: install
 test: install
 	-scripts/ensure-tool redis-server
 	-scripts/ensure-tool grpcurl
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-install: install
 	$(BIN)/pytest -m install
@@ -50,3 +50,7 @@ lock:
 bench: install
 	-scripts/ensure-tool redis-server
 	$(BIN)/python -m bench
+
+bench-warm: install
+	scripts/ensure-tool redis-server
+	$(BIN)/python -m bench.warm

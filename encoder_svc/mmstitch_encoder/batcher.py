@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from mmstitch.stopwatch import Stopwatch
+from mmstitch_encoder.priority import Priority
 from mmstitch_encoder.towers.base import Piece
 
 logger = logging.getLogger(__name__)
@@ -26,6 +27,7 @@ class _Job:
     count: int
     rows: list[torch.Tensor]
     done: asyncio.Future[None]
+    priority: Priority
     tower_seconds: float = 0
 
 
@@ -35,7 +37,7 @@ class Batcher:
     def __init__(self, encode: Encode, batch_tokens: int) -> None:
         self._encode = torch.inference_mode()(encode)
         self._batch_tokens = batch_tokens
-        self._queue: deque[_Job] = deque()
+        self._queue: list[_Job] = []
         self._thread = ThreadPoolExecutor(1, "tower")
         self._runner: asyncio.Task[None] | None = None
 
@@ -44,9 +46,14 @@ class Batcher:
         """How many images have pieces that have not started."""
         return sum(bool(job.waiting) for job in self._queue)
 
-    async def encode(self, pieces: Sequence[Piece], watch: Stopwatch) -> list[torch.Tensor]:
+    async def encode(
+        self, pieces: Sequence[Piece], priority: Priority, watch: Stopwatch
+    ) -> list[torch.Tensor]:
         """The rows of each piece. Cancelling drops those that have not started."""
-        job = _Job(deque(pieces), len(pieces), [], asyncio.get_running_loop().create_future())
+        if not pieces:
+            return []
+        done = asyncio.get_running_loop().create_future()
+        job = _Job(deque(pieces), len(pieces), [], done, priority)
         self._queue.append(job)
         if self._runner is None or self._runner.done():
             self._runner = asyncio.create_task(self._run())
@@ -64,18 +71,19 @@ class Batcher:
             await self._run_batch(batch)
 
     def _next_batch(self) -> list[tuple[_Job, Piece]]:
-        """The oldest pieces that fit. One piece that is over the budget goes alone."""
+        """The oldest pieces that fit. One piece that is over the budget goes alone.
+
+        Warming gets no place while live work waits, not even spare room: that would slow the batch.
+        """
+        self._queue = [job for job in self._queue if job.waiting and not job.done.done()]
         batch: list[tuple[_Job, Piece]] = []
         tokens = 0
-        while self._queue:
-            job = self._queue[0]
-            if job.done.done() or not job.waiting:
-                self._queue.popleft()
-                continue
-            tokens += job.waiting[0].patches
-            if batch and tokens > self._batch_tokens:
-                break
-            batch.append((job, job.waiting.popleft()))
+        for job in [job for job in self._queue if job.priority.is_live] or self._queue:
+            while job.waiting:
+                tokens += job.waiting[0].patches
+                if batch and tokens > self._batch_tokens:
+                    return batch
+                batch.append((job, job.waiting.popleft()))
         return batch
 
     async def _run_batch(self, batch: Sequence[tuple[_Job, Piece]]) -> None:

@@ -1,94 +1,191 @@
 """Gets an image's embedding the cheapest way: memory, Redis, an encode under way, a new one."""
 
 import asyncio
-from collections.abc import Sequence
-
-import torch
+import math
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from mmstitch.budget import Budget
-from mmstitch.entry import Entry, Key
-from mmstitch.errors import InvalidImageError, UnknownImageError
+from mmstitch.cache_reports import CacheStatus, EncoderStats, ReplicaStats
+from mmstitch.entry import Entry, Key, redis_bytes
+from mmstitch.errors import InvalidImageError, UnknownImageError, UnsupportedError
+from mmstitch.images.header import Header
 from mmstitch.images.intake import Upload
 from mmstitch.layout import Size
 from mmstitch.results import CacheResult, Embedding, ImageReport
 from mmstitch.settings import EncoderSettings
 from mmstitch.stopwatch import Stopwatch
+from mmstitch_encoder.cache.redis_store import StoreError
 from mmstitch_encoder.cache.tiers import Cache
 from mmstitch_encoder.flights import Flights
 from mmstitch_encoder.pipeline import Pipeline
+from mmstitch_encoder.priority import Priority
+from mmstitch_encoder.tensors import to_embedding
+from mmstitch_encoder.tiles import Tiles
+
+_WARMING_SHARE = 0.25  # of the queue: the rest stays free for live requests
+
+
+@dataclass(frozen=True)
+class _UnderWay:
+    header: Header
+    priority: Priority
+
+
+@dataclass(frozen=True)
+class _Found:
+    entry: Entry
+    source: CacheResult
+    pieces_encoded: int = 0
 
 
 class Encoder:
     def __init__(self, pipeline: Pipeline, settings: EncoderSettings) -> None:
         self.pipeline = pipeline
-        self.cache = Cache(settings, self._fits)
+        self.cache = Cache(settings)
         self._geometry = pipeline.model.family.geometry
-        self._encodes: Flights[Entry] = Flights()
-        self._sizes_under_way: dict[Key, Size] = {}
+        self._tiles = Tiles(pipeline, self.cache, enabled=settings.tile_ttl_seconds > 0)
+        self._encodes: Flights[_Found, _UnderWay] = Flights()
         self._queue = Budget(settings.max_queue_tokens, "queued tokens", "--max-queue-tokens")
+        self._counts = EncoderStats()
 
-    async def embed(
-        self, namespace: str, sha256: str, upload: Upload | None
-    ) -> tuple[Embedding, ImageReport]:
+    async def embed(self, key: Key, upload: Upload | None) -> tuple[Embedding, ImageReport]:
         """Without `upload`, an image that is not known raises UnknownImageError."""
         watch = Stopwatch()
-        key = Key(namespace, self.pipeline.fingerprint, sha256)
-        entry, source = await self._find(key, upload, watch)
-        pieces = self._geometry.layout(entry.embedding.image_size).pieces
-        encoded = pieces if source is CacheResult.MISS else 0
-        report = ImageReport(
-            sha256, source, pieces, encoded, watch.timings_ms, entry.has_more_frames
-        )
-        return entry.embedding, report
-
-    async def lookup(self, namespace: str, hashes: Sequence[str]) -> dict[str, Size]:
-        """The sizes of those images that `embed` can serve without their bytes."""
-
-        async def size(key: Key) -> Size | None:
-            return self._sizes_under_way.get(key) or await self.cache.size(key)
-
-        keys = [Key(namespace, self.pipeline.fingerprint, sha256) for sha256 in hashes]
-        sizes = await asyncio.gather(*map(size, keys))
-        return {sha256: size for sha256, size in zip(hashes, sizes, strict=True) if size}
-
-    async def _find(
-        self, key: Key, upload: Upload | None, watch: Stopwatch
-    ) -> tuple[Entry, CacheResult]:
         with watch.stage("cache"):
-            known = self.cache.from_memory(key) or key in self._encodes
-            if not known and (entry := await self.cache.from_redis(key)):
-                return entry, CacheResult.REDIS
-            # From here to the start of an encode nothing waits, so no second one can slip in.
-            if entry := self.cache.from_memory(key):
-                return entry, CacheResult.MEMORY
-        if key in self._encodes:
+            is_here = self.cache.from_memory(key) or key in self._encodes
+            stored = None if is_here else await self.cache.from_redis(key, self._fits)
+        if stored:
+            found = _Found(stored, CacheResult.REDIS)
+        else:
+            found = await self._here_or_anew(key, upload, Priority(), watch)
+        self._counts.memory_hits += found.source is CacheResult.MEMORY
+        self._counts.redis_hits += found.source is CacheResult.REDIS
+        self._counts.joins += found.source is CacheResult.JOINED
+        return found.entry.embedding, self._report(found, watch)
+
+    async def warm(self, key: Key, upload: Upload | None, allow_eviction: bool) -> ImageReport:
+        """Returns only once Redis has the entry."""
+        if not (warming := self.cache.warming):
+            raise UnsupportedError("the encoder has no Redis to warm (--redis-url)")
+        watch = Stopwatch()
+        with watch.stage("cache"):
+            if header := await warming.renew(key):
+                pieces = self._geometry.layout(Size(*header.image_size)).pieces
+                return ImageReport(
+                    key.sha256,
+                    CacheResult.REDIS,
+                    pieces,
+                    0,
+                    watch.timings_ms,
+                    header.has_more_frames,
+                )
+            if upload and not allow_eviction:  # before the work, and again before the write
+                await warming.require_room(key, self._data_bytes(upload.header.size))
+        found = await self._here_or_anew(key, upload, Priority(is_live=False), watch)
+        with watch.stage("cache"):
+            await warming.store(key, found.entry, allow_eviction)
+        return self._report(found, watch)
+
+    async def lookup(self, key: Key, size: Size | None, always_ask_redis: bool) -> CacheStatus:
+        status = CacheStatus(key.sha256)
+        if entry := self.cache.from_memory(key):
+            status = CacheStatus(
+                key.sha256, entry.embedding.image_size, entry.has_more_frames, True
+            )
+        elif work := self._encodes.note(key):
+            status = CacheStatus(key.sha256, work.header.size, work.header.has_more_frames)
+        if self.cache.redis and (always_ask_redis or not status.size):
+            with suppress(StoreError):
+                header = await self.cache.redis.header(key)
+                status = replace(status, in_redis=header is not None)
+                if header and not status.size:
+                    status = replace(
+                        status,
+                        size=Size(*header.image_size),
+                        has_more_frames=header.has_more_frames,
+                    )
+        size = status.size or size
+        return replace(status, redis_bytes=redis_bytes(self._data_bytes(size))) if size else status
+
+    async def stats(self) -> ReplicaStats:
+        cache, redis, error = self.cache, None, None
+        try:
+            redis = await cache.redis.stats() if cache.redis else None
+        except StoreError as failure:
+            error = str(failure)
+        own = replace(
+            self._counts,
+            memory_entries=len(cache.memory),
+            memory_bytes=cache.memory.used_bytes,
+            memory_limit_bytes=cache.memory.limit_bytes,
+            queued_tokens=self._queue.used,
+            corrupt_entries=cache.corrupt_entries,
+            redis_errors=cache.redis.errors if cache.redis else 0,
+        )
+        return ReplicaStats("", own, redis, error)
+
+    async def _here_or_anew(
+        self, key: Key, upload: Upload | None, priority: Priority, watch: Stopwatch
+    ) -> _Found:
+        # From here to the start of an encode nothing waits, so no second one can slip in.
+        if entry := self.cache.from_memory(key):
+            return _Found(entry, CacheResult.MEMORY)
+        if work := self._encodes.note(key):
+            work.priority.is_live |= priority.is_live
             with watch.stage("queue"):
-                return await self._encodes.join(key), CacheResult.JOINED
+                return _Found((await self._encodes.join(key)).entry, CacheResult.JOINED)
         if upload is None:
             raise UnknownImageError([key.sha256])
-        entry = await self._encodes.run(key, lambda: self._encode(key, upload, watch))
-        return entry, CacheResult.MISS
+        work = _UnderWay(upload.header, priority)
+        return await self._encodes.run(
+            key, lambda: self._encode(key, upload, priority, watch), work
+        )
 
-    async def _encode(self, key: Key, upload: Upload, watch: Stopwatch) -> Entry:
+    async def _encode(
+        self, key: Key, upload: Upload, priority: Priority, watch: Stopwatch
+    ) -> _Found:
         layout = self._geometry.layout(upload.header.size)
-        self._sizes_under_way[key] = layout.size
-        try:
-            with self._queue.take(layout.patches):
-                rows = await self.pipeline.embed(upload, layout, watch)
-            data = await asyncio.to_thread(rows.view(torch.uint8).numpy().tobytes)
-        finally:
-            self._sizes_under_way.pop(key, None)
-        shape = (rows.shape[0], rows.shape[1])
-        embedding = Embedding(key.sha256, layout.size, self.pipeline.dtype, shape, data, str(key))
-        entry = Entry(embedding, upload.header.has_more_frames)
-        self.cache.put(key, entry)
-        return entry
+        with self._queue.take(layout.patches, 1 if priority.is_live else _WARMING_SHARE):
+            with watch.stage("decode"):
+                pieces = await self.pipeline.split(upload, layout, priority)
+            result = await self._tiles.encode(key, pieces, priority, watch)
+            rows = await self.pipeline.assemble(layout, result.rows)
+        embedding = await asyncio.to_thread(to_embedding, rows, key, layout.size)
+        entry = Entry(embedding, upload.header.has_more_frames, result.hashes)
+        # A warmed image stays out of memory, where it would take the place of one in use.
+        if priority.is_live:
+            for item in [(key, entry), *result.new_entries]:
+                self.cache.put(*item)
+        self._counts.misses += 1
+        self._counts.pieces_encoded += result.encoded
+        self._counts.pieces_reused += layout.pieces - result.encoded
+        return _Found(entry, CacheResult.MISS, result.encoded)
+
+    def _report(self, found: _Found, watch: Stopwatch) -> ImageReport:
+        embedding = found.entry.embedding
+        return ImageReport(
+            embedding.sha256,
+            found.source,
+            self._geometry.layout(embedding.image_size).pieces,
+            found.pieces_encoded,
+            watch.timings_ms,
+            found.entry.has_more_frames,
+        )
+
+    def _shape(self, size: Size) -> tuple[int, int]:
+        return self._geometry.layout(
+            size
+        ).embedding_count, self.pipeline.model.family.embedding_width
+
+    def _data_bytes(self, size: Size) -> int:
+        return math.prod(self._shape(size)) * self.pipeline.dtype.itemsize
 
     def _fits(self, entry: Entry) -> bool:
         embedding = entry.embedding
-        try:
-            rows = self._geometry.layout(embedding.image_size).embedding_count
-        except InvalidImageError:
-            return False
-        width = self.pipeline.model.family.embedding_width
-        return (embedding.dtype, embedding.shape) == (self.pipeline.dtype, (rows, width))
+        with suppress(InvalidImageError):
+            return (embedding.dtype, embedding.shape) == (
+                self.pipeline.dtype,
+                self._shape(embedding.image_size),
+            )
+        return False

@@ -12,7 +12,6 @@ from mmstitch.errors import SetupError
 from mmstitch.images.intake import Upload, naming
 from mmstitch.model import Model
 from mmstitch.settings import PipelineSettings
-from mmstitch.stopwatch import Stopwatch
 from mmstitch_encoder.pipeline import Pipeline
 
 
@@ -29,7 +28,7 @@ def embed_to_file(
     async def embed(index: int) -> torch.Tensor:
         name, upload = images[index]
         with naming(name):
-            return await pipeline.embed(upload, layouts[index], Stopwatch())
+            return await pipeline.embed(upload, layouts[index])
 
     async def embed_all() -> list[torch.Tensor]:
         return await asyncio.gather(*map(embed, range(len(images))))

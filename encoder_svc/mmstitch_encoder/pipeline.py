@@ -1,6 +1,7 @@
 """From an image file to its rows: decode, split, batch, assemble. It knows of no cache."""
 
 import asyncio
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -17,6 +18,7 @@ from mmstitch.settings import PipelineSettings
 from mmstitch.stopwatch import Stopwatch
 from mmstitch_encoder.batcher import Batcher
 from mmstitch_encoder.fingerprint import fingerprint
+from mmstitch_encoder.priority import Priority, Turns
 from mmstitch_encoder.towers import load_tower
 from mmstitch_encoder.towers.base import Piece
 from mmstitch_encoder.weights import SafetensorsFiles, TensorSource, Weights
@@ -44,24 +46,32 @@ class Pipeline:
         self.fingerprint = fingerprint(model, self.tower, weights)
         self._batch_tokens = settings.batch_tokens or _BATCH_TOKENS[self.device]
         self.batcher = Batcher(self.tower.encode, self._batch_tokens)
-        self._decoders = ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_DECODERS), "decode")
+        decoders = min(torch.get_num_threads(), _MOST_DECODERS)
+        self._decoders, self._decode_turns = ThreadPoolExecutor(decoders, "decode"), Turns(decoders)
         self._decoded = Budget(
             settings.max_decoded_bytes, "bytes of decoded pixels", "--max-decoded-bytes"
         )
 
-    async def embed(self, upload: Upload, layout: Layout, watch: Stopwatch) -> torch.Tensor:
+    async def embed(self, upload: Upload, layout: Layout) -> torch.Tensor:
+        """The three steps in a row. The encoder takes them singly, with its tiles between."""
+        priority, watch = Priority(), Stopwatch()
+        pieces = await self.split(upload, layout, priority)
+        return await self.assemble(layout, await self.batcher.encode(pieces, priority, watch))
+
+    async def split(self, upload: Upload, layout: Layout, priority: Priority) -> list[Piece]:
+        pixel_bytes = layout.size.pixels * _BYTES_PER_PIXEL
+        async with self._decode_turns.take(priority), self._decoded.wait(pixel_bytes):
+            work = self._decoders.submit(self._split, upload, layout)
+            try:
+                return await asyncio.wrap_future(work)
+            except asyncio.CancelledError:
+                # A thread that has begun cannot be stopped, and holds its pixels until it ends.
+                if not work.cancel():
+                    await asyncio.gather(asyncio.wrap_future(work), return_exceptions=True)
+                raise
+
+    async def assemble(self, layout: Layout, rows: Sequence[torch.Tensor]) -> torch.Tensor:
         """(rows, width), on the CPU."""
-        with watch.stage("decode"):
-            async with self._decoded.wait(layout.size.pixels * _BYTES_PER_PIXEL):
-                work = self._decoders.submit(self._split, upload, layout)
-                try:
-                    pieces = await asyncio.wrap_future(work)
-                except asyncio.CancelledError:
-                    # A thread that has begun cannot be stopped, and holds its pixels until it ends.
-                    if not work.cancel():
-                        await asyncio.gather(asyncio.wrap_future(work), return_exceptions=True)
-                    raise
-        rows = await self.batcher.encode(pieces, watch)
         return await asyncio.to_thread(self._assemble, layout, rows)
 
     def warm_up(self) -> None:
@@ -81,14 +91,14 @@ class Pipeline:
     def _split(self, upload: Upload, layout: Layout) -> list[Piece]:
         return self.tower.split(decode(upload.data, upload.header), layout)
 
-    def _assemble(self, layout: Layout, rows: list[torch.Tensor]) -> torch.Tensor:
+    def _assemble(self, layout: Layout, rows: Sequence[torch.Tensor]) -> torch.Tensor:
         embedding = self.tower.assemble(layout, rows)
         expected = (layout.embedding_count, self.model.family.embedding_width)
         if embedding.shape != expected:
             raise MmstitchError(
                 f"the tower gave {tuple(embedding.shape)} for {layout.size}, not {expected}"
             )
-        if not embedding.isfinite().all():
+        if not all(part.isfinite().all() for part in (embedding, *rows)):
             raise MmstitchError(
                 f"the tower gave values that are not finite in {self.dtype}; "
                 "if the weights are sound, use a --dtype with more range"

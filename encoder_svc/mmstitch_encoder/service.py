@@ -1,28 +1,29 @@
 """EncoderService over gRPC."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 
 import mmstitch
-from mmstitch.errors import InvalidRequestError, LimitExceededError
-from mmstitch.images.intake import inspect
+from mmstitch.entry import Key
+from mmstitch.images.intake import Upload, inspect, inspect_all, require_hash
 from mmstitch.model import Model
 from mmstitch.prompt import parse_sha256
 from mmstitch.serving import Service, require_free, serving
 from mmstitch.settings import DEFAULT_NAMESPACE, EncoderSettings, Limits
 from mmstitch.v1 import encoder_pb2 as pb
 from mmstitch.v1 import encoder_pb2_grpc as rpc
+from mmstitch.wire.cache import stats_to_proto, status_to_proto
 from mmstitch.wire.calls import Context, answering
 from mmstitch.wire.embeddings import chunks_of, dtype_to_proto, header_of
 from mmstitch.wire.models import info_to_proto, require_expected
-from mmstitch.wire.prompts import image_from_proto, size_to_proto
+from mmstitch.wire.prompts import image_from_proto
 from mmstitch.wire.results import report_to_proto
 from mmstitch_encoder.encoder import Encoder
 from mmstitch_encoder.pipeline import Pipeline
 
-_MOST_LOOKUPS = 1024
+_ImageRequest = pb.EncodeRequest | pb.EncoderServiceWarmRequest
 
 
 class EncoderServicer(rpc.EncoderServiceServicer):
@@ -35,26 +36,43 @@ class EncoderServicer(rpc.EncoderServiceServicer):
         self, request: pb.EncodeRequest, context: Context
     ) -> AsyncIterator[pb.EncodeResponse]:
         async with answering(context):
-            require_expected(self._info.identity, request.expected_model, "encoder")
-            image = await asyncio.to_thread(inspect, image_from_proto(request.image), self._limits)
-            if image.sha256 is None:
-                raise InvalidRequestError("the encoder needs an image's bytes or its hash")
-            embedding, report = await self._encoder.embed(
-                request.namespace or DEFAULT_NAMESPACE, image.sha256, image.upload
-            )
+            key, upload = await self._image(request)
+            embedding, report = await self._encoder.embed(key, upload)
             yield pb.EncodeResponse(report=report_to_proto(report))
             yield pb.EncodeResponse(header=header_of(embedding))
             for chunk in chunks_of(embedding):
                 yield pb.EncodeResponse(chunk=chunk)
 
+    async def Warm(
+        self, request: pb.EncoderServiceWarmRequest, context: Context
+    ) -> pb.EncoderServiceWarmResponse:
+        async with answering(context):
+            key, upload = await self._image(request)
+            report = await self._encoder.warm(key, upload, request.allow_eviction)
+            return pb.EncoderServiceWarmResponse(report=report_to_proto(report))
+
     async def Lookup(self, request: pb.LookupRequest, context: Context) -> pb.LookupResponse:
         async with answering(context):
-            require_expected(self._info.identity, request.expected_model, "encoder")
-            if len(request.sha256) > _MOST_LOOKUPS:
-                raise LimitExceededError(f"one call looks up at most {_MOST_LOOKUPS} hashes")
-            hashes = list(map(parse_sha256, request.sha256))
-            sizes = await self._encoder.lookup(request.namespace or DEFAULT_NAMESPACE, hashes)
-            return pb.LookupResponse(sizes={h: size_to_proto(size) for h, size in sizes.items()})
+            key = self._keys(request)
+            sent = list(map(image_from_proto, request.images))
+            images = await asyncio.to_thread(inspect_all, sent, self._limits)
+            statuses = [
+                await self._encoder.lookup(key(require_hash(i)), i.size, request.always_ask_redis)
+                for i in images
+            ]
+            return pb.LookupResponse(images=map(status_to_proto, statuses))
+
+    async def Evict(self, request: pb.EvictRequest, context: Context) -> pb.EvictResponse:
+        async with answering(context):
+            key = self._keys(request)
+            images = [key(parse_sha256(sha256)) for sha256 in request.sha256]
+            tiles = [key(parse_sha256(sha256), is_tile=True) for sha256 in request.tile_sha256]
+            removed, their_tiles = await self._encoder.cache.evict([*images, *tiles])
+            return pb.EvictResponse(removed_sha256=removed, tile_sha256=their_tiles)
+
+    async def GetStats(self, request: pb.GetStatsRequest, context: Context) -> pb.GetStatsResponse:
+        async with answering(context):
+            return pb.GetStatsResponse(stats=stats_to_proto(await self._encoder.stats()))
 
     async def GetInfo(
         self, request: pb.EncoderServiceGetInfoRequest, context: Context
@@ -67,6 +85,19 @@ class EncoderServicer(rpc.EncoderServiceServicer):
             dtype=dtype_to_proto(pipeline.dtype),
             device=pipeline.device,
         )
+
+    def _keys(
+        self, request: pb.LookupRequest | pb.EvictRequest | _ImageRequest
+    ) -> Callable[..., Key]:
+        """Makes the keys of a request, once it is known to be for our model."""
+        require_expected(self._info.identity, request.expected_model, "encoder")
+        namespace = request.namespace or DEFAULT_NAMESPACE
+        return partial(Key, namespace, self._encoder.pipeline.fingerprint)
+
+    async def _image(self, request: _ImageRequest) -> tuple[Key, Upload | None]:
+        key = self._keys(request)
+        image = await asyncio.to_thread(inspect, image_from_proto(request.image), self._limits)
+        return key(require_hash(image)), image.upload
 
 
 @asynccontextmanager

@@ -13,7 +13,14 @@ from mmstitch.errors import (
     UnknownImageError,
     UnsupportedError,
 )
-from mmstitch.images.intake import Inspected, image_label, inspect_all, naming
+from mmstitch.images.intake import (
+    Inspected,
+    check_request_pixels,
+    image_label,
+    inspect_all,
+    naming,
+    require_hash,
+)
 from mmstitch.model import Model
 from mmstitch.prompt import Image, Prompt, Sampling
 from mmstitch.results import (
@@ -28,6 +35,7 @@ from mmstitch.results import (
 from mmstitch.settings import GatewaySettings
 from mmstitch.stopwatch import Stopwatch
 from mmstitch_gateway.backends.base import Backend
+from mmstitch_gateway.fleet_cache import FleetCache
 from mmstitch_gateway.peers.fleet import Fleet
 from mmstitch_gateway.peers.tokenizer import TokenizerPeer
 from mmstitch_gateway.stitching import stitch
@@ -42,6 +50,7 @@ class Gateway:
         self._backend = backend
         self._tokenizer = TokenizerPeer(settings.tokenizer, model.identity)
         self._fleet = Fleet(settings.encoder, model.identity)
+        self.cache = FleetCache(self._fleet, settings.namespace)
         self._embedding_bytes = Budget(
             settings.max_embedding_bytes, "bytes of embeddings", "--max-embedding-bytes"
         )
@@ -116,11 +125,13 @@ class Gateway:
         uploads = {image.sha256: image for image in images if image.upload}
         images = [image if image.size else uploads.get(image.sha256, image) for image in images]
         bare = list(dict.fromkeys(i.sha256 for i in images if i.sha256 and not i.size))
-        found = await _all(self._fleet.size(self.settings.namespace, sha256) for sha256 in bare)
-        sizes = dict(zip(bare, found, strict=True))
-        if unknown := [sha256 for sha256 in bare if not sizes[sha256]]:
+        found = await _all(self.cache.lookup(sha256) for sha256 in bare)
+        if unknown := [status.sha256 for status in found if not status.size]:
             raise UnknownImageError(unknown)
-        return [replace(image, size=image.size or sizes[image.sha256 or ""]) for image in images]
+        known = {s.sha256: Inspected(s.sha256, s.size, s.has_more_frames) for s in found}
+        images = [image if image.size else known[require_hash(image)] for image in images]
+        check_request_pixels(images, self.settings)
+        return images
 
     def _check_length(self, length: int) -> None:
         if length == 0:
@@ -136,16 +147,14 @@ class Gateway:
     ) -> dict[str, tuple[Embedding, ImageReport]]:
         first: dict[str, int] = {}
         for index, image in enumerate(images):
-            if image.sha256 is None:
-                raise InvalidRequestError(f"{image_label(index)}: a size alone cannot be encoded")
-            first.setdefault(image.sha256, index)
+            with naming(image_label(index)):
+                first.setdefault(require_hash(image), index)
         uploads = {image.sha256: image.upload for image in images if image.upload}
 
         async def embed(sha256: str) -> tuple[Embedding, ImageReport] | None:
             with naming(image_label(first[sha256])):
                 try:
-                    namespace = self.settings.namespace
-                    return await self._fleet.embed(namespace, sha256, uploads.get(sha256))
+                    return await self.cache.embed(sha256, uploads.get(sha256))
                 except UnknownImageError:
                     return None
 

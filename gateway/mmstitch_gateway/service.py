@@ -6,13 +6,15 @@ from contextlib import aclosing, asynccontextmanager
 from functools import partial
 
 import mmstitch
+from mmstitch.images.intake import check_limit, inspect, inspect_all, require_hash
 from mmstitch.model import Model
-from mmstitch.prompt import Image, Prompt
+from mmstitch.prompt import Image, Prompt, parse_sha256
 from mmstitch.serving import Service, require_free, serving
 from mmstitch.settings import GatewaySettings
 from mmstitch.stopwatch import Stopwatch
 from mmstitch.v1 import gateway_pb2 as pb
 from mmstitch.v1 import gateway_pb2_grpc as rpc
+from mmstitch.wire.cache import stats_to_proto, status_to_proto
 from mmstitch.wire.calls import Context, answering
 from mmstitch.wire.embeddings import chunks_of, header_of
 from mmstitch.wire.models import info_to_proto
@@ -67,6 +69,45 @@ class GatewayServicer(rpc.GatewayServiceServicer):
             async with aclosing(self._gateway.generate(*_inputs(request), sampling)) as events:
                 async for event in events:
                     await context.write(generated_to_proto(event))
+
+    async def Warm(self, request: pb.WarmRequest, context: Context) -> pb.WarmResponse:
+        async with answering(context):
+            sent, limits = image_from_proto(request.image), self._gateway.settings
+            image = await asyncio.to_thread(inspect, sent, limits)
+            report = await self._gateway.cache.warm(
+                require_hash(image), image.upload, request.allow_eviction
+            )
+            return pb.WarmResponse(report=report_to_proto(report))
+
+    async def LookupCache(
+        self, request: pb.LookupCacheRequest, context: Context
+    ) -> pb.LookupCacheResponse:
+        async with answering(context):
+            sent, limits = list(map(image_from_proto, request.images)), self._gateway.settings
+            statuses = [
+                await self._gateway.cache.lookup(require_hash(i), i.size, always_ask_redis=True)
+                for i in await asyncio.to_thread(inspect_all, sent, limits)
+            ]
+            return pb.LookupCacheResponse(images=map(status_to_proto, statuses))
+
+    async def EvictCache(
+        self, request: pb.EvictCacheRequest, context: Context
+    ) -> pb.EvictCacheResponse:
+        async with answering(context):
+            limit = self._gateway.settings.max_request_images
+            check_limit(len(request.sha256), "images", limit, "--max-request-images")
+            eviction = await self._gateway.cache.evict(list(map(parse_sha256, request.sha256)))
+            response = pb.EvictCacheResponse(removed_sha256=eviction.removed)
+            for address, error in eviction.failures.items():
+                response.failures.add(address=address, error=error)
+            return response
+
+    async def GetCacheStats(
+        self, request: pb.GetCacheStatsRequest, context: Context
+    ) -> pb.GetCacheStatsResponse:
+        async with answering(context):
+            replicas = await self._gateway.cache.stats()
+            return pb.GetCacheStatsResponse(replicas=map(stats_to_proto, replicas))
 
     async def GetInfo(
         self, request: pb.GatewayServiceGetInfoRequest, context: Context

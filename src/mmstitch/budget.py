@@ -15,10 +15,10 @@ class Budget:
         self.used = 0
 
     @contextmanager
-    def take(self, amount: int) -> Iterator[None]:
-        """Hold `amount`, or refuse at once."""
+    def take(self, amount: int, share: float = 1) -> Iterator[None]:
+        """Hold `amount`, or refuse at once. Beside others, it may fill `share` of the limit."""
         self._check_possible(amount)
-        if self.used + amount > self._limit:
+        if self.used and self.used + amount > self._limit * share:
             raise OverloadedError(
                 f"busy: {self.used} of {self._limit} {self._unit} are in use ({self._flag})"
             )

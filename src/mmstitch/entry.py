@@ -18,6 +18,8 @@ HEADER_FIELD = b"header"
 _CHECKSUM_FIELD = b"xxh3_128"
 # With Redis's own few bytes, a value of exactly 1 MiB would take a 1.25 MiB allocation.
 FIELD_BYTES = 2**20 - 64
+_STRING_OVERHEAD_BYTES = 12
+_ENTRY_OVERHEAD_BYTES = 1024  # the key, the header and Redis's tables
 
 
 class CorruptEntryError(MmstitchError):
@@ -28,18 +30,24 @@ class CorruptEntryError(MmstitchError):
 class Key:
     namespace: str
     fingerprint: str
-    sha256: str
+    sha256: str  # of an image's file, or of a tile's pixels
+    is_tile: bool = False
 
     def __str__(self) -> str:
         # Quoted, so that no namespace can pose as another part, a pattern or a cluster hash tag.
         namespace = quote(self.namespace, safe="")
-        return f"mmstitch:v{FORMAT_VERSION}:{namespace}:{self.fingerprint}:{self.sha256}"
+        name = f"tile:{self.sha256}" if self.is_tile else self.sha256
+        return f"mmstitch:v{FORMAT_VERSION}:{namespace}:{self.fingerprint}:{name}"
+
+    def tile(self, sha256: str) -> "Key":
+        return Key(self.namespace, self.fingerprint, sha256, is_tile=True)
 
 
 @dataclass(frozen=True)
 class Entry:
     embedding: Embedding
     has_more_frames: bool = False
+    tiles: tuple[str, ...] = ()  # the hashes of its tiles, so that removing it can remove them
 
 
 class EntryHeader(BaseModel):
@@ -49,7 +57,12 @@ class EntryHeader(BaseModel):
     shape: tuple[NonNegativeInt, PositiveInt]
     image_size: tuple[PositiveInt, PositiveInt]  # width, height
     has_more_frames: bool
+    tiles: tuple[str, ...]
     chunks: NonNegativeInt
+
+    @property
+    def field_count(self) -> int:
+        return self.chunks + 2
 
 
 def pack(entry: Entry) -> dict[bytes, bytes | memoryview]:
@@ -65,6 +78,7 @@ def pack(entry: Entry) -> dict[bytes, bytes | memoryview]:
             "shape": embedding.shape,
             "image_size": embedding.image_size,
             "has_more_frames": entry.has_more_frames,
+            "tiles": entry.tiles,
             "chunks": len(chunks),
         }
     ).encode()
@@ -73,6 +87,14 @@ def pack(entry: Entry) -> dict[bytes, bytes | memoryview]:
         _CHECKSUM_FIELD: _checksum(header, embedding.data),
         **{b"%d" % index: chunk for index, chunk in enumerate(chunks)},
     }
+
+
+def redis_bytes(data_bytes: int) -> int:
+    """About how much Redis memory an entry takes. jemalloc has four sizes to each doubling."""
+    full, rest = divmod(data_bytes, FIELD_BYTES)
+    step = 1 << max(0, (rest + _STRING_OVERHEAD_BYTES).bit_length() - 3)
+    last = -(-(rest + _STRING_OVERHEAD_BYTES) // step) * step
+    return full * 2**20 + last + _ENTRY_OVERHEAD_BYTES
 
 
 def parse_header(key: Key, field: bytes) -> EntryHeader:
@@ -98,7 +120,7 @@ def unpack(key: Key, fields: Mapping[bytes, bytes]) -> Entry:
         raise CorruptEntryError("its length does not match its shape")
     size = Size(*header.image_size)
     embedding = Embedding(key.sha256, size, header.dtype, header.shape, data, str(key))
-    return Entry(embedding, header.has_more_frames)
+    return Entry(embedding, header.has_more_frames, header.tiles)
 
 
 def _checksum(header: bytes, data: bytes) -> bytes:

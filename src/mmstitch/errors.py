@@ -64,6 +64,18 @@ class OverloadedError(MmstitchError):
     reason = "OVERLOADED"
 
 
+class CacheFullError(MmstitchError):
+    """Warming an image would make Redis evict other entries."""
+
+    reason = "CACHE_FULL"
+
+
+class NotStoredError(MmstitchError):
+    """An image was encoded for warming, but Redis did not take its entry."""
+
+    reason = "NOT_STORED"
+
+
 class UnavailableError(MmstitchError):
     """A service cannot be reached. Try again later."""
 

@@ -99,12 +99,20 @@ class QueueSettings(PipelineSettings):
 
 
 class CacheSettings(Settings):
-    redis_url: SecretStr | None = Field(None, description="The shared cache, as redis://HOST:PORT.")
+    redis_url: SecretStr | None = Field(
+        None,
+        description="The shared cache: redis://HOST:PORT, redis+cluster://HOST:PORT,... or "
+        "redis+sentinel://HOST:PORT,.../NAME. rediss in place of redis means TLS.",
+    )
+    redis_password: SecretStr | None = Field(None, description="In place of one in the URL.")
     redis_timeout_seconds: float = Field(
         2, gt=0, description="How long one Redis operation may take."
     )
     cache_ttl_seconds: PositiveInt = Field(
         7 * 24 * 3600, description="How long an entry stays in Redis after its last use."
+    )
+    tile_ttl_seconds: NonNegativeInt = Field(
+        300, description="How long a tile stays cached for similar images. 0 turns that off."
     )
     memory_cache_bytes: NonNegativeInt = Field(
         GIB, description="The size of each encoder's memory tier."
@@ -170,3 +178,11 @@ class UpSettings(
 
 class ClientSettings(Settings):
     gateway: Address = Field(DEFAULT_GATEWAY, description="The gateway's gRPC address.")
+
+
+class WarmSettings(ClientSettings):
+    patience_seconds: float = Field(
+        60, ge=0, description="How long to wait for a service that goes away during the run."
+    )
+    concurrency: int = Field(8, gt=0, le=1024, description="How many images to work on at once.")
+    max_image_bytes: PositiveInt = Field(64 * MIB, description="Largest image file.")

@@ -7,6 +7,7 @@ import torch
 from mmstitch import Grid
 from mmstitch.stopwatch import Stopwatch
 from mmstitch_encoder.batcher import Batcher
+from mmstitch_encoder.priority import Priority, Turns
 from mmstitch_encoder.towers.base import Piece
 from tests.support.services import eventually
 
@@ -26,9 +27,9 @@ class Echo:
         return [piece.pixels for piece in pieces]
 
 
-async def encode(batcher, *values, patches=1):
+async def encode(batcher, *values, patches=1, priority=None):
     pieces = [Piece(torch.tensor(value), Grid(1, patches)) for value in values]
-    return list(map(int, await batcher.encode(pieces, Stopwatch())))
+    return list(map(int, await batcher.encode(pieces, priority or Priority(), Stopwatch())))
 
 
 async def test_batches_mix_requests_under_the_budget_and_each_gets_its_own_rows():
@@ -70,3 +71,32 @@ async def test_the_waiting_pieces_of_a_caller_that_left_never_run():
     tower.go.set()
     assert await encode(batcher, 4) == [4]
     assert tower.batches == [[1], [4]]
+
+
+async def test_warming_waits_for_live_work_until_its_priority_is_raised():
+    batcher, raised = Batcher(tower := Echo(), batch_tokens=2), Priority(is_live=False)
+    tower.go.clear()
+    tasks = [asyncio.create_task(encode(batcher, 1, 2, 3, priority=Priority(is_live=False)))]
+    await eventually(lambda: tower.batches)
+    tasks += map(asyncio.create_task, [encode(batcher, 4, priority=raised), encode(batcher, 5, 6)])
+    await eventually(lambda: batcher.waiting == 3)
+    raised.is_live = True
+    tower.go.set()
+    await asyncio.gather(*tasks)
+    assert tower.batches == [[1, 2], [4, 5], [6], [3]]
+
+
+async def test_live_work_gets_the_next_turn_to_decode_and_a_leaver_takes_none():
+    turns, order = Turns(1), []
+
+    async def work(name, is_live):
+        async with turns.take(Priority(is_live)):
+            order.append(name)
+
+    async with turns.take(Priority()):
+        waiters = [("warming", False), ("leaver", True), ("live", True)]
+        tasks = [asyncio.create_task(work(*waiter)) for waiter in waiters]
+        await asyncio.sleep(0)
+        tasks[1].cancel()
+    await asyncio.wait(tasks)
+    assert order == ["live", "warming"]

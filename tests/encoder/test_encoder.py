@@ -1,14 +1,18 @@
 import asyncio
+from dataclasses import replace
 
 import pytest
+from PIL import Image as Pillow
 
-from mmstitch import Image
-from mmstitch.errors import InvalidImageError, OverloadedError, UnknownImageError
+from mmstitch import Image, Size
+from mmstitch.entry import Entry, Key, pack
+from mmstitch.errors import InvalidImageError, NotStoredError, OverloadedError, UnknownImageError
 from mmstitch.images.intake import inspect
 from mmstitch.settings import EncoderSettings, Limits
 from mmstitch_encoder.encoder import Encoder
-from tests.support.pictures import png, sha256
+from tests.support.pictures import as_file, opened, png, sha256
 from tests.support.processes import free_ports
+from tests.support.reference import FLOAT32_PARITY, relative_error
 from tests.support.services import Embedder, eventually
 
 IMAGE = png(90, 90)  # 10 pieces of 64 tokens, and 20,480 bytes of rows
@@ -19,7 +23,7 @@ async def start(tiny, tower):
     encoders = []
 
     def start(**settings):
-        settings = EncoderSettings(model=str(tiny), port=1, **settings)
+        settings = EncoderSettings(model=str(tiny), port=1, **{"tile_ttl_seconds": 0} | settings)
         encoders.append(Encoder(Embedder(tiny, batch_tokens=64).pipeline, settings))
         return encoders[-1]
 
@@ -29,7 +33,19 @@ async def start(tiny, tower):
 
 
 async def embed(encoder, data=IMAGE, namespace="default"):
-    return await encoder.embed(namespace, sha256(data), inspect(Image(data), Limits()).upload)
+    return await encoder.embed(key(encoder, data, namespace), upload(data))
+
+
+async def warm(encoder, data=IMAGE):
+    return await encoder.warm(key(encoder, data), upload(data), allow_eviction=False)
+
+
+def key(encoder, data=IMAGE, namespace="default"):
+    return Key(namespace, encoder.pipeline.fingerprint, sha256(data))
+
+
+def upload(data):
+    return inspect(Image(data), Limits()).upload
 
 
 async def source(encoder, data=IMAGE, **options):
@@ -51,8 +67,8 @@ async def test_an_encode_outlives_the_caller_that_began_it_while_another_waits(s
     with tower.held():
         first = asyncio.create_task(embed(encoder))
         await eventually(lambda: tower.batches)
-        assert await encoder.lookup("default", [sha256(IMAGE)]) == {sha256(IMAGE): (90, 90)}
-        second = asyncio.create_task(encoder.embed("default", sha256(IMAGE), None))
+        assert (await encoder.lookup(key(encoder), None, False)).size == (90, 90)
+        second = asyncio.create_task(encoder.embed(key(encoder), None))
         await asyncio.sleep(0)
         first.cancel()
     assert (await second)[1].cache == "joined"
@@ -90,7 +106,7 @@ async def test_a_broken_file_fails_alone_and_is_not_cached(start):
     )
     assert (type(bad), good) == (InvalidImageError, "miss")
     with pytest.raises(UnknownImageError):
-        await encoder.embed("default", sha256(broken), None)
+        await encoder.embed(key(encoder, broken), None)
 
 
 async def test_memory_holds_no_more_than_its_size(start):
@@ -110,14 +126,14 @@ async def test_an_entry_is_one_redis_hash_that_expires_and_serves_another_encode
     first = start(redis_url=redis_server.url, cache_ttl_seconds=500)
     embedding, _ = await embed(first)
     await first.cache.close()
-    redis, key = redis_server.client, embedding.cache_key
-    assert (redis.keys(), redis.type(key)) == ([key.encode()], b"hash")
-    assert 0 < redis.ttl(key) <= 500
+    redis, name = redis_server.client, embedding.cache_key
+    assert (redis.keys(), redis.type(name)) == ([name.encode()], b"hash")
+    assert 0 < redis.ttl(name) <= 500
 
     second = start(redis_url=redis_server.url, cache_ttl_seconds=9000)
-    again, report = await second.embed("default", sha256(IMAGE), None)
+    again, report = await second.embed(key(second), None)
     assert (again, report.cache, await source(second)) == (embedding, "redis", "memory")
-    assert redis.ttl(key) > 500
+    assert redis.ttl(name) > 500
 
 
 @pytest.mark.parametrize(
@@ -143,3 +159,83 @@ async def test_a_corrupt_entry_is_a_miss_that_is_counted_and_replaced(start, red
 async def test_without_its_redis_an_encoder_serves_from_memory(start):
     encoder = start(redis_url=f"redis://127.0.0.1:{free_ports()}")
     assert [await source(encoder), await source(encoder)] == ["miss", "memory"]
+
+
+async def test_a_sound_entry_of_the_wrong_shape_is_a_miss(start, redis_server):
+    embedding, _ = await embed(start())
+    halved = replace(embedding, shape=(80, 32), data=embedding.data[:10240])
+    redis_server.client.hset(embedding.cache_key, mapping=pack(Entry(halved)))
+    encoder = start(redis_url=redis_server.url)
+    assert ((await embed(encoder))[0], encoder.cache.corrupt_entries) == (embedding, 1)
+
+
+async def test_entries_leave_memory_with_age_and_tiles_first(start):
+    encoder = start(memory_cache_ttl_seconds=2, tile_ttl_seconds=1)
+    await embed(encoder)
+    assert len(encoder.cache.memory) == 11
+    await eventually(lambda: len(encoder.cache.memory) <= 1)
+    await eventually(lambda: len(encoder.cache.memory) == 0)
+    assert await source(encoder) == "miss"
+
+
+async def test_equal_tiles_of_one_image_are_encoded_once(start, tower, reference):
+    blank = as_file(Pillow.new("RGB", (90, 90), "white"))
+    embedding, report = await embed(start(tile_ttl_seconds=60), blank)
+    assert (report.pieces, report.pieces_encoded, tower.pieces) == (10, 1, 1)
+    assert relative_error(embedding.numpy(), reference.embedding(blank)) < FLOAT32_PARITY
+
+
+async def test_warming_writes_one_entry_to_redis_and_nothing_to_memory(start, redis_server):
+    encoder = start(redis_url=redis_server.url, tile_ttl_seconds=60)
+    assert (await warm(encoder)).cache == "miss"
+    assert redis_server.client.keys() == [str(key(encoder)).encode()]
+    assert len(encoder.cache.memory) == 0
+    assert [(await warm(encoder)).cache, await source(encoder)] == ["redis", "redis"]
+
+
+async def test_warming_copies_what_only_memory_has(start, redis_server, tower):
+    encoder = start(redis_url=redis_server.url)
+    await embed(encoder)
+    await eventually(redis_server.client.dbsize)
+    redis_server.client.flushall()
+    assert (await encoder.warm(key(encoder), None, allow_eviction=False)).cache == "memory"
+    assert (redis_server.client.dbsize(), tower.pieces) == (1, 10)
+
+
+async def test_a_live_request_that_joins_warming_takes_it_past_other_warming(
+    start, redis_server, tower
+):
+    encoder = start(redis_url=redis_server.url)
+    first, second = png(90, 90, seed=1), png(90, 90, seed=2)
+    with tower.held():
+        ahead = asyncio.create_task(warm(encoder, first))
+        await eventually(lambda: tower.batches)
+        behind = asyncio.create_task(warm(encoder, second))
+        await eventually(lambda: encoder.pipeline.batcher.waiting == 2)
+        live = asyncio.create_task(source(encoder, second))
+        await asyncio.sleep(0)
+    await asyncio.gather(ahead, behind)
+    assert (await live, await source(encoder, second)) == ("joined", "memory")
+    layout = encoder.pipeline.model.family.geometry.layout(Size(90, 90))
+    wanted = encoder.pipeline.tower.split(opened(second), layout)
+    ran = [piece for (piece,) in tower.batches]
+    assert len(ran) == 20
+    assert all(a.pixels.equal(b.pixels) for a, b in zip(ran[1:11], wanted, strict=True))
+
+
+async def test_warming_leaves_most_of_the_queue_to_live_requests(start, redis_server, tower):
+    encoder = start(redis_url=redis_server.url, max_queue_tokens=4 * 640)
+    with tower.held():
+        tasks = [asyncio.create_task(warm(encoder))]
+        await eventually(lambda: tower.batches)
+        with pytest.raises(OverloadedError):
+            await warm(encoder, png(90, 90, seed=1))
+        tasks += [asyncio.create_task(embed(encoder, png(90, 90, seed))) for seed in (2, 3, 4)]
+        await eventually(lambda: encoder.pipeline.batcher.waiting == 4)
+    await asyncio.gather(*tasks)
+
+
+async def test_an_entry_that_redis_refuses_is_not_warmed(start, redis_server):
+    redis_server.client.execute_command("ACL", "SETUSER", "default", "-hset")
+    with pytest.raises(NotStoredError, match="hset"):
+        await warm(start(redis_url=redis_server.url))

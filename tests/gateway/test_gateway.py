@@ -1,13 +1,16 @@
 """The three services over real sockets, through the Python client."""
 
 import asyncio
+import socket
 from contextlib import aclosing
 
 import pytest
 
 from mmstitch import AsyncClient, Image, Sampling, Size, TokenIds, errors
+from mmstitch_gateway import gateway as gateway_module
+from mmstitch_gateway.peers.ranking import rank
 from tests.support.checkpoints import altered
-from tests.support.pictures import as_file, picture, png, sha256
+from tests.support.pictures import SAMPLES, as_file, picture, png, sha256
 from tests.support.processes import free_ports
 from tests.support.reference import FLOAT32_PARITY, relative_error
 from tests.support.services import eventually
@@ -240,3 +243,80 @@ async def test_info_gives_the_worst_case(client, reference):
 async def test_a_huge_text_is_refused_before_it_is_tokenized(client):
     with pytest.raises(errors.LimitExceededError, match="--max-prompt-bytes"):
         await client.tokenize("word " * 300_000)
+
+
+async def test_a_long_chat_uploads_each_image_once_and_again_after_its_eviction(
+    client, monkeypatch
+):
+    uploaded, inspect_all = [], gateway_module.inspect_all
+
+    def watching(images, limits):
+        uploaded.extend(image.data for image in images if image.data)
+        return inspect_all(images, limits)
+
+    monkeypatch.setattr(gateway_module, "inspect_all", watching)
+    images = [png(20, 9, seed) for seed in range(4)]
+    for turn in range(1, 5):
+        await client.generate("And now?", [*images[:turn], images[turn - 1]], SHORT)
+    assert uploaded == images
+    await client.evict([images[1]])
+    await client.prepare("And now?", images)
+    assert uploaded == [*images, images[1]]
+
+
+async def test_further_frames_are_reported_for_a_hash_too(client):
+    animation = (SAMPLES / "gif_animated.gif").read_bytes()
+    for _ in range(2):
+        prepared = await client.prepare("", [animation, WIDE])
+        for described in (prepared.images, prepared.prompt.images):
+            assert [image.has_more_frames for image in described] == [True, False]
+
+
+async def test_a_name_stands_for_all_its_addresses_as_they_come_and_go(tiny, services, monkeypatch):
+    hosts, port, resolve = ["127.0.0.1"], free_ports(), socket.getaddrinfo
+
+    def name_server(host, *arguments, **options):
+        names = hosts if host == "encoders.test" else [host]
+        return [found for name in names for found in resolve(name, *arguments, **options)]
+
+    monkeypatch.setattr(socket, "getaddrinfo", name_server)
+    await services.encoder(tiny, port=port)
+    try:
+        await services.encoder(tiny, port=port, host="127.0.0.2")
+    except errors.SetupError:
+        pytest.skip("this system has no second loopback address")
+    client = (
+        await services.gateway(tiny, encoders=[f"encoders.test:{port}"], backend="none")
+    ).client
+    images = [png(20, 4, seed) for seed in range(24)]
+
+    async def sources_with(*now):
+        hosts[:] = now
+
+        async def noticed():
+            return [r.address for r in await client.cache_stats()] == [f"{h}:{port}" for h in now]
+
+        await eventually(noticed)
+        return [(await client.prepare("", [image])).images[0].cache for image in images]
+
+    assert set(await sources_with("127.0.0.1")) == {"miss"}
+    moved = await sources_with("127.0.0.1", "127.0.0.2")
+    assert set(moved) == {"miss", "memory"}
+    # What the newcomer took over, it has; the rest is new to it.
+    assert await sources_with("127.0.0.2") == ["memory" if m == "miss" else "miss" for m in moved]
+
+
+async def test_a_full_owner_passes_a_live_request_on(tiny, services, tower):
+    encoders = [(await services.encoder(tiny, max_queue_tokens=256)).address for _ in range(2)]
+    client = (await services.gateway(tiny, encoders=encoders, backend="none")).client
+    candidates = (png(20, 4, seed) for seed in range(99))
+    owned = [image for image in candidates if rank(sha256(image), encoders)[0] == encoders[0]]
+    with tower.held():
+        tasks = []
+        for image in owned[:2]:
+            tasks.append(asyncio.create_task(client.prepare("", [image])))
+            await eventually(lambda: len(tower.batches) == len(tasks))
+        with pytest.raises(errors.OverloadedError):
+            await client.prepare("", [owned[2]])
+    await asyncio.gather(*tasks)
+    assert [replica.encoder.misses for replica in await client.cache_stats()] == [1, 1]

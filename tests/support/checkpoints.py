@@ -62,7 +62,7 @@ def randomise(model, seed):
     return model
 
 
-def idefics3(folder, seed=0, tile=32, patch=4, longest_edge=96, text_width=32):
+def idefics3(folder, seed=0, tile=32, patch=4, longest_edge=96, text_width=32, merge=None):
     # Like the larger Idefics3 vocabularies, it lacks tokens for some of the tile markers.
     markers = ["<global-img>", "<row_1_col_1>", "<row_1_col_2>", "<row_2_col_1>"]
     special = ["<s>", "<end_of_utterance>", "<fake_token_around_image>", "<image>", *markers]
@@ -74,7 +74,7 @@ def idefics3(folder, seed=0, tile=32, patch=4, longest_edge=96, text_width=32):
     images = transformers.Idefics3ImageProcessorPil(
         size={"longest_edge": longest_edge}, max_image_size={"longest_edge": tile}
     )
-    merge = 2 if tile // patch % 2 == 0 else 1
+    merge = merge or (2 if tile // patch % 2 == 0 else 1)
     transformers.Idefics3Processor(
         images, tokenizer, (tile // patch // merge) ** 2, IDEFICS3_TEMPLATE
     ).save_pretrained(folder)

@@ -21,7 +21,9 @@ _handed_out = set()
 def free_ports(count=1):
     """The first of `count` free ports in a row, below those that the kernel gives to clients."""
     while True:
-        first = random.SystemRandom().randrange(10000, 22000)
+        # A range for each pytest worker: a port is free for a while before its server binds it.
+        start = 10000 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 4 * 5000
+        first = random.SystemRandom().randrange(start, start + 4990)
         ports = range(first, first + count)
         if not _handed_out.isdisjoint(ports):
             continue
@@ -48,11 +50,12 @@ def environment(**variables):
     return clean | {name: str(value) for name, value in variables.items()}
 
 
-def run(*arguments, program=MMSTITCH, cwd=None, **variables):
+def run(*arguments, program=MMSTITCH, cwd=None, stdin="", **variables):
     return subprocess.run(
         [program, *map(str, arguments)],
         env=environment(**variables),
         cwd=cwd,
+        input=stdin,
         capture_output=True,
         text=True,
         timeout=PATIENCE_SECONDS,
@@ -106,11 +109,12 @@ class Process:
 
 
 class RedisServer:
-    def __init__(self, program, *flags, port=None):
+    def __init__(self, program, *flags, port=None, password=None):
         self.port = port or free_ports()
         self.url = f"redis://127.0.0.1:{self.port}"
-        self.client = redis.Redis("127.0.0.1", self.port, protocol=2)
-        self._program, self._flags = program, flags
+        self.client = redis.Redis("127.0.0.1", self.port, password=password, protocol=2)
+        secret = ("--requirepass", password, "--masterauth", password) if password else ()
+        self._program, self._flags = program, (*flags, *secret)
         self.start()
 
     def __enter__(self):
@@ -119,6 +123,10 @@ class RedisServer:
     def __exit__(self, *_):
         self.client.close()
         self.process.__exit__()
+
+    def restart(self):
+        self.process.__exit__()
+        self.start()
 
     def start(self):
         flags = ("--port", self.port, "--bind", "127.0.0.1", "--save", "", *self._flags)

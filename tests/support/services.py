@@ -18,7 +18,6 @@ from mmstitch.settings import (
     ModelSettings,
     TokenizerSettings,
 )
-from mmstitch.stopwatch import Stopwatch
 from mmstitch_encoder import service as encoder_service
 from mmstitch_encoder.pipeline import Pipeline
 from mmstitch_gateway import service as gateway_service
@@ -68,7 +67,7 @@ class Embedder:
     async def __call__(self, data):
         upload = inspect(Image(data), Limits()).upload
         layout = self.model.family.geometry.layout(upload.header.size)
-        return (await self.pipeline.embed(upload, layout, Stopwatch())).float().numpy()
+        return (await self.pipeline.embed(upload, layout)).float().numpy()
 
 
 class Services(AsyncExitStack):

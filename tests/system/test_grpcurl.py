@@ -67,11 +67,40 @@ def test_each_method_answers(grpcurl, stack, reference):
         call(1, "GatewayService/Prepare", request),
     ):
         assert relative_error(rows_of(events), reference.embedding(IMAGE)) < FLOAT32_PARITY
-    found = call(3, "EncoderService/Lookup", {"sha256": [sha256(IMAGE), "0" * 64]})
-    assert found == [{"sizes": {sha256(IMAGE): {"width": 90, "height": 40}}}]
     *deltas, _ = call(1, "GatewayService/Generate", request | {"sampling": {"max_tokens": 5}})
     generated = [token for event in deltas for token in event["delta"].get("token_ids", [])]
     assert generated == reference.greedy("Hi", [IMAGE], 5)[0]
+
+
+@pytest.mark.parametrize(
+    ("offset", "warm", "lookup", "evict", "stats"),
+    [
+        (
+            1,
+            "GatewayService/Warm",
+            "GatewayService/LookupCache",
+            "GatewayService/EvictCache",
+            "GatewayService/GetCacheStats",
+        ),
+        (
+            3,
+            "EncoderService/Warm",
+            "EncoderService/Lookup",
+            "EncoderService/Evict",
+            "EncoderService/GetStats",
+        ),
+    ],
+)
+@pytest.mark.usefixtures("redis_program")
+def test_each_cache_method_answers(grpcurl, stack, offset, warm, lookup, evict, stats):
+    def call(method, request):
+        return messages(grpcurl(stack.port + offset, f"mmstitch.v1.{method}", request))[0]
+
+    image = png(90, 40, seed=310 + offset)
+    assert call(warm, {"image": inline(image)})["report"]["cache"] == "CACHE_RESULT_MISS"
+    assert call(lookup, {"images": [{"sha256": sha256(image)}]})["images"][0]["in_redis"]
+    assert call(evict, {"sha256": [sha256(image)]})["removed_sha256"] == [sha256(image)]
+    assert "used_bytes" in json.dumps(call(stats, {}))
 
 
 def test_an_error_shows_its_reason_and_the_missing_hash(grpcurl, stack):

@@ -1,20 +1,35 @@
-"""The memory tier: least recently used entries go first, and old ones expire."""
+"""The memory tier: old entries expire, and the least recently used make room."""
 
-from cachetools import TTLCache
+from collections.abc import Callable
+
+from cachetools import TLRUCache
 
 from mmstitch.entry import Entry, Key
 
 
 class MemoryStore:
-    def __init__(self, size_bytes: int, ttl_seconds: float) -> None:
-        self._entries: TTLCache[Key, Entry] = TTLCache(size_bytes, ttl_seconds, getsizeof=_size)
+    def __init__(self, size_bytes: int, ttl_seconds: Callable[[Key], float]) -> None:
+        self.limit_bytes = size_bytes
+        self._entries: TLRUCache[Key, Entry] = TLRUCache(
+            size_bytes, lambda key, _, now: now + ttl_seconds(key), getsizeof=_size
+        )
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    @property
+    def used_bytes(self) -> int:
+        return int(self._entries.currsize)
 
     def get(self, key: Key) -> Entry | None:
         return self._entries.get(key)
 
     def put(self, key: Key, entry: Entry) -> None:
-        if _size(entry) <= self._entries.maxsize:
+        if _size(entry) <= self.limit_bytes:
             self._entries[key] = entry
+
+    def remove(self, key: Key) -> Entry | None:
+        return self._entries.pop(key, None)
 
 
 def _size(entry: Entry) -> int:

@@ -2,90 +2,133 @@
 
 import asyncio
 import logging
-import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 from redis import exceptions
-from redis.asyncio import BlockingConnectionPool, Redis
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
+from redis.asyncio import RedisCluster
 
 from mmstitch import entry as entries
-from mmstitch.entry import CorruptEntryError, Entry, Key
-from mmstitch.errors import MmstitchError, SetupError
-from mmstitch.layout import Size
+from mmstitch.cache_reports import RedisStats
+from mmstitch.entry import CorruptEntryError, Entry, EntryHeader, Key
+from mmstitch_encoder.cache.breaker import Breaker
+from mmstitch_encoder.cache.redis_clients import CONNECTIONS, Connection
 
 logger = logging.getLogger(__name__)
 
-_CONNECTIONS = 32
-_REST_SECONDS = 2.0
+_REDIS = "Redis"
+# The server is well, and has said no. These leave it in use: a full Redis still serves reads.
+_REFUSALS = (exceptions.OutOfMemoryError, exceptions.NoPermissionError, exceptions.ExecAbortError)
 
 
-class StoreError(MmstitchError):
+class StoreError(Exception):
     """Redis did not do as asked. This may cost speed, never a request."""
 
 
 class RedisStore:
-    def __init__(self, url: str, timeout_seconds: float, ttl_seconds: int) -> None:
-        try:
-            pool = BlockingConnectionPool.from_url(
-                url,
-                max_connections=_CONNECTIONS,
-                timeout=None,
-                socket_timeout=None,  # `_talking` bounds the whole operation
-                socket_connect_timeout=timeout_seconds,
-                socket_keepalive=True,
-                # One retry replaces a pooled connection that a restart has closed.
-                retry=Retry(NoBackoff(), 1),
-                protocol=2,
-            )
-        except ValueError as error:
-            raise SetupError(f"--redis-url: {error}") from None
-        self._redis = Redis.from_pool(pool)
+    def __init__(
+        self, connection: Connection, timeout_seconds: float, ttl_seconds: Callable[[Key], int]
+    ) -> None:
+        self._connection, self._redis = connection, connection.client
         self._timeout, self._ttl = timeout_seconds, ttl_seconds
-        self._resting_until = 0.0
+        self._turns = asyncio.Semaphore(CONNECTIONS)
+        self._breaker = Breaker()
+        self.errors = 0
 
     async def close(self) -> None:
-        await self._redis.aclose()
+        await self._breaker.close()
+        await self._connection.close()
 
     async def get(self, key: Key) -> Entry | None:
         """Reading an entry also renews its life."""
-        async with self._talking(), self._redis.pipeline(transaction=False) as pipe:
-            pipe.hgetall(str(key))
-            pipe.expire(str(key), self._ttl)
-            fields, _ = await pipe.execute()
+        fields, _ = await self._run(key, ("HGETALL",), ("EXPIRE", self._ttl(key)))
         return await asyncio.to_thread(entries.unpack, key, fields) if fields else None
 
-    async def size(self, key: Key) -> Size | None:
-        """The size of an entry's image, from its header alone."""
-        async with self._talking(), self._redis.pipeline(transaction=False) as pipe:
-            pipe.hget(str(key), entries.HEADER_FIELD)
-            (field,) = await pipe.execute()
-        return Size(*entries.parse_header(key, field).image_size) if field else None
+    async def header(self, key: Key, *, renew: bool = False) -> EntryHeader | None:
+        """An entry's header, if all its fields are there. Their checksum is not checked."""
+        commands = [("HGET", entries.HEADER_FIELD), ("HLEN",), ("EXPIRE", self._ttl(key))]
+        with suppress(CorruptEntryError):
+            field, count, *_ = await self._run(key, *commands[: 3 if renew else 2])
+            if field and (header := entries.parse_header(key, field)).field_count == count:
+                return header
+        return None
 
     async def put(self, key: Key, entry: Entry) -> None:
         fields = await asyncio.to_thread(entries.pack, entry)
-        async with self._talking(), self._redis.pipeline(transaction=True) as pipe:
-            pipe.unlink(str(key))
-            pipe.hset(str(key), mapping=fields)  # type: ignore[arg-type]
-            pipe.expire(str(key), self._ttl)
-            await pipe.execute()
+        write = ("HSET", *(item for pair in fields.items() for item in pair))
+        await self._run(key, ("UNLINK",), write, ("EXPIRE", self._ttl(key)), atomic=True)
+
+    async def remove(self, key: Key) -> bool:
+        return bool((await self._run(key, ("UNLINK",)))[0])
+
+    async def stats(self, key: Key | None = None) -> RedisStats:
+        """Of the server that holds `key`, or else of all primaries together."""
+        redis = self._redis
+        async with self._talking(key):
+            if isinstance(redis, RedisCluster):
+                await redis.initialize()
+                nodes = [redis.get_node_from_key(str(key))] if key else redis.get_primaries()
+                infos = [await redis.execute_command("INFO", target_nodes=node) for node in nodes]
+            else:
+                infos = [await redis.info()]
+        limits = [info.get("maxmemory", 0) for info in infos]
+        return RedisStats(
+            sum(
+                v["keys"]
+                for info in infos
+                for n, v in info.items()
+                if n.removeprefix("db").isdecimal()
+            ),
+            sum(info["used_memory"] for info in infos),
+            sum(limits) if all(limits) else 0,
+            infos[0].get("maxmemory_policy", ""),
+            sum(info.get("evicted_keys", 0) for info in infos),
+        )
+
+    async def _run(self, key: Key, *commands: tuple[Any, ...], atomic: bool = False) -> list[Any]:
+        """Commands on one key, in one round trip."""
+        async with self._talking(key), self._redis.pipeline(transaction=atomic) as pipe:
+            for name, *arguments in commands:
+                pipe.execute_command(name, str(key), *arguments)
+            return list(await pipe.execute())
 
     @asynccontextmanager
-    async def _talking(self) -> AsyncIterator[None]:
-        """After a failure Redis is left alone for a while, so that few requests wait for it."""
-        if time.monotonic() < self._resting_until:
-            raise StoreError("Redis failed a moment ago")
-        try:
-            async with asyncio.timeout(self._timeout):
-                yield
-        except exceptions.ResponseError as error:
-            if "WRONGTYPE" in str(error):
-                raise CorruptEntryError("it is not a hash") from None
-            logger.warning("Redis refused a command: %s", type(error).__name__)
-            raise StoreError(type(error).__name__) from None
-        except (exceptions.RedisError, OSError) as error:
-            logger.warning("Redis is unavailable, going on without it: %r", error)
-            self._resting_until = time.monotonic() + _REST_SECONDS
-            raise StoreError(repr(error)) from None
+    async def _talking(self, key: Key | None) -> AsyncIterator[None]:
+        # Waiting for a turn is our own delay, and does not count against Redis's time.
+        async with self._turns:
+            server = self._server(key)
+            if cause := self._breaker.cause(server):
+                raise StoreError(f"Redis is unavailable: {cause}")
+            try:
+                async with asyncio.timeout(self._timeout):
+                    yield
+            except Exception as error:  # redis-py's cluster errors share no base class
+                if "WRONGTYPE" in str(error):
+                    raise CorruptEntryError("it is not a hash") from None
+                self.errors += 1
+                cause = _describe(error)
+                if isinstance(error, _REFUSALS):
+                    logger.warning("Redis refused a command: %s", cause)
+                else:
+                    self._breaker.trip(server, cause, lambda: self._probe(key))
+                raise StoreError(f"Redis failed: {cause}") from None
+
+    def _server(self, key: Key | None) -> str:
+        """In a cluster, one node that is down leaves the others in use."""
+        if key and isinstance(self._redis, RedisCluster):
+            with suppress(exceptions.RedisClusterException, LookupError):
+                if node := self._redis.get_node_from_key(str(key)):
+                    return f"the Redis node {node.name}"
+        return _REDIS
+
+    async def _probe(self, key: Key | None) -> None:
+        async with asyncio.timeout(self._timeout):
+            await (self._redis.exists(str(key)) if key else self._redis.ping())
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, TimeoutError):
+        return "no answer in time (--redis-timeout-seconds)"
+    # A pipeline's message quotes the command, with its megabytes of values, before the cause.
+    return f"{type(error).__name__}: {str(error).rpartition('caused error: ')[2][:200]}"

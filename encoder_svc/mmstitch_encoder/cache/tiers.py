@@ -1,92 +1,119 @@
 """Reads go to memory, then Redis. Writes go to memory at once, and to Redis in the background."""
 
-import asyncio
 import logging
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from mmstitch.entry import CorruptEntryError, Entry, Key
-from mmstitch.layout import Size
+from mmstitch.errors import UnavailableError
 from mmstitch.settings import CacheSettings
 from mmstitch_encoder.cache.memory import MemoryStore
+from mmstitch_encoder.cache.redis_clients import connect
 from mmstitch_encoder.cache.redis_store import RedisStore, StoreError
+from mmstitch_encoder.cache.warming import Warming
+from mmstitch_encoder.cache.writer import Writer
 from mmstitch_encoder.flights import Flights
 
 logger = logging.getLogger(__name__)
 
+# Whether an entry has the dtype and shape that this model gives its image or tile.
+Fits = Callable[[Entry], bool]
+
 
 class Cache:
-    """`fits` says whether an entry has the dtype and shape that this model gives its image."""
+    def __init__(self, settings: CacheSettings) -> None:
+        def ttl(for_images: int) -> Callable[[Key], int]:
+            return lambda key: (
+                min(settings.tile_ttl_seconds, for_images) if key.is_tile else for_images
+            )
 
-    def __init__(self, settings: CacheSettings, fits: Callable[[Entry], bool]) -> None:
-        self._fits = fits
-        self._memory = MemoryStore(settings.memory_cache_bytes, settings.memory_cache_ttl_seconds)
-        self._redis = settings.redis_url and RedisStore(
-            settings.redis_url.get_secret_value(),
-            settings.redis_timeout_seconds,
-            settings.cache_ttl_seconds,
+        self.memory = MemoryStore(
+            settings.memory_cache_bytes, ttl(settings.memory_cache_ttl_seconds)
         )
-        self._reads: Flights[Entry | None] = Flights()
-        self._unwritten: dict[Key, Entry] = {}
-        self._max_unwritten_bytes = settings.max_pending_write_bytes
-        self._writer: asyncio.Task[None] | None = None
+        self.redis: RedisStore | None = None
+        self.warming: Warming | None = None
+        self._writer: Writer | None = None
+        if url := settings.redis_url:
+            password, timeout = settings.redis_password, settings.redis_timeout_seconds
+            connection = connect(
+                url.get_secret_value(), password.get_secret_value() if password else None, timeout
+            )
+            self.redis = RedisStore(connection, timeout, ttl(settings.cache_ttl_seconds))
+            self.warming = Warming(self.redis)
+            self._writer = Writer(self.redis, settings.max_pending_write_bytes)
+        self._reads: Flights[Entry | None, None] = Flights()
         self.corrupt_entries = 0
 
     def from_memory(self, key: Key) -> Entry | None:
-        return self._memory.get(key) or self._unwritten.get(key)
+        """From the memory tier, or from among the entries on their way to Redis."""
+        entry = self.memory.get(key)
+        if entry is None and self._writer and self.warming:
+            return self._writer.get(key) or self.warming.get(key)
+        return entry
 
-    async def from_redis(self, key: Key) -> Entry | None:
-        if not (redis := self._redis):
+    async def from_redis(self, key: Key, fits: Fits) -> Entry | None:
+        if not (redis := self.redis):
             return None
-        return await self._reads.run(key, lambda: self._read(redis, key))
-
-    async def size(self, key: Key) -> Size | None:
-        if entry := self.from_memory(key):
-            return entry.embedding.image_size
-        if self._redis:
-            with suppress(StoreError, CorruptEntryError):
-                return await self._redis.size(key)
-        return None
+        return await self._reads.run(key, lambda: self._read(redis, key, fits), None)
 
     def put(self, key: Key, entry: Entry) -> None:
-        self._memory.put(key, entry)
-        if not self._redis:
-            return
-        pending = sum(len(e.embedding.data) for e in [entry, *self._unwritten.values()])
-        if pending > self._max_unwritten_bytes:
-            logger.warning("not writing %s: too much is waiting (--max-pending-write-bytes)", key)
-            return
-        self._unwritten[key] = entry
-        if self._writer is None or self._writer.done():
-            self._writer = asyncio.create_task(self._write_all(self._redis))
+        self.memory.put(key, entry)
+        if self._writer:
+            self._writer.add(key, entry)
+
+    async def evict(self, keys: Iterable[Key]) -> tuple[list[str], list[str]]:
+        """Remove entries and their tiles. Returns the hashes of the images found, and of the tiles.
+
+        Memory is cleared even if Redis fails, which then raises.
+        """
+        removed: list[str] = []
+        tiles: list[str] = []
+        queue, failure = deque(keys), None
+        while queue:
+            key = queue.popleft()
+            found: list[tuple[str, ...]] = []  # the tiles that each copy names
+            if self.redis and self._writer:
+                if unwritten := await self._writer.withdraw(key):
+                    found.append(unwritten.tiles)
+                try:
+                    header = None if key.is_tile else await self.redis.header(key)
+                    if await self.redis.remove(key):
+                        found.append(header.tiles if header else ())
+                except StoreError as error:
+                    failure = error
+            if key in self._reads:  # it would put the entry back into memory
+                await self._reads.join(key)
+            if entry := self.memory.remove(key):
+                found.append(entry.tiles)
+            if found and not key.is_tile:
+                removed.append(key.sha256)
+                tiles += (own := set().union(*found))
+                queue.extend(map(key.tile, own))
+        if failure:
+            raise UnavailableError(f"its memory is cleared, but {failure}")
+        return removed, tiles
 
     async def close(self) -> None:
         """Finish the writes that are waiting."""
-        if self._writer:
-            await self._writer
-        if self._redis:
-            await self._redis.close()
+        if self.redis and self._writer:
+            await self._writer.drain()
+            await self.redis.close()
 
-    async def _read(self, redis: RedisStore, key: Key) -> Entry | None:
+    async def _read(self, redis: RedisStore, key: Key, fits: Fits) -> Entry | None:
         try:
             entry = await redis.get(key)
-            if entry and not self._fits(entry):
+            if entry and not fits(entry):
                 raise CorruptEntryError("it has the wrong dtype or shape")
         except StoreError:
             return None
         except CorruptEntryError as error:
             self.corrupt_entries += 1
             logger.warning("ignoring the entry %s: %s", key, error)
+            # Or its header would go on telling lookups and warming that the image is cached.
+            with suppress(StoreError):
+                await redis.remove(key)
             return None
         if entry:
-            self._memory.put(key, entry)
+            self.memory.put(key, entry)
         return entry
-
-    async def _write_all(self, redis: RedisStore) -> None:
-        while self._unwritten:
-            key, entry = next(iter(self._unwritten.items()))
-            try:
-                with suppress(StoreError):
-                    await redis.put(key, entry)
-            finally:
-                del self._unwritten[key]

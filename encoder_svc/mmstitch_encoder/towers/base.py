@@ -28,7 +28,8 @@ class Tower(ABC):
     """`split` and `assemble` run on any thread; `encode` runs on one.
 
     `settings` is all that shapes the rows beyond the geometry and the tensors, for the fingerprint.
-    `separators` are the learned rows that stand between the pieces' own.
+    `separators` are the learned rows that stand between the pieces' own. A square of `merge`
+    patches a side becomes one row.
     """
 
     def __init__(
@@ -36,7 +37,9 @@ class Tower(ABC):
         patch_size: int,
         settings: Sequence[Config],
         separators: Mapping[Role, torch.Tensor] | None = None,
+        merge: int = 1,
     ) -> None:
+        self.merge = merge
         self.patch_size = patch_size
         self.settings = settings
         self._separators = {role: row.view(1, -1).cpu() for role, row in (separators or {}).items()}
@@ -62,6 +65,13 @@ class Tower(ABC):
         index = places.repeat_interleave(torch.tensor([run.count for run in runs]))
         index[index < 0] = self.order(layout, row_count)
         return torch.cat([*rows, *self._separators.values()])[index]
+
+    def row_count(self, piece: Piece) -> int:
+        return -(-piece.grid.rows // self.merge) * -(-piece.grid.columns // self.merge)
+
+    def unpack(self, rows: torch.Tensor, pieces: Sequence[Piece]) -> list[torch.Tensor]:
+        """A batch's rows as `encode` returns them: off the device in one copy, and by piece."""
+        return list(torch.split(rows.cpu(), list(map(self.row_count, pieces))))
 
     def piece(self, pixels: Image.Image | torch.Tensor) -> Piece:
         if isinstance(pixels, Image.Image):

@@ -12,7 +12,7 @@ from mmstitch.model import Model
 from mmstitch_encoder.towers.backbones.base import BackboneConfig
 from mmstitch_encoder.towers.base import Piece, Tower, on_canvas
 from mmstitch_encoder.towers.blocks import BlockNames, BlockShape, BlockStack
-from mmstitch_encoder.towers.grids import frequencies, merge_squares, rotary_angles, split_by_piece
+from mmstitch_encoder.towers.grids import frequencies, merge_squares, rotary_angles
 from mmstitch_encoder.towers.layers import Norm, Projector
 from mmstitch_encoder.towers.patches import PatchProjection, PixelConfig
 from mmstitch_encoder.weights import Weights
@@ -38,7 +38,7 @@ class _VisionConfig(BackboneConfig):
 class DeepseekTower(Tower):
     def __init__(self, model: Model, weights: Weights) -> None:
         config = model.checkpoint.parse(_VisionConfig, "vision_config")
-        self._merge = cast(DeepseekGeometry, model.family.geometry).merge
+        merge = cast(DeepseekGeometry, model.family.geometry).merge
         width, heads, patch = config.hidden_size, config.num_attention_heads, config.patch_size
 
         vision = weights.under("vision.")
@@ -56,13 +56,13 @@ class DeepseekTower(Tower):
         self._blocks = BlockStack(vision, _NAMES, shape, taps=[config.num_hidden_layers])
         self._norm = Norm.load(vision, "norm", "rms", width, _NORM_EPS)
 
-        merged, outputs = width * self._merge**2, model.family.embedding_width
+        merged, outputs = width * merge**2, model.family.embedding_width
         self._aligner = Projector.load(
             weights, ("aligner.w1", "aligner.w2"), merged, outputs, "gelu", bias=True
         )
         roles = (Role.START, Role.NEWLINE, Role.END)
         delimiters = {role: weights.take(f"image_{role}", outputs) for role in roles}
-        super().__init__(patch, (config,), delimiters)
+        super().__init__(patch, (config,), delimiters, merge)
 
     def split(self, picture: Image.Image, layout: Layout) -> list[Piece]:
         content = picture.resize(layout.content, Image.Resampling.BICUBIC)
@@ -71,8 +71,8 @@ class DeepseekTower(Tower):
     def encode(self, pieces: Sequence[Piece]) -> list[torch.Tensor]:
         angles = rotary_angles(pieces, self._frequencies, self._frequencies)
         x = self._blocks(self._patches(pieces), [piece.patches for piece in pieces], angles)
-        cells = merge_squares(self._norm(x), pieces, self._merge, channel_first=True)
-        return split_by_piece(self._aligner(cells).cpu(), pieces, self._merge)
+        cells = merge_squares(self._norm(x), pieces, self.merge, channel_first=True)
+        return self.unpack(self._aligner(cells), pieces)
 
 
 load = DeepseekTower

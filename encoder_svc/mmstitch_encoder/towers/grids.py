@@ -30,7 +30,8 @@ def merge_squares(
     to end. Squares that overhang a piece's right or bottom edge are filled with zeros.
     """
     merged, width = [], features.shape[1]
-    for piece, own in zip(pieces, split_by_piece(features, pieces), strict=True):
+    by_piece = torch.split(features, [piece.patches for piece in pieces])
+    for piece, own in zip(pieces, by_piece, strict=True):
         rows, columns = piece.grid
         grid = own.view(rows, columns, width)
         if rows % side or columns % side:
@@ -39,14 +40,6 @@ def merge_squares(
         order = (0, 2, 4, 1, 3) if channel_first else (0, 2, 1, 3, 4)
         merged.append(squares.permute(order).reshape(-1, side * side * width))
     return torch.cat(merged)
-
-
-def split_by_piece(
-    rows: torch.Tensor, pieces: Sequence[Piece], side: int = 1
-) -> list[torch.Tensor]:
-    """Undo the packing, of patches or of the squares that they were merged into."""
-    counts = [-(-p.grid.rows // side) * -(-p.grid.columns // side) for p in pieces]
-    return list(torch.split(rows, counts))
 
 
 def tile_map(tiles: Grid, side: int) -> torch.Tensor:

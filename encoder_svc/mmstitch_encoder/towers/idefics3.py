@@ -12,7 +12,7 @@ from mmstitch.layout import Layout
 from mmstitch.model import Model
 from mmstitch_encoder.towers.backbones.vit import Siglip, SiglipConfig
 from mmstitch_encoder.towers.base import Piece, Tower
-from mmstitch_encoder.towers.grids import merge_squares, split_by_piece
+from mmstitch_encoder.towers.grids import merge_squares
 from mmstitch_encoder.towers.layers import Linear, Norm
 from mmstitch_encoder.towers.patches import PixelConfig
 from mmstitch_encoder.weights import Weights
@@ -33,7 +33,7 @@ class Idefics3Tower(Tower):
         self._geometry = cast(Idefics3Geometry, model.family.geometry)
         config = model.checkpoint.parse(_VisionConfig, "vision_config")
         pixels = model.checkpoint.parse_image_config(_PixelConfig)
-        super().__init__(config.patch_size, (config, pixels))
+        super().__init__(config.patch_size, (config, pixels), merge=self._geometry.merge)
         self._resample = pixels.resample
 
         vision = weights.under("model.vision_model.", "vision_model.")
@@ -58,9 +58,10 @@ class Idefics3Tower(Tower):
         return [*self.tiles(canvas, tile), whole] if layout.grids["tiles"].area else [whole]
 
     def encode(self, pieces: Sequence[Piece]) -> list[torch.Tensor]:
-        merge = self._geometry.merge
-        cells = merge_squares(self._norm(self._vit(pieces)), pieces, merge, channel_first=False)
-        return split_by_piece(self._projection(cells).cpu(), pieces, merge)
+        cells = merge_squares(
+            self._norm(self._vit(pieces)), pieces, self.merge, channel_first=False
+        )
+        return self.unpack(self._projection(cells), pieces)
 
 
 def _position_ids(side: int) -> torch.Tensor:

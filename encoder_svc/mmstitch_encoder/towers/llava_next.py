@@ -14,7 +14,7 @@ from mmstitch_encoder.towers.backbones.base import Backbone, BackboneConfig
 from mmstitch_encoder.towers.backbones.pixtral import Pixtral, PixtralConfig
 from mmstitch_encoder.towers.backbones.vit import Clip, ClipConfig, Siglip, SiglipConfig
 from mmstitch_encoder.towers.base import Piece, Tower, on_canvas
-from mmstitch_encoder.towers.grids import split_by_piece, tile_map
+from mmstitch_encoder.towers.grids import tile_map
 from mmstitch_encoder.towers.llava_projector import TOWER_PREFIXES, ProjectorConfig, load_projector
 from mmstitch_encoder.towers.patches import ClipPixelConfig
 from mmstitch_encoder.weights import Weights
@@ -57,7 +57,7 @@ class LlavaNextTower(Tower):
         return [whole, *self.tiles(canvas, tile)]
 
     def encode(self, pieces: Sequence[Piece]) -> list[torch.Tensor]:
-        return split_by_piece(self._projector(self._backbone(pieces)).cpu(), pieces)
+        return self.unpack(self._projector(self._backbone(pieces)), pieces)
 
     def order(self, layout: Layout, row_count: int) -> torch.Tensor:
         side, cells = self._geometry.side, layout.grids["cells"]

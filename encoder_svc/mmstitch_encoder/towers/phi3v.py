@@ -14,7 +14,7 @@ from mmstitch.layout import Layout, Role
 from mmstitch.model import Model
 from mmstitch_encoder.towers.backbones.vit import Clip, ClipConfig
 from mmstitch_encoder.towers.base import Piece, Tower, on_canvas
-from mmstitch_encoder.towers.grids import merge_squares, split_by_piece, tile_map
+from mmstitch_encoder.towers.grids import merge_squares, tile_map
 from mmstitch_encoder.towers.layers import Projector
 from mmstitch_encoder.towers.patches import ClipPixelConfig
 from mmstitch_encoder.weights import Weights
@@ -48,7 +48,7 @@ class Phi3Tower(Tower):
             Role.NEWLINE: self._projector(own.take("sub_GN", 1, 1, 1, merged)),
             Role.SEPARATOR: self._projector(own.take("glb_GN", 1, 1, merged)),
         }
-        super().__init__(PATCH, (config, vision, pixels), separators)
+        super().__init__(PATCH, (config, vision, pixels), separators, MERGE)
 
     def split(self, picture: Image.Image, layout: Layout) -> list[Piece]:
         bilinear, transpose = Image.Resampling.BILINEAR, Image.Transpose.TRANSPOSE
@@ -67,7 +67,7 @@ class Phi3Tower(Tower):
 
     def encode(self, pieces: Sequence[Piece]) -> list[torch.Tensor]:
         cells = merge_squares(self._clip(pieces), pieces, MERGE, channel_first=False)
-        return split_by_piece(self._projector(cells).cpu(), pieces, MERGE)
+        return self.unpack(self._projector(cells), pieces)
 
     def order(self, layout: Layout, row_count: int) -> torch.Tensor:
         cells = tile_map(layout.grids["tiles"], CELLS).flatten()

@@ -12,7 +12,7 @@ from mmstitch.layout import Layout
 from mmstitch.model import Model
 from mmstitch_encoder.towers.backbones.pixtral import Pixtral, PixtralConfig
 from mmstitch_encoder.towers.base import Piece, Tower
-from mmstitch_encoder.towers.grids import merge_squares, split_by_piece
+from mmstitch_encoder.towers.grids import merge_squares
 from mmstitch_encoder.towers.layers import Linear, Norm
 from mmstitch_encoder.towers.llava_projector import (
     PROJECTOR_PREFIXES,
@@ -40,7 +40,7 @@ class _TextNormConfig(Config):
 class PixtralTower(Tower):
     def __init__(self, model: Model, weights: Weights) -> None:
         checkpoint = model.checkpoint
-        self._merge = cast(PixtralGeometry, model.family.geometry).merge
+        merge = cast(PixtralGeometry, model.family.geometry).merge
         merges = merges_patches(checkpoint)
         vision = checkpoint.parse(PixtralConfig, "vision_config")
         pixels = checkpoint.parse_image_config(ClipPixelConfig)
@@ -57,7 +57,7 @@ class PixtralTower(Tower):
         if merges:
             text = checkpoint.parse_with_defaults(_TextNormConfig, "text_config", "mistral")
             settings.append(text)
-            own, inputs = weights.under(*PROJECTOR_PREFIXES), width * self._merge**2
+            own, inputs = weights.under(*PROJECTOR_PREFIXES), width * merge**2
             self._merger = (
                 Norm.load(own, "norm", "rms", width, text.rms_norm_eps),
                 Linear.load(
@@ -67,7 +67,7 @@ class PixtralTower(Tower):
         self._projector = load_projector(
             weights, config, width * len(taps), model.family.embedding_width
         )
-        super().__init__(vision.patch_size, settings)
+        super().__init__(vision.patch_size, settings, merge=merge)
 
     def split(self, picture: Image.Image, layout: Layout) -> list[Piece]:
         return [self.piece(picture.resize(layout.canvas, self._resample))]
@@ -76,8 +76,8 @@ class PixtralTower(Tower):
         features = self._backbone(pieces)
         if self._merger:
             norm, merge = self._merger
-            features = merge(merge_squares(norm(features), pieces, self._merge, channel_first=True))
-        return split_by_piece(self._projector(features).cpu(), pieces, self._merge)
+            features = merge(merge_squares(norm(features), pieces, self.merge, channel_first=True))
+        return self.unpack(self._projector(features), pieces)
 
 
 load = PixtralTower

@@ -1,19 +1,24 @@
 """One encoder replica, as the gateway calls it."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterable
+from dataclasses import replace
 
-from mmstitch.layout import Size
+from mmstitch.cache_reports import CacheStatus, ReplicaStats
 from mmstitch.model import ModelIdentity
 from mmstitch.prompt import Image
 from mmstitch.results import Dtype, Embedding, ImageReport
 from mmstitch.v1 import encoder_pb2 as pb
 from mmstitch.v1 import encoder_pb2_grpc as rpc
+from mmstitch.wire.cache import stats_from_proto, status_from_proto
 from mmstitch.wire.calls import calling, open_channel, time_left
 from mmstitch.wire.embeddings import Receiver, dtype_from_proto
 from mmstitch.wire.models import identity_from_proto, identity_to_proto
-from mmstitch.wire.prompts import image_to_proto, size_from_proto
+from mmstitch.wire.prompts import image_to_proto
 from mmstitch.wire.results import report_from_proto
+
+# These calls go to every replica, and one that hangs must not hold up the report on the others.
+_ADMIN_TIMEOUT_SECONDS = 15
 
 
 class EncoderPeer:
@@ -35,13 +40,44 @@ class EncoderPeer:
         identity_from_proto(response.model.identity).require(self._identity, "encoder")
         return dtype_from_proto(response.dtype)
 
-    async def lookup(self, namespace: str, hashes: Sequence[str]) -> dict[str, Size]:
+    async def lookup(self, namespace: str, image: Image, always_ask_redis: bool) -> CacheStatus:
         request = pb.LookupRequest(
-            sha256=hashes, namespace=namespace, expected_model=self._expected
+            images=[image_to_proto(image)],
+            namespace=namespace,
+            expected_model=self._expected,
+            always_ask_redis=always_ask_redis,
         )
         with calling(self._name):
             response = await self._stub.Lookup(request, timeout=time_left())
-        return {sha256: size_from_proto(size) for sha256, size in response.sizes.items()}
+        return status_from_proto(response.images[0])
+
+    async def warm(self, namespace: str, image: Image, allow_eviction: bool) -> ImageReport:
+        request = pb.EncoderServiceWarmRequest(
+            image=image_to_proto(image),
+            namespace=namespace,
+            expected_model=self._expected,
+            allow_eviction=allow_eviction,
+        )
+        with calling(self._name):
+            return report_from_proto((await self._stub.Warm(request, timeout=time_left())).report)
+
+    async def evict(
+        self, namespace: str, images: Iterable[str], tiles: Iterable[str]
+    ) -> tuple[list[str], list[str]]:
+        """The hashes of the images that it removed, and of their tiles."""
+        request = pb.EvictRequest(
+            sha256=images, tile_sha256=tiles, namespace=namespace, expected_model=self._expected
+        )
+        with calling(self._name):
+            response = await self._stub.Evict(request, timeout=_ADMIN_TIMEOUT_SECONDS)
+        return list(response.removed_sha256), list(response.tile_sha256)
+
+    async def stats(self) -> ReplicaStats:
+        with calling(self._name):
+            response = await self._stub.GetStats(
+                pb.GetStatsRequest(), timeout=_ADMIN_TIMEOUT_SECONDS
+            )
+        return replace(stats_from_proto(response.stats), address=self.address)
 
     async def encode(self, namespace: str, image: Image) -> tuple[Embedding, ImageReport]:
         request = pb.EncodeRequest(

@@ -11,13 +11,9 @@ from mmstitch.errors import (
     MmstitchError,
     OverloadedError,
     UnavailableError,
-    UnknownImageError,
 )
-from mmstitch.images.intake import Upload
-from mmstitch.layout import Size
 from mmstitch.model import ModelIdentity
-from mmstitch.prompt import Image
-from mmstitch.results import Dtype, Embedding, ImageReport
+from mmstitch.results import Dtype
 from mmstitch.serving import join_address
 from mmstitch_gateway.peers.encoder import EncoderPeer
 from mmstitch_gateway.peers.ranking import rank
@@ -33,6 +29,7 @@ class Fleet:
         self._identity = identity
         self._addresses: dict[str, set[str]] = {target: set() for target in targets}
         self._peers: dict[str, EncoderPeer] = {}
+        self._failing: set[str] = set()
         self._retiring: set[asyncio.Task[None]] = set()
         self.itemsize = Dtype.FLOAT32.itemsize  # of the widest dtype that a replica sends
 
@@ -44,43 +41,51 @@ class Fleet:
     async def check(self, timeout: float) -> None:
         """Look the replicas up anew. Raises unless one of them can serve."""
         await self._refresh()
-        checks = (peer.check(timeout) for peer in self._peers.values())
-        results = await asyncio.gather(*checks, return_exceptions=True)
-        if dtypes := [result for result in results if isinstance(result, Dtype)]:
-            self.itemsize = max(dtype.itemsize for dtype in dtypes)
-            return
-        raise self._most_telling([r for r in results if isinstance(r, MmstitchError)])
+        dtypes, failures = await self.ask_all(lambda peer: peer.check(timeout))
+        self._failing = set(failures)
+        if not dtypes:
+            raise self._most_telling(list(failures.values()))
+        self.itemsize = max(dtype.itemsize for dtype in dtypes)
 
-    async def size(self, namespace: str, sha256: str) -> Size | None:
-        sizes = await self._ask(sha256, lambda peer: peer.lookup(namespace, [sha256]))
-        return sizes.get(sha256)
+    async def ask_owner(
+        self, sha256: str, call: Callable[[EncoderPeer], Awaitable[_T]], *, spill: bool = True
+    ) -> _T:
+        """Go down an image's ranking until a replica serves. With `spill`, past a full one too.
 
-    async def embed(
-        self, namespace: str, sha256: str, upload: Upload | None
-    ) -> tuple[Embedding, ImageReport]:
-        """The hash goes first, and the bytes only on a miss."""
-
-        async def probe_then_upload(peer: EncoderPeer) -> tuple[Embedding, ImageReport]:
-            try:
-                return await peer.encode(namespace, Image(sha256=sha256))
-            except UnknownImageError:
-                if upload is None:
-                    raise
-            return await peer.encode(namespace, Image(upload.data))
-
-        return await self._ask(sha256, probe_then_upload)
-
-    async def _ask(self, sha256: str, call: Callable[[EncoderPeer], Awaitable[_T]]) -> _T:
-        # gRPC's own retries cover neither large requests nor streams that have begun.
+        gRPC's own retries cover neither large requests nor streams that have begun.
+        """
         failures: list[MmstitchError] = []
-        for address in rank(sha256, self._peers):
+        # One that failed its last check may be hanging, so it is asked last.
+        for address in sorted(rank(sha256, self._peers), key=self._failing.__contains__):
             try:
                 if peer := self._peers.get(address):
                     return await call(peer)
             except (UnavailableError, OverloadedError, IncompatibleError) as error:
+                if isinstance(error, OverloadedError) and not spill:
+                    raise
                 logger.debug("%s did not take %s: %s", address, sha256, error)
                 failures.append(error)
         raise self._most_telling(failures)
+
+    async def ask_all(
+        self, call: Callable[[EncoderPeer], Awaitable[_T]]
+    ) -> tuple[list[_T], dict[str, MmstitchError]]:
+        """The answers, and by address the failures. A name with no address is a failure too."""
+        answers: list[_T] = []
+        failures: dict[str, MmstitchError] = {
+            target: UnavailableError(f"no address for the encoder {target}")
+            for target, addresses in self._addresses.items()
+            if not addresses
+        }
+
+        async def ask(peer: EncoderPeer) -> None:
+            try:
+                answers.append(await call(peer))
+            except MmstitchError as error:
+                failures[peer.address] = error
+
+        await asyncio.gather(*map(ask, self._peers.values()))
+        return answers, failures
 
     def _most_telling(self, failures: Sequence[MmstitchError]) -> MmstitchError:
         if not failures:

@@ -1,25 +1,43 @@
 """The client of a gateway's gRPC port."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
-from typing import Any, Self
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
+from functools import partial
+from typing import Self, TypeVar
 
+import grpc
+
+from mmstitch.cache_reports import CacheStatus, Eviction, ReplicaStats
 from mmstitch.client.inputs import ImageLike, PromptLike, as_images, as_prompt
+from mmstitch.client.uploads import Uploads
 from mmstitch.model import ModelInfo
 from mmstitch.prompt import Sampling
-from mmstitch.results import Answer, PreparedPrompt, Summary, TextDelta, TokenizedPrompt
+from mmstitch.results import (
+    Answer,
+    ImageReport,
+    PreparedPrompt,
+    Summary,
+    TextDelta,
+    TokenizedPrompt,
+)
 from mmstitch.settings import DEFAULT_GATEWAY
-from mmstitch.v1 import gateway_pb2, gateway_pb2_grpc
+from mmstitch.v1 import gateway_pb2, gateway_pb2_grpc, prompt_pb2
+from mmstitch.wire.cache import stats_from_proto, status_from_proto
 from mmstitch.wire.calls import calling, open_channel
 from mmstitch.wire.embeddings import Receiver
 from mmstitch.wire.models import info_from_proto
 from mmstitch.wire.prompts import image_to_proto, prompt_to_proto, sampling_to_proto
 from mmstitch.wire.results import generated_from_proto, report_from_proto, tokenized_from_proto
 
+_Request = TypeVar("_Request")
+_Response = TypeVar("_Response")
+
 
 class AsyncClient:
     """Create it inside the event loop that uses it. Failures are `mmstitch.errors` classes.
 
+    Images go by hash first, and only those that the cache lacks are uploaded.
     `timeout` bounds each call, in seconds, and passes down to the services behind the gateway.
     """
 
@@ -47,27 +65,29 @@ class AsyncClient:
     async def tokenize(
         self, prompt: PromptLike, images: Sequence[ImageLike] = ()
     ) -> TokenizedPrompt:
-        """Token IDs and placements. Encodes nothing."""
-        request = gateway_pb2.GatewayServiceTokenizeRequest(**await _fields(prompt, images))
+        """Token IDs and placements. It caches nothing, so files are sent as they are."""
+        files = await asyncio.to_thread(as_images, images)
+        request = gateway_pb2.GatewayServiceTokenizeRequest(
+            prompt=_prompt(prompt, images), images=map(image_to_proto, files)
+        )
         with calling(self._peer):
             response = await self._stub.Tokenize(request, timeout=self._timeout)
         return tokenized_from_proto(response.prompt)
 
     async def prepare(self, prompt: PromptLike, images: Sequence[ImageLike] = ()) -> PreparedPrompt:
         """Token IDs, placements and embeddings, for an engine of your own."""
-        request = gateway_pb2.PrepareRequest(**await _fields(prompt, images))
+        request = partial(gateway_pb2.PrepareRequest, prompt=_prompt(prompt, images))
         receivers: dict[str, Receiver] = {}
-        with calling(self._peer):
-            async for response in self._stub.Prepare(request, timeout=self._timeout):
-                match response.WhichOneof("event"):
-                    case "prompt":
-                        tokenized = tokenized_from_proto(response.prompt)
-                    case "header":
-                        receivers[response.header.sha256] = Receiver(response.header)
-                    case "chunk":
-                        receivers[response.chunk.sha256].add(response.chunk)
-                    case "summary":
-                        summary = response.summary
+        async for response in self._hashes_first(self._stub.Prepare, request, images):
+            match response.WhichOneof("event"):
+                case "prompt":
+                    tokenized = tokenized_from_proto(response.prompt)
+                case "header":
+                    receivers[response.header.sha256] = Receiver(response.header)
+                case "chunk":
+                    receivers[response.chunk.sha256].add(response.chunk)
+                case "summary":
+                    summary = response.summary
         embeddings = {sha256: receiver.finish() for sha256, receiver in receivers.items()}
         return PreparedPrompt(
             tokenized,
@@ -80,16 +100,14 @@ class AsyncClient:
         self, prompt: PromptLike, images: Sequence[ImageLike] = (), sampling: Sampling | None = None
     ) -> AsyncGenerator[TextDelta | Summary]:
         """The answer as it is written, then one Summary. Closing the stream ends the generation."""
-        request = gateway_pb2.GenerateRequest(
-            **await _fields(prompt, images), sampling=sampling_to_proto(sampling or Sampling())
+        request = partial(
+            gateway_pb2.GenerateRequest,
+            prompt=_prompt(prompt, images),
+            sampling=sampling_to_proto(sampling or Sampling()),
         )
-        call = self._stub.Generate(request, timeout=self._timeout)
-        try:
-            with calling(self._peer):
-                async for response in call:
-                    yield generated_from_proto(response)
-        finally:
-            call.cancel()
+        async with aclosing(self._hashes_first(self._stub.Generate, request, images)) as responses:
+            async for response in responses:
+                yield generated_from_proto(response)
 
     async def generate(
         self, prompt: PromptLike, images: Sequence[ImageLike] = (), sampling: Sampling | None = None
@@ -97,7 +115,58 @@ class AsyncClient:
         """The whole answer."""
         return Answer.join([event async for event in self.stream(prompt, images, sampling)])
 
+    async def warm(self, image: ImageLike, *, allow_eviction: bool = False) -> ImageReport:
+        """Make sure that Redis has an image. A file is uploaded only if it must be encoded."""
+        uploads = await asyncio.to_thread(Uploads, [image])
+        while True:
+            request = gateway_pb2.WarmRequest(
+                image=uploads.images()[0], allow_eviction=allow_eviction
+            )
+            with uploads.adding_the_unknown(), calling(self._peer):
+                response = await self._stub.Warm(request, timeout=self._timeout)
+                return report_from_proto(response.report)
 
-async def _fields(prompt: PromptLike, images: Sequence[ImageLike]) -> dict[str, Any]:
-    loaded = await asyncio.to_thread(lambda: list(map(image_to_proto, as_images(images))))
-    return {"prompt": prompt_to_proto(as_prompt(prompt, len(images))), "images": loaded}
+    async def lookup(self, images: Sequence[ImageLike]) -> list[CacheStatus]:
+        """Where each image is cached. Only hashes are sent."""
+        uploads = await asyncio.to_thread(Uploads, images)
+        request = gateway_pb2.LookupCacheRequest(images=uploads.images())
+        with calling(self._peer):
+            response = await self._stub.LookupCache(request, timeout=self._timeout)
+        return list(map(status_from_proto, response.images))
+
+    async def evict(self, images: Sequence[ImageLike]) -> Eviction:
+        """Remove images from Redis and from every encoder's memory."""
+        uploads = await asyncio.to_thread(Uploads, images)
+        request = gateway_pb2.EvictCacheRequest(sha256=[image.sha256 for image in uploads.images()])
+        with calling(self._peer):
+            response = await self._stub.EvictCache(request, timeout=self._timeout)
+        failures = {failure.address: failure.error for failure in response.failures}
+        return Eviction(tuple(response.removed_sha256), failures)
+
+    async def cache_stats(self) -> list[ReplicaStats]:
+        with calling(self._peer):
+            request = gateway_pb2.GetCacheStatsRequest()
+            response = await self._stub.GetCacheStats(request, timeout=self._timeout)
+        return list(map(stats_from_proto, response.replicas))
+
+    async def _hashes_first(
+        self,
+        method: "grpc.aio.UnaryStreamMultiCallable[_Request, _Response]",
+        request: Callable[..., _Request],
+        images: Sequence[ImageLike],
+    ) -> AsyncGenerator[_Response]:
+        """The gateway names unknown hashes before its first response, so a repeat is safe."""
+        uploads = await asyncio.to_thread(Uploads, images)
+        while True:
+            call = method(request(images=uploads.images()), timeout=self._timeout)
+            try:
+                with uploads.adding_the_unknown(), calling(self._peer):
+                    async for response in call:
+                        yield response
+                    return
+            finally:
+                call.cancel()
+
+
+def _prompt(prompt: PromptLike, images: Sequence[ImageLike]) -> prompt_pb2.Prompt:
+    return prompt_to_proto(as_prompt(prompt, len(images)))

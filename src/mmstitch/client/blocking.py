@@ -6,12 +6,20 @@ from collections.abc import Awaitable, Callable, Generator, Sequence
 from concurrent.futures import CancelledError
 from typing import Self, TypeVar
 
+from mmstitch.cache_reports import CacheStatus, Eviction, ReplicaStats
 from mmstitch.client.asynchronous import AsyncClient
 from mmstitch.client.inputs import ImageLike, PromptLike
 from mmstitch.errors import UnavailableError
 from mmstitch.model import ModelInfo
 from mmstitch.prompt import Sampling
-from mmstitch.results import Answer, PreparedPrompt, Summary, TextDelta, TokenizedPrompt
+from mmstitch.results import (
+    Answer,
+    ImageReport,
+    PreparedPrompt,
+    Summary,
+    TextDelta,
+    TokenizedPrompt,
+)
 from mmstitch.settings import DEFAULT_GATEWAY
 
 _T = TypeVar("_T")
@@ -76,6 +84,18 @@ class Client:
         events = self._client.stream(prompt, images, sampling)
         while (event := self._wait(lambda: anext(events, None))) is not None:
             yield event
+
+    def warm(self, image: ImageLike, *, allow_eviction: bool = False) -> ImageReport:
+        return self._wait(lambda: self._client.warm(image, allow_eviction=allow_eviction))
+
+    def lookup(self, images: Sequence[ImageLike]) -> list[CacheStatus]:
+        return self._wait(lambda: self._client.lookup(images))
+
+    def evict(self, images: Sequence[ImageLike]) -> Eviction:
+        return self._wait(lambda: self._client.evict(images))
+
+    def cache_stats(self) -> list[ReplicaStats]:
+        return self._wait(self._client.cache_stats)
 
     def _wait(self, work: Callable[[], Awaitable[_T]]) -> _T:
         async def run() -> _T:

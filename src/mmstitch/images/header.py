@@ -41,7 +41,7 @@ def open_image(data: bytes) -> ImageFile.ImageFile:
     try:
         return Image.open(io.BytesIO(data), formats=_FORMATS)
     except Exception as error:  # each of Pillow's readers has its own ways to fail
-        if name := _claimed_format(data):
+        if name := claimed_format(data):
             raise InvalidImageError(f"the {name} file is damaged or cut short") from error
         raise InvalidImageError(
             "not a JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or HEIC file"
@@ -66,7 +66,9 @@ def read_header(data: bytes) -> Header:
         return Header(size, left_to_apply, _has_more_frames(image))
 
 
-def _claimed_format(data: bytes) -> str | None:
+def claimed_format(data: bytes) -> str | None:
+    """The allowed format that a file's first 16 bytes announce, whatever follows them."""
+    Image.init()
     for name in _FORMATS:
         _, accepts = Image.OPEN.get(name, (None, None))
         if accepts and accepts(data[:16]) is True:

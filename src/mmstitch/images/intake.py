@@ -27,11 +27,8 @@ class Inspected:
 
     sha256: str | None
     size: Size | None
+    has_more_frames: bool = False
     upload: Upload | None = None
-
-    @property
-    def has_more_frames(self) -> bool:
-        return self.upload is not None and self.upload.header.has_more_frames
 
 
 @contextmanager
@@ -64,7 +61,15 @@ def inspect(image: Image, limits: Limits) -> Inspected:
         raise InvalidImageError(f"its bytes hash to {sha256}, not {claimed_hash}")
     if image.size not in (None, header.size):
         raise InvalidImageError(f"it is displayed at {header.size}, not {image.size}")
-    return Inspected(sha256, header.size, Upload(image.data, sha256, header))
+    return Inspected(
+        sha256, header.size, header.has_more_frames, Upload(image.data, sha256, header)
+    )
+
+
+def require_hash(image: Inspected) -> str:
+    if image.sha256 is None:
+        raise InvalidRequestError("a size alone names no image: give its bytes or its hash")
+    return image.sha256
 
 
 def inspect_all(
@@ -75,9 +80,13 @@ def inspect_all(
     for index, image in enumerate(images):
         with naming(names[index] if names else image_label(index)):
             inspected.append(inspect(image, limits))
-    pixels = sum(image.size.pixels for image in inspected if image.size)
-    check_limit(pixels, "pixels in all", limits.max_request_pixels, "--max-request-pixels")
+    check_request_pixels(inspected, limits)
     return inspected
+
+
+def check_request_pixels(images: Sequence[Inspected], limits: Limits) -> None:
+    pixels = sum(image.size.pixels for image in images if image.size)
+    check_limit(pixels, "pixels in all", limits.max_request_pixels, "--max-request-pixels")
 
 
 def _check_size(size: Size, limits: Limits) -> None:

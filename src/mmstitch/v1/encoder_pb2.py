@@ -22,12 +22,13 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from mmstitch.v1 import cache_pb2 as mmstitch_dot_v1_dot_cache__pb2
 from mmstitch.v1 import embedding_pb2 as mmstitch_dot_v1_dot_embedding__pb2
 from mmstitch.v1 import image_pb2 as mmstitch_dot_v1_dot_image__pb2
 from mmstitch.v1 import model_pb2 as mmstitch_dot_v1_dot_model__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19mmstitch/v1/encoder.proto\x12\x0bmmstitch.v1\x1a\x1bmmstitch/v1/embedding.proto\x1a\x17mmstitch/v1/image.proto\x1a\x17mmstitch/v1/model.proto\"y\n\rEncodeRequest\x12!\n\x05image\x18\x01 \x01(\x0b\x32\x12.mmstitch.v1.Image\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x32\n\x0e\x65xpected_model\x18\x03 \x01(\x0b\x32\x1a.mmstitch.v1.ModelIdentity\"\xa3\x01\n\x0e\x45ncodeResponse\x12*\n\x06report\x18\x01 \x01(\x0b\x32\x18.mmstitch.v1.ImageReportH\x00\x12.\n\x06header\x18\x02 \x01(\x0b\x32\x1c.mmstitch.v1.EmbeddingHeaderH\x00\x12,\n\x05\x63hunk\x18\x03 \x01(\x0b\x32\x1b.mmstitch.v1.EmbeddingChunkH\x00\x42\x07\n\x05\x65vent\"f\n\rLookupRequest\x12\x0e\n\x06sha256\x18\x01 \x03(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x32\n\x0e\x65xpected_model\x18\x03 \x01(\x0b\x32\x1a.mmstitch.v1.ModelIdentity\"\x88\x01\n\x0eLookupResponse\x12\x35\n\x05sizes\x18\x01 \x03(\x0b\x32&.mmstitch.v1.LookupResponse.SizesEntry\x1a?\n\nSizesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.mmstitch.v1.Size:\x02\x38\x01\"\x1e\n\x1c\x45ncoderServiceGetInfoRequest\"\x9f\x01\n\x1d\x45ncoderServiceGetInfoResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12%\n\x05model\x18\x02 \x01(\x0b\x32\x16.mmstitch.v1.ModelInfo\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12!\n\x05\x64type\x18\x04 \x01(\x0e\x32\x12.mmstitch.v1.Dtype\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t2\xfa\x01\n\x0e\x45ncoderService\x12\x43\n\x06\x45ncode\x12\x1a.mmstitch.v1.EncodeRequest\x1a\x1b.mmstitch.v1.EncodeResponse0\x01\x12\x41\n\x06Lookup\x12\x1a.mmstitch.v1.LookupRequest\x1a\x1b.mmstitch.v1.LookupResponse\x12`\n\x07GetInfo\x12).mmstitch.v1.EncoderServiceGetInfoRequest\x1a*.mmstitch.v1.EncoderServiceGetInfoResponseB5\n\x0bmmstitch.v1B\x0c\x45ncoderProtoP\x01Z\x16mmstitch/v1;mmstitchv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19mmstitch/v1/encoder.proto\x12\x0bmmstitch.v1\x1a\x17mmstitch/v1/cache.proto\x1a\x1bmmstitch/v1/embedding.proto\x1a\x17mmstitch/v1/image.proto\x1a\x17mmstitch/v1/model.proto\"y\n\rEncodeRequest\x12!\n\x05image\x18\x01 \x01(\x0b\x32\x12.mmstitch.v1.Image\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x32\n\x0e\x65xpected_model\x18\x03 \x01(\x0b\x32\x1a.mmstitch.v1.ModelIdentity\"\xa3\x01\n\x0e\x45ncodeResponse\x12*\n\x06report\x18\x01 \x01(\x0b\x32\x18.mmstitch.v1.ImageReportH\x00\x12.\n\x06header\x18\x02 \x01(\x0b\x32\x1c.mmstitch.v1.EmbeddingHeaderH\x00\x12,\n\x05\x63hunk\x18\x03 \x01(\x0b\x32\x1b.mmstitch.v1.EmbeddingChunkH\x00\x42\x07\n\x05\x65vent\"\x94\x01\n\rLookupRequest\x12\"\n\x06images\x18\x01 \x03(\x0b\x32\x12.mmstitch.v1.Image\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x32\n\x0e\x65xpected_model\x18\x03 \x01(\x0b\x32\x1a.mmstitch.v1.ModelIdentity\x12\x18\n\x10\x61lways_ask_redis\x18\x04 \x01(\x08\":\n\x0eLookupResponse\x12(\n\x06images\x18\x01 \x03(\x0b\x32\x18.mmstitch.v1.CacheStatus\"\x9d\x01\n\x19\x45ncoderServiceWarmRequest\x12!\n\x05image\x18\x01 \x01(\x0b\x32\x12.mmstitch.v1.Image\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x32\n\x0e\x65xpected_model\x18\x03 \x01(\x0b\x32\x1a.mmstitch.v1.ModelIdentity\x12\x16\n\x0e\x61llow_eviction\x18\x04 \x01(\x08\"F\n\x1a\x45ncoderServiceWarmResponse\x12(\n\x06report\x18\x01 \x01(\x0b\x32\x18.mmstitch.v1.ImageReport\"z\n\x0c\x45victRequest\x12\x0e\n\x06sha256\x18\x01 \x03(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x32\n\x0e\x65xpected_model\x18\x03 \x01(\x0b\x32\x1a.mmstitch.v1.ModelIdentity\x12\x13\n\x0btile_sha256\x18\x04 \x03(\t\"<\n\rEvictResponse\x12\x16\n\x0eremoved_sha256\x18\x01 \x03(\t\x12\x13\n\x0btile_sha256\x18\x02 \x03(\t\"\x11\n\x0fGetStatsRequest\"<\n\x10GetStatsResponse\x12(\n\x05stats\x18\x01 \x01(\x0b\x32\x19.mmstitch.v1.ReplicaStats\"\x1e\n\x1c\x45ncoderServiceGetInfoRequest\"\x9f\x01\n\x1d\x45ncoderServiceGetInfoResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12%\n\x05model\x18\x02 \x01(\x0b\x32\x16.mmstitch.v1.ModelInfo\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12!\n\x05\x64type\x18\x04 \x01(\x0e\x32\x12.mmstitch.v1.Dtype\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t2\xdc\x03\n\x0e\x45ncoderService\x12\x43\n\x06\x45ncode\x12\x1a.mmstitch.v1.EncodeRequest\x1a\x1b.mmstitch.v1.EncodeResponse0\x01\x12\x41\n\x06Lookup\x12\x1a.mmstitch.v1.LookupRequest\x1a\x1b.mmstitch.v1.LookupResponse\x12W\n\x04Warm\x12&.mmstitch.v1.EncoderServiceWarmRequest\x1a\'.mmstitch.v1.EncoderServiceWarmResponse\x12>\n\x05\x45vict\x12\x19.mmstitch.v1.EvictRequest\x1a\x1a.mmstitch.v1.EvictResponse\x12G\n\x08GetStats\x12\x1c.mmstitch.v1.GetStatsRequest\x1a\x1d.mmstitch.v1.GetStatsResponse\x12`\n\x07GetInfo\x12).mmstitch.v1.EncoderServiceGetInfoRequest\x1a*.mmstitch.v1.EncoderServiceGetInfoResponseB5\n\x0bmmstitch.v1B\x0c\x45ncoderProtoP\x01Z\x16mmstitch/v1;mmstitchv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,22 +36,30 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'mmstitch.v1.encoder_pb2', _
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\013mmstitch.v1B\014EncoderProtoP\001Z\026mmstitch/v1;mmstitchv1'
-  _globals['_LOOKUPRESPONSE_SIZESENTRY']._loaded_options = None
-  _globals['_LOOKUPRESPONSE_SIZESENTRY']._serialized_options = b'8\001'
-  _globals['_ENCODEREQUEST']._serialized_start=121
-  _globals['_ENCODEREQUEST']._serialized_end=242
-  _globals['_ENCODERESPONSE']._serialized_start=245
-  _globals['_ENCODERESPONSE']._serialized_end=408
-  _globals['_LOOKUPREQUEST']._serialized_start=410
-  _globals['_LOOKUPREQUEST']._serialized_end=512
-  _globals['_LOOKUPRESPONSE']._serialized_start=515
-  _globals['_LOOKUPRESPONSE']._serialized_end=651
-  _globals['_LOOKUPRESPONSE_SIZESENTRY']._serialized_start=588
-  _globals['_LOOKUPRESPONSE_SIZESENTRY']._serialized_end=651
-  _globals['_ENCODERSERVICEGETINFOREQUEST']._serialized_start=653
-  _globals['_ENCODERSERVICEGETINFOREQUEST']._serialized_end=683
-  _globals['_ENCODERSERVICEGETINFORESPONSE']._serialized_start=686
-  _globals['_ENCODERSERVICEGETINFORESPONSE']._serialized_end=845
-  _globals['_ENCODERSERVICE']._serialized_start=848
-  _globals['_ENCODERSERVICE']._serialized_end=1098
+  _globals['_ENCODEREQUEST']._serialized_start=146
+  _globals['_ENCODEREQUEST']._serialized_end=267
+  _globals['_ENCODERESPONSE']._serialized_start=270
+  _globals['_ENCODERESPONSE']._serialized_end=433
+  _globals['_LOOKUPREQUEST']._serialized_start=436
+  _globals['_LOOKUPREQUEST']._serialized_end=584
+  _globals['_LOOKUPRESPONSE']._serialized_start=586
+  _globals['_LOOKUPRESPONSE']._serialized_end=644
+  _globals['_ENCODERSERVICEWARMREQUEST']._serialized_start=647
+  _globals['_ENCODERSERVICEWARMREQUEST']._serialized_end=804
+  _globals['_ENCODERSERVICEWARMRESPONSE']._serialized_start=806
+  _globals['_ENCODERSERVICEWARMRESPONSE']._serialized_end=876
+  _globals['_EVICTREQUEST']._serialized_start=878
+  _globals['_EVICTREQUEST']._serialized_end=1000
+  _globals['_EVICTRESPONSE']._serialized_start=1002
+  _globals['_EVICTRESPONSE']._serialized_end=1062
+  _globals['_GETSTATSREQUEST']._serialized_start=1064
+  _globals['_GETSTATSREQUEST']._serialized_end=1081
+  _globals['_GETSTATSRESPONSE']._serialized_start=1083
+  _globals['_GETSTATSRESPONSE']._serialized_end=1143
+  _globals['_ENCODERSERVICEGETINFOREQUEST']._serialized_start=1145
+  _globals['_ENCODERSERVICEGETINFOREQUEST']._serialized_end=1175
+  _globals['_ENCODERSERVICEGETINFORESPONSE']._serialized_start=1178
+  _globals['_ENCODERSERVICEGETINFORESPONSE']._serialized_end=1337
+  _globals['_ENCODERSERVICE']._serialized_start=1340
+  _globals['_ENCODERSERVICE']._serialized_end=1816
 # @@protoc_insertion_point(module_scope)

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from mmstitch.v1 import cache_pb2 as _cache_pb2
 from mmstitch.v1 import embedding_pb2 as _embedding_pb2
 from mmstitch.v1 import image_pb2 as _image_pb2
 from mmstitch.v1 import model_pb2 as _model_pb2
@@ -99,14 +100,17 @@ class LookupRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    SHA256_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
     NAMESPACE_FIELD_NUMBER: _builtins.int
     EXPECTED_MODEL_FIELD_NUMBER: _builtins.int
+    ALWAYS_ASK_REDIS_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     """The part of the cache to look in. Empty means "default"."""
+    always_ask_redis: _builtins.bool
+    """Ask Redis even about an image that this encoder knows."""
     @_builtins.property
-    def sha256(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The images to look for, by hash."""
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[_image_pb2.Image]:
+        """The images to look for, each with `sha256`. With `size` too, a missing one gets an estimate."""
 
     @_builtins.property
     def expected_model(self) -> _model_pb2.ModelIdentity:
@@ -115,13 +119,14 @@ class LookupRequest(_message.Message):
     def __init__(
         self,
         *,
-        sha256: _abc.Iterable[_builtins.str] | None = ...,
+        images: _abc.Iterable[_image_pb2.Image] | None = ...,
         namespace: _builtins.str = ...,
         expected_model: _model_pb2.ModelIdentity | None = ...,
+        always_ask_redis: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expected_model", b"expected_model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["expected_model", b"expected_model", "namespace", b"namespace", "sha256", b"sha256"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["always_ask_redis", b"always_ask_redis", "expected_model", b"expected_model", "images", b"images", "namespace", b"namespace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -133,44 +138,196 @@ class LookupResponse(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    @_typing.final
-    class SizesEntry(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
-
-        KEY_FIELD_NUMBER: _builtins.int
-        VALUE_FIELD_NUMBER: _builtins.int
-        key: _builtins.str
-        @_builtins.property
-        def value(self) -> _image_pb2.Size: ...
-        def __init__(
-            self,
-            *,
-            key: _builtins.str = ...,
-            value: _image_pb2.Size | None = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-    SIZES_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def sizes(self) -> _containers.MessageMap[_builtins.str, _image_pb2.Size]:
-        """The displayed size of each image that was found, by hash."""
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[_cache_pb2.CacheStatus]:
+        """One for each image, in the request's order."""
 
     def __init__(
         self,
         *,
-        sizes: _abc.Mapping[_builtins.str, _image_pb2.Size] | None = ...,
+        images: _abc.Iterable[_cache_pb2.CacheStatus] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["sizes", b"sizes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___LookupResponse: _TypeAlias = LookupResponse  # noqa: Y015
+
+@_typing.final
+class EncoderServiceWarmRequest(_message.Message):
+    """The input of EncoderService.Warm."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IMAGE_FIELD_NUMBER: _builtins.int
+    NAMESPACE_FIELD_NUMBER: _builtins.int
+    EXPECTED_MODEL_FIELD_NUMBER: _builtins.int
+    ALLOW_EVICTION_FIELD_NUMBER: _builtins.int
+    namespace: _builtins.str
+    """The part of the cache to fill. Empty means "default"."""
+    allow_eviction: _builtins.bool
+    """Write the entry even if Redis would evict others for it."""
+    @_builtins.property
+    def image(self) -> _image_pb2.Image:
+        """The image, with `data` or `sha256`."""
+
+    @_builtins.property
+    def expected_model(self) -> _model_pb2.ModelIdentity:
+        """If set, a service that runs another model answers FAILED_PRECONDITION."""
+
+    def __init__(
+        self,
+        *,
+        image: _image_pb2.Image | None = ...,
+        namespace: _builtins.str = ...,
+        expected_model: _model_pb2.ModelIdentity | None = ...,
+        allow_eviction: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["expected_model", b"expected_model", "image", b"image"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_eviction", b"allow_eviction", "expected_model", b"expected_model", "image", b"image", "namespace", b"namespace"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EncoderServiceWarmRequest: _TypeAlias = EncoderServiceWarmRequest  # noqa: Y015
+
+@_typing.final
+class EncoderServiceWarmResponse(_message.Message):
+    """The output of EncoderService.Warm."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REPORT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def report(self) -> _embedding_pb2.ImageReport:
+        """What it took."""
+
+    def __init__(
+        self,
+        *,
+        report: _embedding_pb2.ImageReport | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["report", b"report"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["report", b"report"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EncoderServiceWarmResponse: _TypeAlias = EncoderServiceWarmResponse  # noqa: Y015
+
+@_typing.final
+class EvictRequest(_message.Message):
+    """The input of EncoderService.Evict."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SHA256_FIELD_NUMBER: _builtins.int
+    NAMESPACE_FIELD_NUMBER: _builtins.int
+    EXPECTED_MODEL_FIELD_NUMBER: _builtins.int
+    TILE_SHA256_FIELD_NUMBER: _builtins.int
+    namespace: _builtins.str
+    """The part of the cache to remove them from. Empty means "default"."""
+    @_builtins.property
+    def sha256(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The images to remove, by hash."""
+
+    @_builtins.property
+    def expected_model(self) -> _model_pb2.ModelIdentity:
+        """If set, a service that runs another model answers FAILED_PRECONDITION."""
+
+    @_builtins.property
+    def tile_sha256(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Tiles to remove as well, as another encoder's reply named them."""
+
+    def __init__(
+        self,
+        *,
+        sha256: _abc.Iterable[_builtins.str] | None = ...,
+        namespace: _builtins.str = ...,
+        expected_model: _model_pb2.ModelIdentity | None = ...,
+        tile_sha256: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["expected_model", b"expected_model"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expected_model", b"expected_model", "namespace", b"namespace", "sha256", b"sha256", "tile_sha256", b"tile_sha256"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EvictRequest: _TypeAlias = EvictRequest  # noqa: Y015
+
+@_typing.final
+class EvictResponse(_message.Message):
+    """The output of EncoderService.Evict."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REMOVED_SHA256_FIELD_NUMBER: _builtins.int
+    TILE_SHA256_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def removed_sha256(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The images that were in memory or in Redis."""
+
+    @_builtins.property
+    def tile_sha256(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The hashes of their tiles, which other encoders may also hold."""
+
+    def __init__(
+        self,
+        *,
+        removed_sha256: _abc.Iterable[_builtins.str] | None = ...,
+        tile_sha256: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["removed_sha256", b"removed_sha256", "tile_sha256", b"tile_sha256"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EvictResponse: _TypeAlias = EvictResponse  # noqa: Y015
+
+@_typing.final
+class GetStatsRequest(_message.Message):
+    """The input of EncoderService.GetStats."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetStatsRequest: _TypeAlias = GetStatsRequest  # noqa: Y015
+
+@_typing.final
+class GetStatsResponse(_message.Message):
+    """The output of EncoderService.GetStats."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def stats(self) -> _cache_pb2.ReplicaStats:
+        """Its `address` is empty."""
+
+    def __init__(
+        self,
+        *,
+        stats: _cache_pb2.ReplicaStats | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["stats", b"stats"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["stats", b"stats"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetStatsResponse: _TypeAlias = GetStatsResponse  # noqa: Y015
 
 @_typing.final
 class EncoderServiceGetInfoRequest(_message.Message):

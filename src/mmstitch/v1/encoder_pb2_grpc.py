@@ -47,6 +47,21 @@ class EncoderServiceStub:
                 request_serializer=mmstitch_dot_v1_dot_encoder__pb2.LookupRequest.SerializeToString,
                 response_deserializer=mmstitch_dot_v1_dot_encoder__pb2.LookupResponse.FromString,
                 _registered_method=True)
+        self.Warm = channel.unary_unary(
+                '/mmstitch.v1.EncoderService/Warm',
+                request_serializer=mmstitch_dot_v1_dot_encoder__pb2.EncoderServiceWarmRequest.SerializeToString,
+                response_deserializer=mmstitch_dot_v1_dot_encoder__pb2.EncoderServiceWarmResponse.FromString,
+                _registered_method=True)
+        self.Evict = channel.unary_unary(
+                '/mmstitch.v1.EncoderService/Evict',
+                request_serializer=mmstitch_dot_v1_dot_encoder__pb2.EvictRequest.SerializeToString,
+                response_deserializer=mmstitch_dot_v1_dot_encoder__pb2.EvictResponse.FromString,
+                _registered_method=True)
+        self.GetStats = channel.unary_unary(
+                '/mmstitch.v1.EncoderService/GetStats',
+                request_serializer=mmstitch_dot_v1_dot_encoder__pb2.GetStatsRequest.SerializeToString,
+                response_deserializer=mmstitch_dot_v1_dot_encoder__pb2.GetStatsResponse.FromString,
+                _registered_method=True)
         self.GetInfo = channel.unary_unary(
                 '/mmstitch.v1.EncoderService/GetInfo',
                 request_serializer=mmstitch_dot_v1_dot_encoder__pb2.EncoderServiceGetInfoRequest.SerializeToString,
@@ -75,6 +90,28 @@ class EncoderServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Warm(self, request, context):
+        """Makes sure that Redis has an image, behind live traffic. Answers once Redis has taken it.
+        A hash that is not cached gives NOT_FOUND.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Evict(self, request, context):
+        """Removes images and their tiles from Redis and from this encoder's memory.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetStats(self, request, context):
+        """Reports on this encoder's cache and on Redis.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetInfo(self, request, context):
         """Describes the model and the device.
         """
@@ -94,6 +131,21 @@ def add_EncoderServiceServicer_to_server(servicer, server):
                     servicer.Lookup,
                     request_deserializer=mmstitch_dot_v1_dot_encoder__pb2.LookupRequest.FromString,
                     response_serializer=mmstitch_dot_v1_dot_encoder__pb2.LookupResponse.SerializeToString,
+            ),
+            'Warm': grpc.unary_unary_rpc_method_handler(
+                    servicer.Warm,
+                    request_deserializer=mmstitch_dot_v1_dot_encoder__pb2.EncoderServiceWarmRequest.FromString,
+                    response_serializer=mmstitch_dot_v1_dot_encoder__pb2.EncoderServiceWarmResponse.SerializeToString,
+            ),
+            'Evict': grpc.unary_unary_rpc_method_handler(
+                    servicer.Evict,
+                    request_deserializer=mmstitch_dot_v1_dot_encoder__pb2.EvictRequest.FromString,
+                    response_serializer=mmstitch_dot_v1_dot_encoder__pb2.EvictResponse.SerializeToString,
+            ),
+            'GetStats': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStats,
+                    request_deserializer=mmstitch_dot_v1_dot_encoder__pb2.GetStatsRequest.FromString,
+                    response_serializer=mmstitch_dot_v1_dot_encoder__pb2.GetStatsResponse.SerializeToString,
             ),
             'GetInfo': grpc.unary_unary_rpc_method_handler(
                     servicer.GetInfo,
@@ -158,6 +210,87 @@ class EncoderService:
             '/mmstitch.v1.EncoderService/Lookup',
             mmstitch_dot_v1_dot_encoder__pb2.LookupRequest.SerializeToString,
             mmstitch_dot_v1_dot_encoder__pb2.LookupResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Warm(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mmstitch.v1.EncoderService/Warm',
+            mmstitch_dot_v1_dot_encoder__pb2.EncoderServiceWarmRequest.SerializeToString,
+            mmstitch_dot_v1_dot_encoder__pb2.EncoderServiceWarmResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Evict(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mmstitch.v1.EncoderService/Evict',
+            mmstitch_dot_v1_dot_encoder__pb2.EvictRequest.SerializeToString,
+            mmstitch_dot_v1_dot_encoder__pb2.EvictResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetStats(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mmstitch.v1.EncoderService/GetStats',
+            mmstitch_dot_v1_dot_encoder__pb2.GetStatsRequest.SerializeToString,
+            mmstitch_dot_v1_dot_encoder__pb2.GetStatsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -42,6 +42,14 @@ class EncoderServiceStub:
     """
     Lookup: _grpc.UnaryUnaryMultiCallable[_encoder_pb2.LookupRequest, _encoder_pb2.LookupResponse]
     """Says which images are cached or being encoded, without moving their embeddings."""
+    Warm: _grpc.UnaryUnaryMultiCallable[_encoder_pb2.EncoderServiceWarmRequest, _encoder_pb2.EncoderServiceWarmResponse]
+    """Makes sure that Redis has an image, behind live traffic. Answers once Redis has taken it.
+    A hash that is not cached gives NOT_FOUND.
+    """
+    Evict: _grpc.UnaryUnaryMultiCallable[_encoder_pb2.EvictRequest, _encoder_pb2.EvictResponse]
+    """Removes images and their tiles from Redis and from this encoder's memory."""
+    GetStats: _grpc.UnaryUnaryMultiCallable[_encoder_pb2.GetStatsRequest, _encoder_pb2.GetStatsResponse]
+    """Reports on this encoder's cache and on Redis."""
     GetInfo: _grpc.UnaryUnaryMultiCallable[_encoder_pb2.EncoderServiceGetInfoRequest, _encoder_pb2.EncoderServiceGetInfoResponse]
     """Describes the model and the device."""
 
@@ -59,6 +67,14 @@ class EncoderServiceAsyncStub(EncoderServiceStub):
     """
     Lookup: _aio.UnaryUnaryMultiCallable[_encoder_pb2.LookupRequest, _encoder_pb2.LookupResponse]  # type: ignore[assignment]
     """Says which images are cached or being encoded, without moving their embeddings."""
+    Warm: _aio.UnaryUnaryMultiCallable[_encoder_pb2.EncoderServiceWarmRequest, _encoder_pb2.EncoderServiceWarmResponse]  # type: ignore[assignment]
+    """Makes sure that Redis has an image, behind live traffic. Answers once Redis has taken it.
+    A hash that is not cached gives NOT_FOUND.
+    """
+    Evict: _aio.UnaryUnaryMultiCallable[_encoder_pb2.EvictRequest, _encoder_pb2.EvictResponse]  # type: ignore[assignment]
+    """Removes images and their tiles from Redis and from this encoder's memory."""
+    GetStats: _aio.UnaryUnaryMultiCallable[_encoder_pb2.GetStatsRequest, _encoder_pb2.GetStatsResponse]  # type: ignore[assignment]
+    """Reports on this encoder's cache and on Redis."""
     GetInfo: _aio.UnaryUnaryMultiCallable[_encoder_pb2.EncoderServiceGetInfoRequest, _encoder_pb2.EncoderServiceGetInfoResponse]  # type: ignore[assignment]
     """Describes the model and the device."""
 
@@ -85,6 +101,32 @@ class EncoderServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_encoder_pb2.LookupResponse, _abc.Awaitable[_encoder_pb2.LookupResponse]]:
         """Says which images are cached or being encoded, without moving their embeddings."""
+
+    @_abc_1.abstractmethod
+    def Warm(
+        self,
+        request: _encoder_pb2.EncoderServiceWarmRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_encoder_pb2.EncoderServiceWarmResponse, _abc.Awaitable[_encoder_pb2.EncoderServiceWarmResponse]]:
+        """Makes sure that Redis has an image, behind live traffic. Answers once Redis has taken it.
+        A hash that is not cached gives NOT_FOUND.
+        """
+
+    @_abc_1.abstractmethod
+    def Evict(
+        self,
+        request: _encoder_pb2.EvictRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_encoder_pb2.EvictResponse, _abc.Awaitable[_encoder_pb2.EvictResponse]]:
+        """Removes images and their tiles from Redis and from this encoder's memory."""
+
+    @_abc_1.abstractmethod
+    def GetStats(
+        self,
+        request: _encoder_pb2.GetStatsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_encoder_pb2.GetStatsResponse, _abc.Awaitable[_encoder_pb2.GetStatsResponse]]:
+        """Reports on this encoder's cache and on Redis."""
 
     @_abc_1.abstractmethod
     def GetInfo(

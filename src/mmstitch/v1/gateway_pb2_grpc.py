@@ -52,6 +52,26 @@ class GatewayServiceStub:
                 request_serializer=mmstitch_dot_v1_dot_gateway__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=mmstitch_dot_v1_dot_gateway__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Warm = channel.unary_unary(
+                '/mmstitch.v1.GatewayService/Warm',
+                request_serializer=mmstitch_dot_v1_dot_gateway__pb2.WarmRequest.SerializeToString,
+                response_deserializer=mmstitch_dot_v1_dot_gateway__pb2.WarmResponse.FromString,
+                _registered_method=True)
+        self.LookupCache = channel.unary_unary(
+                '/mmstitch.v1.GatewayService/LookupCache',
+                request_serializer=mmstitch_dot_v1_dot_gateway__pb2.LookupCacheRequest.SerializeToString,
+                response_deserializer=mmstitch_dot_v1_dot_gateway__pb2.LookupCacheResponse.FromString,
+                _registered_method=True)
+        self.EvictCache = channel.unary_unary(
+                '/mmstitch.v1.GatewayService/EvictCache',
+                request_serializer=mmstitch_dot_v1_dot_gateway__pb2.EvictCacheRequest.SerializeToString,
+                response_deserializer=mmstitch_dot_v1_dot_gateway__pb2.EvictCacheResponse.FromString,
+                _registered_method=True)
+        self.GetCacheStats = channel.unary_unary(
+                '/mmstitch.v1.GatewayService/GetCacheStats',
+                request_serializer=mmstitch_dot_v1_dot_gateway__pb2.GetCacheStatsRequest.SerializeToString,
+                response_deserializer=mmstitch_dot_v1_dot_gateway__pb2.GetCacheStatsResponse.FromString,
+                _registered_method=True)
         self.GetInfo = channel.unary_unary(
                 '/mmstitch.v1.GatewayService/GetInfo',
                 request_serializer=mmstitch_dot_v1_dot_gateway__pb2.GatewayServiceGetInfoRequest.SerializeToString,
@@ -87,6 +107,35 @@ class GatewayServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Warm(self, request, context):
+        """Makes sure that Redis has an image, behind live traffic. Answers once Redis has taken it.
+        Send the hash first: one that is not cached gives NOT_FOUND.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LookupCache(self, request, context):
+        """Says where images are cached.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def EvictCache(self, request, context):
+        """Removes images and their tiles from Redis and from every encoder's memory.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetCacheStats(self, request, context):
+        """Reports on each encoder's cache and on Redis.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetInfo(self, request, context):
         """Describes the model and the backend.
         """
@@ -111,6 +160,26 @@ def add_GatewayServiceServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=mmstitch_dot_v1_dot_gateway__pb2.GenerateRequest.FromString,
                     response_serializer=mmstitch_dot_v1_dot_gateway__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Warm': grpc.unary_unary_rpc_method_handler(
+                    servicer.Warm,
+                    request_deserializer=mmstitch_dot_v1_dot_gateway__pb2.WarmRequest.FromString,
+                    response_serializer=mmstitch_dot_v1_dot_gateway__pb2.WarmResponse.SerializeToString,
+            ),
+            'LookupCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.LookupCache,
+                    request_deserializer=mmstitch_dot_v1_dot_gateway__pb2.LookupCacheRequest.FromString,
+                    response_serializer=mmstitch_dot_v1_dot_gateway__pb2.LookupCacheResponse.SerializeToString,
+            ),
+            'EvictCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.EvictCache,
+                    request_deserializer=mmstitch_dot_v1_dot_gateway__pb2.EvictCacheRequest.FromString,
+                    response_serializer=mmstitch_dot_v1_dot_gateway__pb2.EvictCacheResponse.SerializeToString,
+            ),
+            'GetCacheStats': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetCacheStats,
+                    request_deserializer=mmstitch_dot_v1_dot_gateway__pb2.GetCacheStatsRequest.FromString,
+                    response_serializer=mmstitch_dot_v1_dot_gateway__pb2.GetCacheStatsResponse.SerializeToString,
             ),
             'GetInfo': grpc.unary_unary_rpc_method_handler(
                     servicer.GetInfo,
@@ -202,6 +271,114 @@ class GatewayService:
             '/mmstitch.v1.GatewayService/Generate',
             mmstitch_dot_v1_dot_gateway__pb2.GenerateRequest.SerializeToString,
             mmstitch_dot_v1_dot_gateway__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Warm(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mmstitch.v1.GatewayService/Warm',
+            mmstitch_dot_v1_dot_gateway__pb2.WarmRequest.SerializeToString,
+            mmstitch_dot_v1_dot_gateway__pb2.WarmResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LookupCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mmstitch.v1.GatewayService/LookupCache',
+            mmstitch_dot_v1_dot_gateway__pb2.LookupCacheRequest.SerializeToString,
+            mmstitch_dot_v1_dot_gateway__pb2.LookupCacheResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def EvictCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mmstitch.v1.GatewayService/EvictCache',
+            mmstitch_dot_v1_dot_gateway__pb2.EvictCacheRequest.SerializeToString,
+            mmstitch_dot_v1_dot_gateway__pb2.EvictCacheResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetCacheStats(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mmstitch.v1.GatewayService/GetCacheStats',
+            mmstitch_dot_v1_dot_gateway__pb2.GetCacheStatsRequest.SerializeToString,
+            mmstitch_dot_v1_dot_gateway__pb2.GetCacheStatsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -44,6 +44,16 @@ class GatewayServiceStub:
     """
     Generate: _grpc.UnaryStreamMultiCallable[_gateway_pb2.GenerateRequest, _gateway_pb2.GenerateResponse]
     """Streams the model's answer, then a summary."""
+    Warm: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.WarmRequest, _gateway_pb2.WarmResponse]
+    """Makes sure that Redis has an image, behind live traffic. Answers once Redis has taken it.
+    Send the hash first: one that is not cached gives NOT_FOUND.
+    """
+    LookupCache: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.LookupCacheRequest, _gateway_pb2.LookupCacheResponse]
+    """Says where images are cached."""
+    EvictCache: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.EvictCacheRequest, _gateway_pb2.EvictCacheResponse]
+    """Removes images and their tiles from Redis and from every encoder's memory."""
+    GetCacheStats: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.GetCacheStatsRequest, _gateway_pb2.GetCacheStatsResponse]
+    """Reports on each encoder's cache and on Redis."""
     GetInfo: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.GatewayServiceGetInfoRequest, _gateway_pb2.GatewayServiceGetInfoResponse]
     """Describes the model and the backend."""
 
@@ -63,6 +73,16 @@ class GatewayServiceAsyncStub(GatewayServiceStub):
     """
     Generate: _aio.UnaryStreamMultiCallable[_gateway_pb2.GenerateRequest, _gateway_pb2.GenerateResponse]  # type: ignore[assignment]
     """Streams the model's answer, then a summary."""
+    Warm: _aio.UnaryUnaryMultiCallable[_gateway_pb2.WarmRequest, _gateway_pb2.WarmResponse]  # type: ignore[assignment]
+    """Makes sure that Redis has an image, behind live traffic. Answers once Redis has taken it.
+    Send the hash first: one that is not cached gives NOT_FOUND.
+    """
+    LookupCache: _aio.UnaryUnaryMultiCallable[_gateway_pb2.LookupCacheRequest, _gateway_pb2.LookupCacheResponse]  # type: ignore[assignment]
+    """Says where images are cached."""
+    EvictCache: _aio.UnaryUnaryMultiCallable[_gateway_pb2.EvictCacheRequest, _gateway_pb2.EvictCacheResponse]  # type: ignore[assignment]
+    """Removes images and their tiles from Redis and from every encoder's memory."""
+    GetCacheStats: _aio.UnaryUnaryMultiCallable[_gateway_pb2.GetCacheStatsRequest, _gateway_pb2.GetCacheStatsResponse]  # type: ignore[assignment]
+    """Reports on each encoder's cache and on Redis."""
     GetInfo: _aio.UnaryUnaryMultiCallable[_gateway_pb2.GatewayServiceGetInfoRequest, _gateway_pb2.GatewayServiceGetInfoResponse]  # type: ignore[assignment]
     """Describes the model and the backend."""
 
@@ -97,6 +117,40 @@ class GatewayServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_gateway_pb2.GenerateResponse], _abc.AsyncIterator[_gateway_pb2.GenerateResponse]]:
         """Streams the model's answer, then a summary."""
+
+    @_abc_1.abstractmethod
+    def Warm(
+        self,
+        request: _gateway_pb2.WarmRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_gateway_pb2.WarmResponse, _abc.Awaitable[_gateway_pb2.WarmResponse]]:
+        """Makes sure that Redis has an image, behind live traffic. Answers once Redis has taken it.
+        Send the hash first: one that is not cached gives NOT_FOUND.
+        """
+
+    @_abc_1.abstractmethod
+    def LookupCache(
+        self,
+        request: _gateway_pb2.LookupCacheRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_gateway_pb2.LookupCacheResponse, _abc.Awaitable[_gateway_pb2.LookupCacheResponse]]:
+        """Says where images are cached."""
+
+    @_abc_1.abstractmethod
+    def EvictCache(
+        self,
+        request: _gateway_pb2.EvictCacheRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_gateway_pb2.EvictCacheResponse, _abc.Awaitable[_gateway_pb2.EvictCacheResponse]]:
+        """Removes images and their tiles from Redis and from every encoder's memory."""
+
+    @_abc_1.abstractmethod
+    def GetCacheStats(
+        self,
+        request: _gateway_pb2.GetCacheStatsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_gateway_pb2.GetCacheStatsResponse, _abc.Awaitable[_gateway_pb2.GetCacheStatsResponse]]:
+        """Reports on each encoder's cache and on Redis."""
 
     @_abc_1.abstractmethod
     def GetInfo(

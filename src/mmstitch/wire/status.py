@@ -21,6 +21,8 @@ _CODES: dict[type[errors.MmstitchError], grpc.StatusCode] = {
     errors.UnknownImageError: grpc.StatusCode.NOT_FOUND,
     errors.UnsupportedError: grpc.StatusCode.UNIMPLEMENTED,
     errors.OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.CacheFullError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.NotStoredError: grpc.StatusCode.ABORTED,
     errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
     errors.DeadlineExceededError: grpc.StatusCode.DEADLINE_EXCEEDED,
     errors.IncompatibleError: grpc.StatusCode.FAILED_PRECONDITION,

@@ -1,0 +1,61 @@
+"""Writes to Redis in the background, so that no request waits for one."""
+
+import asyncio
+import logging
+from contextlib import suppress
+
+from mmstitch.entry import Entry, Key
+from mmstitch_encoder.cache.redis_store import RedisStore, StoreError
+
+logger = logging.getLogger(__name__)
+
+
+class Writer:
+    def __init__(self, store: RedisStore, max_pending_bytes: int) -> None:
+        self._store = store
+        self._max_pending_bytes = max_pending_bytes
+        self._pending: dict[Key, Entry] = {}
+        self._pending_bytes = 0
+        self._writing = asyncio.Lock()
+        self._task: asyncio.Task[None] | None = None
+
+    def get(self, key: Key) -> Entry | None:
+        return self._pending.get(key)
+
+    def add(self, key: Key, entry: Entry) -> None:
+        """Tiles may fill half of the queue, so that they cannot crowd out whole images."""
+        if key in self._pending:
+            return
+        size = len(entry.embedding.data)
+        if self._pending_bytes + size > self._max_pending_bytes // (2 if key.is_tile else 1):
+            if not key.is_tile:
+                logger.warning("not writing %s: too much waits (--max-pending-write-bytes)", key)
+            return
+        self._pending[key] = entry
+        self._pending_bytes += size
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._write_all())
+
+    async def withdraw(self, key: Key) -> Entry | None:
+        """Once this returns, no write of `key` is waiting or under way."""
+        async with self._writing:
+            return self._pop(key)
+
+    async def drain(self) -> None:
+        if self._task:
+            await self._task
+
+    async def _write_all(self) -> None:
+        while self._pending:
+            async with self._writing:
+                if key := next(iter(self._pending), None):
+                    try:
+                        with suppress(StoreError):
+                            await self._store.put(key, self._pending[key])
+                    finally:
+                        self._pop(key)
+
+    def _pop(self, key: Key) -> Entry | None:
+        if entry := self._pending.pop(key, None):
+            self._pending_bytes -= len(entry.embedding.data)
+        return entry

@@ -1,0 +1,50 @@
+"""Decides which of a request's images go as bytes, and which by hash."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from mmstitch.client.inputs import ImageLike, as_images
+from mmstitch.errors import InvalidImageError, UnknownImageError
+from mmstitch.prompt import Image
+from mmstitch.v1 import image_pb2
+from mmstitch.wire.prompts import image_to_proto
+
+
+class Uploads:
+    """At first, all go by hash. Creating it reads and hashes the files."""
+
+    def __init__(self, images: Sequence[ImageLike]) -> None:
+        self._images = list(map(_with_hash, as_images(images)))
+        self._wanted: set[str] = set()
+
+    def images(self) -> list[image_pb2.Image]:
+        unsent, images = set(self._wanted), []
+        for image in self._images:
+            if image.data is not None and image.sha256 in unsent:
+                unsent.remove(image.sha256)  # a repeat in the same request goes by hash
+                images.append(image)
+            else:
+                images.append(replace(image, data=None))
+        return list(map(image_to_proto, images))
+
+    @contextmanager
+    def adding_the_unknown(self) -> Iterator[None]:
+        """Swallow an UnknownImageError that our own files answer, for the call to be repeated."""
+        try:
+            yield
+        except UnknownImageError as error:
+            ours = {image.sha256 for image in self._images if image.data is not None}
+            if not ours.issuperset(error.hashes) or self._wanted.issuperset(error.hashes):
+                raise
+            self._wanted.update(error.hashes)
+
+
+def _with_hash(image: Image) -> Image:
+    if image.data is None:
+        return image
+    sha256 = hashlib.sha256(image.data).hexdigest()
+    if image.sha256 and image.sha256.lower() != sha256:
+        raise InvalidImageError(f"an image's bytes hash to {sha256}, not {image.sha256}")
+    return replace(image, sha256=sha256)

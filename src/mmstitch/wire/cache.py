@@ -1,0 +1,44 @@
+"""The cache's reports on the wire. The messages' fields have the dataclasses' names."""
+
+from dataclasses import asdict, fields
+from typing import Any, TypeVar
+
+from mmstitch.cache_reports import CacheStatus, EncoderStats, RedisStats, ReplicaStats
+from mmstitch.v1 import cache_pb2
+from mmstitch.wire.prompts import size_from_proto, size_to_proto
+
+_Stats = TypeVar("_Stats", EncoderStats, RedisStats)
+
+
+def status_to_proto(status: CacheStatus) -> cache_pb2.CacheStatus:
+    values = asdict(status)
+    values["size"] = status.size and size_to_proto(status.size)
+    return cache_pb2.CacheStatus(**values)
+
+
+def status_from_proto(status: cache_pb2.CacheStatus) -> CacheStatus:
+    return CacheStatus(
+        status.sha256,
+        size_from_proto(status.size) if status.HasField("size") else None,
+        status.has_more_frames,
+        status.in_memory,
+        status.in_redis if status.HasField("in_redis") else None,
+        status.redis_bytes,
+    )
+
+
+def stats_to_proto(stats: ReplicaStats) -> cache_pb2.ReplicaStats:
+    return cache_pb2.ReplicaStats(**asdict(stats))
+
+
+def stats_from_proto(stats: cache_pb2.ReplicaStats) -> ReplicaStats:
+    return ReplicaStats(
+        stats.address,
+        _copy(EncoderStats, stats.encoder) if stats.HasField("encoder") else None,
+        _copy(RedisStats, stats.redis) if stats.HasField("redis") else None,
+        stats.error or None,
+    )
+
+
+def _copy(kind: type[_Stats], message: Any) -> _Stats:
+    return kind(**{field.name: getattr(message, field.name) for field in fields(kind)})

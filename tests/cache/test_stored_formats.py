@@ -1,0 +1,44 @@
+"""What users have stored must open in every later version. Never regenerate these files."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file
+
+from mmstitch.prompt import Image
+from mmstitch_cli.warm.ledger import Ledger
+from mmstitch_gateway.peers.encoder import EncoderPeer
+from tests.support.checkpoints import TINY
+from tests.support.pictures import sha256
+from tests.support.services import open_model
+
+STORED = Path(__file__).parents[1] / "data" / "stored" / "v1"
+
+
+async def test_a_version_1_entry_is_found_under_its_key_and_read(services, redis_server):
+    """This also holds the fingerprint still: under another, the entry would not be found."""
+    model, stored = TINY / "deepseek_v41", json.loads((STORED / "entry.json").read_text())
+    fields = {name: bytes.fromhex(value) for name, value in stored["fields_hex"].items()}
+    redis_server.client.hset(stored["key"], mapping=fields)
+
+    encoder = await services.encoder(model, redis_url=redis_server.url)
+    peer = EncoderPeer(encoder.address, open_model(model).identity)
+    services.push_async_callback(peer.close)
+    embedding, report = await peer.encode(
+        "", Image(sha256=sha256((model / "wide.png").read_bytes()))
+    )
+    assert report.cache == "redis"
+    expected = load_file(model / "expected.safetensors")["wide.embeds"]
+    np.testing.assert_allclose(embedding.numpy(), expected, atol=1e-4, rtol=0)
+
+
+def test_a_version_1_report_is_read_whole_and_kept(tmp_path):
+    text, path = (STORED / "report.jsonl").read_text(), tmp_path / "report.jsonl"
+    path.write_text(text)
+    lines = list(map(json.loads, text.splitlines()))
+    with Ledger(path) as ledger:
+        for line in lines:
+            assert ledger.previous(line["source"]).model_dump().items() >= line.items()
+        assert len(list(ledger.members("shard.tar"))) == 2
+    assert list(map(json.loads, path.read_text().splitlines())) == lines
