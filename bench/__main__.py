@@ -74,8 +74,8 @@ def cold_encode(client: Client, reference: Reference, photos: list[bytes]) -> fl
 def hits(client: Client, tier: CacheResult, photos: list[bytes], cold: float) -> None:
     named = {data: Image(sha256=sha256(data)) for data in photos}
     sides = {
-        "file sent": partial(prepare, client, tier),
-        "hash sent": lambda data: prepare(client, tier, named[data]),
+        "from the file": partial(prepare, client, tier),
+        "from its hash": lambda data: prepare(client, tier, named[data]),
     }
     for name, milliseconds in interleaved(sides, photos * 10).items():
         row(f"Hit in {tier}, {name}", milliseconds, "our cold encode", cold, 100)

@@ -6,9 +6,10 @@ import sys
 import typer
 
 from mmstitch.errors import MmstitchError
-from mmstitch_cli import ask, embed, serve, tokenize, up
+from mmstitch_cli import ask, cache, embed, serve, tokenize, up
 from mmstitch_cli.logs import ERROR_PREFIX
 from mmstitch_cli.options import with_settings
+from mmstitch_cli.warm.command import warm
 
 app = typer.Typer(
     help="Tokenize, encode once, and stitch: the front half of vision-language model serving.",
@@ -19,13 +20,17 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 services = typer.Typer(help="Run one service.", no_args_is_help=True)
+administration = typer.Typer(help="Inspect the cache, or remove from it.", no_args_is_help=True)
 
 app.command()(with_settings(up.up))
 app.add_typer(services, name="serve")
 for service in (serve.tokenizer, serve.encoder, serve.gateway):
     services.command()(with_settings(service))
-for command in (tokenize.tokenize, embed.embed, ask.ask):
+for command in (tokenize.tokenize, embed.embed, ask.ask, warm):
     app.command()(with_settings(command))
+app.add_typer(administration, name="cache")
+for action in (cache.stats, cache.has, cache.rm):
+    administration.command()(with_settings(action))
 
 
 def main() -> None:

@@ -1,0 +1,1 @@
+"""`mmstitch warm`: from sources, to items, to lines of a report."""

@@ -1,0 +1,74 @@
+"""Streams the members of a tar shard."""
+
+import tarfile
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import IO
+
+from mmstitch.errors import InvalidRequestError, MmstitchError
+from mmstitch_cli.warm.fetching import Fetcher
+from mmstitch_cli.warm.items import Content, Item, failing
+
+
+def read_archive(
+    file: IO[bytes], name: str, stamp: str | None, fetcher: Fetcher, wanted: Callable[[str], bool]
+) -> Iterator[Item]:
+    """One pass, so that a compressed or remote shard is never sought in. Members are read here."""
+    held, count = None, 0
+    try:
+        for item in _members(file, name, stamp, fetcher, wanted):
+            if held:
+                yield held
+            held, count = replace(item, archive=name), count + 1
+    except (tarfile.TarError, EOFError) as error:
+        if held:
+            yield held
+        raise InvalidRequestError(f"the archive is damaged or cut short: {error}") from None
+    if held:
+        yield replace(held, archive_members=count)
+
+
+def _members(
+    file: IO[bytes], name: str, stamp: str | None, fetcher: Fetcher, wanted: Callable[[str], bool]
+) -> Iterator[Item]:
+    with tarfile.open(fileobj=file, mode="r|*", tarinfo=_StrictInfo) as archive:
+        while member := archive.next():
+            archive.members.clear()  # type: ignore[attr-defined]  # it would keep them all
+            source = f"{name}::{member.name}"
+            if not (member.isfile() and wanted(source) and (body := archive.extractfile(member))):
+                continue
+            try:
+                data = fetcher.read(member.name, member.size, _Prefixes(body), optional=True)
+            except MmstitchError as error:
+                yield replace(failing(source, error), stamp=stamp)
+            else:
+                yield Item(source, partial(_given, Content(stamp, data)), stamp=stamp)
+
+
+def _given(content: Content, known: str | None) -> Content:
+    return content
+
+
+class _Prefixes:
+    """Gives ever longer beginnings of a stream that cannot go back."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream, self._data = stream, b""
+
+    def __call__(self, length: int) -> bytes:
+        self._data += self._stream.read(max(0, length - len(self._data)))
+        return self._data
+
+
+class _StrictInfo(tarfile.TarInfo):
+    """tarfile takes a damaged or missing header for the end, and would drop the rest in silence."""
+
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> "_StrictInfo":
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.HeaderError as error:
+            if type(error).__name__ == "EOFHeaderError":
+                raise
+            raise tarfile.ReadError(str(error)) from None

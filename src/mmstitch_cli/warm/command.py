@@ -1,0 +1,46 @@
+"""The command: its flags, its threads and its summary."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mmstitch.settings import WarmSettings
+
+
+def warm(
+    settings: WarmSettings,
+    sources: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="SOURCE...",
+            help="Files, folders, globs, URLs, s3:// prefixes, tar shards, and lists of those "
+            "as text, CSV or JSON Lines. - is a list on standard input.",
+        ),
+    ],
+    report: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Keep a JSON line for each source. A rerun reads it."),
+    ] = None,
+    shard: Annotated[
+        str, typer.Option(metavar="I/N", help="Take one of N shares. Count from 0 or from 1.")
+    ] = "1/1",
+    column: Annotated[
+        str | None, typer.Option(metavar="NAME|N", help="The lists' column or field to read.")
+    ] = None,
+    encoding: Annotated[
+        str, typer.Option(help="The lists' encoding, if they have no byte order mark.")
+    ] = "utf-8",
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only say what is missing, and the memory it needs.")
+    ] = False,
+    allow_eviction: Annotated[
+        bool, typer.Option("--allow-eviction", help="Go on when Redis must evict other entries.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
+) -> None:
+    """Encode images into Redis ahead of their requests. Only missing ones are uploaded."""
+    from mmstitch_cli.warm.run import Job, run
+
+    job = Job(sources, report, shard, column, encoding, dry_run, allow_eviction)
+    run(settings, job, as_json)

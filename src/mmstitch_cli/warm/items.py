@@ -1,0 +1,64 @@
+"""One thing to warm, and what became of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Literal
+
+from pydantic import BaseModel
+
+from mmstitch.errors import InvalidRequestError
+
+
+class NotAnImageError(InvalidRequestError):
+    """Something that was merely found along the way, and is to be skipped."""
+
+    reason = "NOT_AN_IMAGE"
+
+
+@dataclass(frozen=True)
+class Content:
+    stamp: str | None  # changes whenever the bytes do: a size and time, or an ETag
+    data: bytes | None  # None if the stamp is the one that the caller knew
+
+
+@dataclass(frozen=True)
+class Item:
+    name: str
+    # Takes the stamp that the caller knows, if any. Raises OSError or one of our errors.
+    fetch: Callable[[str | None], Content]
+    stamp: str | None = None  # where it is known before the fetch
+    archive: str | None = None
+    # On an archive's last member: how many it has. A report with all of them can stand for it.
+    archive_members: int | None = None
+
+
+def failing(name: str, error: Exception) -> Item:
+    """A source that could not be opened takes its turn like any other, and fails then."""
+
+    def fetch(known: str | None) -> Content:
+        raise error
+
+    return Item(name, fetch)
+
+
+class Status(StrEnum):
+    ENCODED = "encoded"
+    CACHED = "cached"
+    MISSING = "missing"  # in a dry run
+    SKIPPED = "skipped"
+    FAILED = "failed"
+
+
+class Line(BaseModel):
+    """A line of a report. docs/warming.md is the specification."""
+
+    version: Literal[1]
+    source: str
+    sha256: str | None
+    status: Status
+    cause: str | None
+    reason: str | None = None
+    stamp: str | None = None
+    archive: str | None = None
+    archive_members: int | None = None

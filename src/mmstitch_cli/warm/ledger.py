@@ -1,0 +1,112 @@
+"""The report, with an index on disk, so that memory does not grow with the number of images."""
+
+import json
+import sqlite3
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, Self
+
+from mmstitch.errors import SetupError
+from mmstitch_cli.warm.items import Line
+
+
+class Ledger:
+    """The latest line for each source. Lines are appended as they come, so a kill loses none."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        self._file: IO[str] | None = None
+        self._lock = threading.Lock()
+        self._index = sqlite3.connect("", check_same_thread=False)  # a temporary file
+        self._index.executescript(
+            "CREATE TABLE lines (source TEXT PRIMARY KEY, archive TEXT, line TEXT);"
+            "CREATE INDEX members ON lines (archive);"
+            "CREATE TABLE seen (sha256 TEXT PRIMARY KEY);"
+        )
+
+    def __enter__(self) -> Self:
+        if self._path:
+            try:
+                if self._path.is_file():
+                    self._load(self._path)
+                    self._rewrite(self._path)
+                self._file = self._path.open("a", encoding="utf-8", buffering=1)
+            except OSError as error:
+                raise SetupError(f"cannot use the report {self._path}: {error.strerror}") from None
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            if self._path and self._file:
+                self._file.close()
+                if self._path.is_file():  # and not a pipe
+                    self._rewrite(self._path)
+            self._index.close()
+
+    def previous(self, source: str) -> Line | None:
+        rows = self._query("SELECT line FROM lines WHERE source = ?", _key(source))
+        return _parse(rows[0][0]) if rows else None
+
+    def members(self, archive: str) -> Iterator[Line]:
+        """Lines that are recorded meanwhile keep their place, and so are not met twice."""
+        query = "SELECT line, rowid FROM lines WHERE archive = ? AND rowid > ? ORDER BY 2 LIMIT 256"
+        last = 0
+        while rows := self._query(query, _key(archive), last):
+            yield from (_parse(text) for text, _ in rows)
+            last = rows[-1][1]
+
+    def is_first(self, sha256: str) -> bool:
+        """True once for each hash."""
+        with self._lock:
+            return bool(
+                self._index.execute("INSERT OR IGNORE INTO seen VALUES (?)", [sha256]).rowcount
+            )
+
+    def record(self, line: Line) -> None:
+        with self._lock:
+            if self._file:
+                print(self._put(line), file=self._file)
+
+    def _query(self, query: str, *values: object) -> list[Any]:
+        with self._lock:
+            return self._index.execute(query, values).fetchall()
+
+    def _put(self, line: Line) -> str:
+        text = json.dumps(line.model_dump(exclude_defaults=True))
+        self._index.execute(
+            "INSERT INTO lines VALUES (?1, ?2, ?3) "
+            "ON CONFLICT (source) DO UPDATE SET archive = ?2, line = ?3",
+            [_key(line.source), line.archive and _key(line.archive), text],
+        )
+        return text
+
+    def _load(self, path: Path) -> None:
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            for number, text in enumerate(file, start=1):
+                try:
+                    if text.strip():
+                        self._put(_parse(text))
+                except ValueError:
+                    if text.endswith("\n") or not text.startswith('{"version": 1'):
+                        raise SetupError(
+                            f"will not overwrite {path}: line {number} is not a line of a warm "
+                            "report that this version can read"
+                        ) from None
+                    # What remains is the last line of a run that was killed while writing it.
+
+    def _rewrite(self, path: Path) -> None:
+        path = path.resolve()
+        draft = path.with_name(f".{path.name}.draft")
+        with draft.open("w", encoding="utf-8") as file:
+            for (text,) in self._index.execute("SELECT line FROM lines ORDER BY rowid"):
+                print(text, file=file)
+        draft.replace(path)
+
+
+def _key(name: str) -> str:
+    return json.dumps(name)  # a file's name need not be valid Unicode
+
+
+def _parse(text: str) -> Line:
+    return Line.model_validate(json.loads(text))

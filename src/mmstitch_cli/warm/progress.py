@@ -1,0 +1,45 @@
+"""Counts the outcomes, and shows the rate and the time left on standard error."""
+
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable
+
+from tqdm import tqdm
+
+from mmstitch_cli.warm.items import Status
+from mmstitch_cli.warm.warmer import Outcome
+
+_LOG_PERIOD_SECONDS = 10  # where it cannot redraw a line
+
+
+class Progress:
+    def __init__(self, count: Callable[[], int | None]) -> None:
+        """`count` gives the number of items, if it can. It runs beside the work."""
+        self.statuses = Counter[Status]()
+        self.uploaded_bytes = self.needed_bytes = 0
+        period = 0.2 if sys.stderr.isatty() else _LOG_PERIOD_SECONDS
+        self._bar = tqdm(unit=" files", mininterval=period, miniters=1, smoothing=0.05)
+
+        def set_total() -> None:
+            self._bar.total = count()
+
+        threading.Thread(target=set_total, name="count", daemon=True).start()
+
+    def add(self, outcome: Outcome) -> None:
+        line = outcome.line
+        self.statuses[line.status] += 1
+        self.uploaded_bytes += outcome.uploaded_bytes
+        self.needed_bytes += outcome.needed_bytes
+        if line.status is Status.FAILED:
+            # Names come from other people's files, and may hold line breaks or terminal codes.
+            text = f"failed: {line.source}: {line.cause}"
+            self._bar.write(
+                "".join(c if c.isprintable() else repr(c)[1:-1] for c in text), sys.stderr
+            )
+        tally = ", ".join(f"{count} {status}" for status, count in self.statuses.items())
+        self._bar.set_postfix_str(tally, refresh=False)
+        self._bar.update()
+
+    def close(self) -> None:
+        self._bar.close()

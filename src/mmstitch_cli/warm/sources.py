@@ -1,0 +1,230 @@
+"""Turns the command's sources into a stream of items."""
+
+import glob
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, TypeVar
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+import fsspec
+import xxhash
+
+from mmstitch.errors import InvalidRequestError, SetupError
+from mmstitch_cli.warm.archives import read_archive
+from mmstitch_cli.warm.fetching import Fetcher, as_file, stamp_of
+from mmstitch_cli.warm.items import Item, NotAnImageError, failing
+from mmstitch_cli.warm.lists import LIST_SUFFIXES, read_list
+from mmstitch_cli.warm.names import is_archive_name, is_url
+
+_T = TypeVar("_T")
+_LOCAL = fsspec.filesystem("file")
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Names are dealt out by their hash, so shards agree whatever order they list files in."""
+
+    index: int = 0
+    count: int = 1
+
+    def has(self, name: str) -> bool:
+        return (
+            xxhash.xxh3_64_intdigest(name.encode(errors="surrogatepass")) % self.count == self.index
+        )
+
+
+@dataclass(frozen=True)
+class Sources:
+    fetcher: Fetcher
+    shard: Shard
+    column: str | None
+    encoding: str
+    # Given an archive's name and stamp: items that stand for its members, if it need not be read.
+    replay: Callable[[str, str | None], Iterable[Item] | None]
+
+    def items(self, sources: Iterable[str]) -> Iterator[Item]:
+        for source in sources:
+            is_list = source == "-" or _path_of(source).lower().endswith(LIST_SUFFIXES)
+            found = self._lists(source) if is_list else self._source(source)
+            yield from self._guarded(source, found)
+
+    def _if_ours(self, item: Item) -> list[Item]:
+        return [item] if self.shard.has(item.name) else []
+
+    def _guarded(self, name: str, items: Iterator[Item]) -> Iterator[Item]:
+        """A source that cannot be read, or breaks off, fails alone, and in every shard."""
+        try:
+            yield from items
+        except Exception as error:  # each filesystem has errors of its own
+            yield failing(name, error)
+
+    def _source(self, name: str) -> Iterator[Item]:
+        if _is_http(name):
+            if is_archive_name(_path_of(name)):
+                yield from self._http_archive(name)
+            else:
+                yield from self._if_ours(Item(name, partial(self.fetcher.from_http, name)))
+        elif is_url(name):
+            yield from self._remote(name)
+        elif (path := Path(name)).is_dir():
+            yield from self._folder(name)
+        elif path.exists() or not glob.has_magic(name):
+            yield from self._file(_LOCAL, name, name, None, optional=False)
+        else:
+            for match in _require_any(glob.iglob(name, recursive=True)):  # noqa: PTH207
+                if not Path(match).is_dir():
+                    yield from self._file(_LOCAL, match, match, None, optional=True)
+                elif "**" not in name:  # which has matched the folder's files already
+                    yield from self._guarded(match, self._folder(match))
+
+    def _folder(self, name: str, parents: tuple[Path, ...] = ()) -> Iterator[Item]:
+        if (real := Path(name).resolve()) in parents:  # a link that leads back up
+            return
+        with os.scandir(name) as entries:
+            for entry in entries:
+                if entry.is_dir():
+                    yield from self._guarded(entry.path, self._folder(entry.path, (*parents, real)))
+                elif entry.is_file() or entry.is_symlink():
+                    yield from self._file(_LOCAL, entry.path, entry.path, None, optional=True)
+
+    def _remote(self, name: str) -> Iterator[Item]:
+        fs, path = _filesystem(name)
+        if not name.endswith("/") and fs.isfile(path):
+            yield from self._file(fs, path, name, None, optional=False)
+            return
+        for info in _require_any(_remote_files(fs, path)):
+            found = info["name"]
+            yield from self._file(fs, found, fs.unstrip_protocol(found), info, optional=True)
+
+    def _file(
+        self, fs: Any, path: str, name: str, info: Mapping[str, Any] | None, optional: bool
+    ) -> Iterator[Item]:
+        if is_archive_name(path) and not Path(path).name.startswith("._"):
+            yield from self._guarded(name, self._archive(fs, path, name))
+        else:
+            fetch = partial(self.fetcher.from_filesystem, fs, path, info, optional)
+            yield from self._if_ours(Item(name, fetch))
+
+    def _archive(self, fs: Any, path: str, name: str) -> Iterator[Item]:
+        yield from self._members(name, stamp_of(fs.info(path)), partial(fs.open, path, "rb"))
+
+    def _http_archive(self, url: str) -> Iterator[Item]:
+        @contextmanager
+        def download() -> Iterator[IO[bytes]]:
+            with self.fetcher.http_get(url, {}) as response:
+                yield as_file(response)
+
+        yield from self._members(url, self.fetcher.http_stamp(url), download)
+
+    def _members(
+        self,
+        name: str,
+        stamp: str | None,
+        open_file: Callable[[], AbstractContextManager[IO[bytes]]],
+    ) -> Iterator[Item]:
+        # Another shard's report has other members.
+        stamp = stamp and f"{stamp} {self.shard.index}/{self.shard.count}"
+        if (replayed := self.replay(name, stamp)) is not None:
+            yield from replayed
+            return
+        with open_file() as file:
+            yield from read_archive(file, name, stamp, self.fetcher, self.shard.has)
+
+    def _lists(self, name: str) -> Iterator[Item]:
+        if name == "-":
+            yield from self._list(sys.stdin.buffer, "stdin", None)
+        elif _is_http(name):
+            with self.fetcher.http_get(name, {}) as response:
+                yield from self._list(as_file(response), _path_of(name), None)
+        elif is_url(name):
+            fs, path = _filesystem(name)
+            with fs.open(path, "rb") as file:
+                yield from self._list(file, name, None)
+        else:
+            is_one = Path(name).exists() or not glob.has_magic(name)
+            for match in [name] if is_one else _require_any(glob.iglob(name, recursive=True)):  # noqa: PTH207
+                with Path(match).open("rb") as file:
+                    yield from self._guarded(match, self._list(file, match, Path(match).parent))
+
+    def _list(self, file: IO[bytes], name: str, folder: Path | None) -> Iterator[Item]:
+        for entry in _require_any(
+            read_list(file, name, self.column, self.encoding), "it lists nothing"
+        ):
+            place = f"{name}:{entry.line}"
+            if entry.problem:
+                yield from self._if_ours(failing(place, InvalidRequestError(entry.problem)))
+            elif not entry.text:
+                yield from self._if_ours(failing(place, NotAnImageError("it names no image")))
+            else:
+                yield from self._guarded(entry.text, self._listed(entry.text, folder))
+
+    def _listed(self, text: str, folder: Path | None) -> Iterator[Item]:
+        """A relative path may start from the working folder or from the list's."""
+        if text.lower().startswith("file://"):
+            text = url2pathname(urlsplit(text).path)
+        if not is_url(text):
+            spellings = dict.fromkeys([text, text.replace("\\", "/")])  # the second from Windows
+            paths = [
+                (start / Path(s).expanduser())
+                for s in spellings
+                for start in (folder or Path(), Path())
+            ]
+            found = {path.resolve(): path for path in reversed(paths) if path.exists()}
+            if len(found) > 1:
+                raise InvalidRequestError(
+                    f"it could be {' or '.join(map(str, sorted(found)))}; list it by its full path"
+                )
+            text = str(next(iter(found.values()), text))
+        yield from self._source(text)
+
+
+def _is_http(name: str) -> bool:
+    return name.lower().startswith(("http://", "https://"))
+
+
+def _path_of(name: str) -> str:
+    return name.partition("?")[0] if _is_http(name) else name
+
+
+def _filesystem(url: str) -> tuple[Any, str]:
+    try:
+        # A cached listing would keep every name in memory.
+        fs, path = fsspec.url_to_fs(url, use_listings_cache=False)
+    except ImportError as error:
+        hint = "install mmstitch[s3]" if url.startswith("s3://") else str(error)
+        raise SetupError(f"cannot read {url}: {hint}") from None
+    return fs, path
+
+
+def _remote_files(fs: Any, path: str) -> Iterator[Mapping[str, Any]]:
+    """The files under a folder, those that match a pattern, or those whose names begin so."""
+    if glob.has_magic(path):
+        found = fs.glob(path, detail=True).values()
+    elif fs.isdir(path):
+        found = (
+            info
+            for info in fs.ls(path, detail=True)
+            if info["name"].rstrip("/") != path.rstrip("/")
+        )
+    else:
+        found = fs.glob(f"{path}*", detail=True).values()
+    for info in found:
+        if info["type"] == "file":
+            yield info
+        elif "**" not in path:
+            yield from _remote_files(fs, info["name"])
+
+
+def _require_any(matches: Iterable[_T], problem: str = "nothing matches it") -> Iterator[_T]:
+    is_empty = True
+    for match in matches:
+        is_empty = False
+        yield match
+    if is_empty:
+        raise InvalidRequestError(problem)

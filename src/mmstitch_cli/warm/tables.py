@@ -1,0 +1,117 @@
+"""Finds the column of paths or URLs in a table, as spreadsheets save them.
+
+The delimiter depends on the locale; titles and empty rows may stand above the header; and there
+may be no header at all.
+"""
+
+import _csv
+import csv
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+from mmstitch.errors import InvalidRequestError
+from mmstitch_cli.warm.names import Listed, is_archive_name, is_image_name, is_source_column, is_url
+
+_DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"  # for one column, whose cells then may hold any of the others unquoted
+
+
+@dataclass(frozen=True)
+class _Shape:
+    delimiter: str
+    columns: Sequence[int]  # the candidates
+    first_row: int  # of data
+    header: Sequence[str] = ()
+
+
+def has_header(sample: Sequence[str]) -> bool:
+    """For text of unknown format, where a lone word such as "photos" is likelier a folder."""
+    shape = _by_header(sample, None)
+    return shape is not None and len(shape.header) > 1
+
+
+def read_table(sample: Sequence[str], rest: Iterable[str], wanted: str | None) -> Iterator[Listed]:
+    if not any(line.strip(f"{_DELIMITERS} \r\n") for line in sample):
+        return
+    shape = _by_header(sample, wanted) or _by_content(sample, wanted)
+    if len(shape.columns) > 1:
+        names = [shape.header[c] if shape.header else str(c + 1) for c in shape.columns]
+        raise InvalidRequestError(
+            f"the columns {' and '.join(names)} could both be meant; choose with --column"
+        )
+    (column,) = shape.columns
+    reader = _reader(chain(sample, rest), shape.delimiter)
+    try:
+        for index, raw in enumerate(reader):
+            row = [cell.strip() for cell in raw]
+            text = row[column] if column < len(row) else ""
+            is_header_again = shape.header and text == shape.header[column]  # of joined files
+            if index >= shape.first_row and any(row) and not is_header_again:
+                yield Listed(reader.line_num, text)
+    except csv.Error as error:
+        raise InvalidRequestError(f"line {reader.line_num}: {error}") from None
+
+
+def _by_header(sample: Sequence[str], wanted: str | None) -> _Shape | None:
+    shapes = []
+    for delimiter in _DELIMITERS:
+        rows = _rows(sample, delimiter)
+        for index, row in enumerate(rows):
+            if _source_columns([row]):
+                break  # the data has begun
+            if named := [c for c, cell in enumerate(row) if is_source_column(cell, wanted)]:
+                filled = _source_columns(rows[index + 1 :])
+                # A column called "source" may hold credits, with the paths under another name.
+                columns = named if wanted or not filled else [c for c in named if c in filled]
+                if columns:
+                    shapes.append(
+                        _Shape(
+                            delimiter if len(row) > 1 else _NO_DELIMITER, columns, index + 1, row
+                        )
+                    )
+    # A title may be such a name too. The header is the widest, and then the last.
+    return max(shapes, key=lambda shape: (len(shape.header), shape.first_row), default=None)
+
+
+def _by_content(sample: Sequence[str], wanted: str | None) -> _Shape:
+    if wanted and not (wanted.isdecimal() and int(wanted) > 0):
+        raise InvalidRequestError(f"it has no column {wanted!r}")
+
+    def regularity(delimiter: str) -> tuple[bool, int, int]:
+        """The true delimiter cuts all rows alike, finds a source in each, and cuts it clean."""
+        rows = [row for row in _rows(sample, delimiter) if _source_columns([row])]
+        widths = set(map(len, rows))
+        length = sum(len(row[c]) for row in rows for c in _source_columns([row]))
+        return len(widths) == 1 and widths != {1}, len(rows), -length
+
+    delimiter = max(_DELIMITERS, key=regularity)
+    if not regularity(delimiter)[0]:
+        delimiter = _NO_DELIMITER
+    rows = _rows(sample, delimiter)
+    first = next((index for index, row in enumerate(rows) if _source_columns([row])), 0)
+    if columns := [int(wanted) - 1] if wanted else _source_columns(rows):
+        return _Shape(delimiter, columns, first)
+    raise InvalidRequestError("no column holds image paths or URLs; name one with --column")
+
+
+def _source_columns(rows: Sequence[Sequence[str]]) -> list[int]:
+    return sorted(
+        {
+            c
+            for row in rows
+            for c, cell in enumerate(row)
+            if is_url(cell) or is_image_name(cell) or is_archive_name(cell)
+        }
+    )
+
+
+def _rows(sample: Sequence[str], delimiter: str) -> list[list[str]]:
+    try:
+        return [[cell.strip() for cell in row] for row in _reader(sample, delimiter)]
+    except csv.Error:
+        return []
+
+
+def _reader(lines: Iterable[str], delimiter: str) -> "_csv.Reader":
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)

@@ -1,0 +1,285 @@
+"""`mmstitch warm` against real processes and a real Redis."""
+
+import io
+import itertools
+import json
+import os
+import re
+import sys
+import tarfile
+import threading
+import time
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import boto3
+import pytest
+
+from mmstitch import Client
+from tests.support.pictures import SAMPLES, png, sha256
+from tests.support.processes import Process, RedisServer, free_ports, run, up
+
+SEEDS = itertools.count()
+
+
+@pytest.fixture(scope="module")
+def redis(redis_program):
+    with RedisServer(redis_program) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def gateway(tiny, redis):
+    # Warming's share of this queue is one image, so every run here also meets overload.
+    flags = ("--backend", "none", "--redis-url", redis.url, "--max-queue-tokens", 2560)
+    with up(tiny, *flags) as stack:
+        yield stack.gateway
+
+
+@pytest.fixture
+def warm(gateway, tmp_path):
+    def warm(*arguments, status=0, **options):
+        result = run("warm", "--gateway", gateway, "--json", *arguments, cwd=tmp_path, **options)
+        assert result.returncode == status, result.stderr
+        warm.errors = result.stderr
+        return {name: count for name, count in json.loads(result.stdout).items() if count}
+
+    return warm
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, data=None):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(data := fresh() if data is None else data)
+        return data
+
+    return write
+
+
+@pytest.fixture
+def web(tmp_path):
+    """Serves the test's folder. `sent` lists the paths whose bodies went out."""
+
+    class Handler(SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            pass
+
+        def copyfile(self, source, out):
+            server.sent.append(self.path)
+            super().copyfile(source, out)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as server:
+        server.sent, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def fresh():
+    return png(90, 90, next(SEEDS))
+
+
+def tar(members, mode="w"):
+    out = io.BytesIO()
+    with tarfile.open(fileobj=out, mode=mode) as archive:
+        for name, data in members.items():
+            info = tarfile.TarInfo(name)
+            info.size = len(data)
+            archive.addfile(info, io.BytesIO(data))
+    return out.getvalue()
+
+
+def report(tmp_path):
+    lines = map(json.loads, (tmp_path / "report").read_text().splitlines())
+    return {line["source"]: line for line in lines}
+
+
+def test_a_folder_is_warmed_past_its_other_and_broken_files(warm, write, gateway, tmp_path):
+    good = [write(name) for name in ("in/a.png", "in/deep/é b.JPG", "in/no_ending")]
+    for name in ("in/notes.txt", "in/.DS_Store", "in/._a.png"):
+        write(name, b"\0\5\26\7 not an image")
+    write("in/cut.png", good[0][:-3000])
+    write("in/page.jpg", (SAMPLES / "broken_html.jpg").read_bytes())
+    (tmp_path / "in/loop").symlink_to(tmp_path / "in")
+
+    counts = warm("in", "--report", "report", status=1)
+    assert counts == {
+        "encoded": 3,
+        "skipped": 3,
+        "failed": 2,
+        "uploaded_bytes": sum(map(len, good)),
+    }
+    assert "failed: in/cut.png: the PNG file is damaged" in warm.errors
+    assert "files/s" in warm.errors or "s/ files" in warm.errors
+    lines = report(tmp_path)
+    assert len(lines) == 8
+    assert (
+        lines["in/a.png"].items()
+        >= {"sha256": sha256(good[0]), "status": "encoded", "cause": None}.items()
+    )
+    assert (lines["in/page.jpg"]["status"], lines["in/page.jpg"]["cause"][:10]) == (
+        "failed",
+        "not a JPEG",
+    )
+    with Client(gateway) as client:
+        assert [image.cache for image in client.prepare("", good).images] == ["redis"] * 3
+    assert warm("in", status=1) == {"cached": 3, "skipped": 3, "failed": 2}
+
+
+def test_files_globs_shards_and_lists_mix_and_a_missing_one_fails_alone(warm, write, web):
+    for name in ("a [1].png", "g/x/b.png", "g/c.png", "lists/d.png", "e.png", "f.png", "w/g.png"):
+        write(name)
+    write("s.tar.gz", tar({"0.png": fresh(), "0.json": b"{}", "1": fresh()}, "w:gz"))
+    write(
+        "lists/l.csv",
+        f"id;path\n1;d.png\n2;{web.url}/e.png\n3;{web.url}/no.png\n4;\n".encode("utf-16"),
+    )
+    sources = [
+        "a [1].png",
+        "g/**/*.png",
+        "s.tar.gz",
+        "lists/l.csv",
+        "-",
+        "typo.png",
+        "none/*",
+        "0.csv",
+    ]
+    write("0.csv", b"id,path\n")
+    counts = warm(*sources, stdin="f.png\nw\\g.png\n", status=1)
+    assert (counts["encoded"], counts["skipped"], counts["failed"]) == (9, 2, 4)
+    for cause in (
+        "no.png: the server answered 404",
+        "typo.png: there is no such",
+        "nothing matches",
+        "0.csv: it lists nothing",
+    ):
+        assert cause in warm.errors
+
+
+def test_an_archive_that_was_cut_between_two_members_fails(warm, write):
+    first = fresh()
+    write("s.tar", tar({"a.png": first, "b.png": fresh()})[: 512 + -(-len(first) // 512) * 512])
+    counts = warm("s.tar", status=1)
+    assert (counts["encoded"], counts["failed"]) == (1, 1)
+    assert "s.tar: the archive is damaged or cut short" in warm.errors
+
+
+def test_shards_cover_everything_once_counted_from_0_or_1(warm, write):
+    for index in range(6):
+        write(f"in/{index}.png")
+    write("s.tar", tar({f"{index}.png": fresh() for index in range(6)}))
+    shares = [warm("in", "s.tar", "--shard", f"{index}/2") for index in (0, 1, 2)]
+    assert shares[0]["encoded"] + shares[1]["encoded"] == 12
+    assert "cached" not in shares[1]
+    assert shares[2] == {"cached": shares[0]["encoded"]}
+
+
+def test_a_rerun_downloads_only_what_changed_or_left_the_cache(warm, write, web, gateway, tmp_path):
+    images = {name: write(name) for name in ("same.png", "evicted.png", "changed.png")}
+    member = fresh()
+    write("s.tar", tar({"a.png": member, "a.txt": b"caption", "b.png": b"broken"}))
+    arguments = [*(f"{web.url}/{name}" for name in [*images, "s.tar"]), "--report", "report"]
+    assert warm(*arguments, status=1)["encoded"] == 4
+
+    write("changed.png")
+    os.utime(tmp_path / "changed.png", (time.time() + 60,) * 2)
+    with Client(gateway) as client:
+        client.evict([images["evicted.png"]])
+        web.sent.clear()
+        counts = warm(*arguments, status=1)
+        assert sorted(web.sent) == ["/changed.png", "/evicted.png"]
+        assert counts.items() >= {"encoded": 2, "cached": 2, "skipped": 1, "failed": 1}.items()
+        client.evict([member])
+    assert warm(*arguments, status=1)["encoded"] == 1
+    assert len(report(tmp_path)) == 6
+
+
+def test_a_report_that_was_cut_by_a_kill_is_used_and_another_file_is_not_overwritten(
+    warm, write, gateway, tmp_path
+):
+    write("a.png")
+    warm("a.png", "--report", "report")
+    with (tmp_path / "report").open("a") as file:
+        file.write('{"version": 1, "sour')
+    assert warm("a.png", "--report", "report") == {"cached": 1}
+    write("list.txt", b"a.png\n")
+    refused = run("warm", "--gateway", gateway, "--report", "list.txt", "a.png", cwd=tmp_path)
+    assert "will not overwrite list.txt: line 1" in refused.stderr
+    assert (tmp_path / "list.txt").read_text() == "a.png\n"
+
+
+def test_a_dry_run_foretells_the_memory_and_stores_nothing(warm, write, redis):
+    images = [write(f"in/{index}.png") for index in range(5)]
+    write("in/copy.png", images[0])
+    warm("in/4.png")
+    before = set(redis.client.keys())
+    counts = warm("in", "--dry-run")
+    assert (counts["missing"], counts["cached"], set(redis.client.keys())) == (5, 1, before)
+    warm("in")
+    used = sum(
+        redis.client.memory_usage(key, samples=0) for key in set(redis.client.keys()) - before
+    )
+    assert counts["needed_bytes"] == pytest.approx(used, rel=0.05)
+
+
+def test_a_run_stops_before_it_would_evict_and_goes_on_if_allowed(warm, write, redis):
+    for index in range(60):
+        write(f"in/{index}.png")
+    write("live.png")
+    warm("live.png")
+    live = set(redis.client.keys())
+    limit = int((redis.client.info()["used_memory"] + 500_000) / 0.9)
+    redis.client.config_set("maxmemory-policy", "allkeys-lru", "maxmemory", limit)
+    try:
+        counts = warm("in", "--concurrency", 2, status=1)
+        assert "would push other entries out" in warm.errors.splitlines()[-1]
+        assert 0 < counts["encoded"] == redis.client.dbsize() - len(live) < 60
+        assert redis.client.info()["evicted_keys"] == 0
+        counts = warm("in", "--concurrency", 2, "--allow-eviction")
+        assert counts["encoded"] + counts.get("cached", 0) == 60
+        assert redis.client.info()["evicted_keys"] > 0
+    finally:
+        redis.client.config_set("maxmemory-policy", "noeviction", "maxmemory", 0)
+
+
+def test_an_entry_that_redis_did_not_take_is_failed(warm, write, redis):
+    write("a.png")
+    redis.client.config_set("maxmemory", 1)
+    try:
+        assert warm("a.png", "--allow-eviction", status=1) == {"failed": 1}
+        assert "a.png: the entry was not stored" in warm.errors
+    finally:
+        redis.client.config_set("maxmemory", 0)
+
+
+def test_a_prefix_of_an_s3_server_is_warmed_and_not_downloaded_again(warm):
+    port = free_ports()
+    login = {"aws_access_key_id": "test", "aws_secret_access_key": "test"}
+    variables = {name.upper(): value for name, value in login.items()} | {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+    with Process(
+        "-m", "moto.server", "-H", "127.0.0.1", "-p", port, program=sys.executable
+    ) as server:
+        server.wait_for("Running on")
+        s3 = boto3.client("s3", "us-east-1", endpoint_url=variables["AWS_ENDPOINT_URL"], **login)
+        s3.create_bucket(Bucket="photos")
+        objects = {f"2026/{name}": fresh() for name in ("a.png", "may/é b.png", "may/c.png")}
+        objects |= {"2026/": b"", "2026/s.tar": tar({"d.png": fresh()}), "2025/old.png": fresh()}
+        for key, data in objects.items():
+            s3.put_object(Bucket="photos", Key=key, Body=data)
+
+        def downloads():
+            return len(re.findall(r"GET /photos/", server.output))
+
+        assert warm("s3://photos/2026/", "--report", "report", **variables)["encoded"] == 4
+        first = downloads()
+        assert warm("s3://photos/2026", "--report", "report", **variables) == {"cached": 4}
+        assert downloads() == first >= 4
+        counts = warm(
+            "s3://photos/202", "s3://photos/*/a.png", "s3://none/x", status=1, **variables
+        )
+        assert (counts["encoded"], counts["cached"], counts["failed"]) == (1, 5, 1)
