@@ -1,5 +1,3 @@
-import json
-
 import numpy as np
 import pytest
 from PIL import Image
@@ -11,9 +9,8 @@ from mmstitch.images.decode import decode
 from mmstitch.images.header import read_header
 from mmstitch.images.intake import inspect_all
 from mmstitch.settings import Limits
-from tests.support.pictures import SAMPLES, as_file, picture, png, sha256
+from tests.support.pictures import MANIFEST, SAMPLES, as_file, picture, png, sha256
 
-MANIFEST = {s["file"]: s for s in json.loads((SAMPLES / "manifest.json").read_text())}
 GOOD = [name for name, sample in MANIFEST.items() if sample["expect"] == "ok"]
 BROKEN = [name for name in MANIFEST if name not in GOOD]
 

@@ -37,7 +37,7 @@ IDEFICS3_TEMPLATE = (
     "{{ bos_token }}"
     "{% for tool in tools or [] %}Tool: {{ tool | tojson }}\n{% endfor %}"
     "{% if mood %}Mood: {{ mood }}\n{% endif %}"
-    "{% for m in messages %}{{ m.role | capitalize }}: "
+    "{% for m in messages %}{{ m.role | capitalize }}: {{ m.reasoning_content }}"
     "{% if m.content is string %}{{ m.content }}{% else %}"
     "{% for p in m.content %}{{ '<image>' if p.type == 'image' else p.text }}{% endfor %}"
     "{% endif %}"

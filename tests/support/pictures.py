@@ -1,13 +1,17 @@
 """Generated pictures."""
 
+import base64
 import hashlib
 import io
+import json
 from pathlib import Path
 
 import numpy as np
+import png as pypng
 from PIL import Image
 
 SAMPLES = Path(__file__).parents[1] / "data" / "images"
+MANIFEST = {s["file"]: s for s in json.loads((SAMPLES / "manifest.json").read_text())}
 
 
 def picture(width, height, seed=0):
@@ -32,5 +36,42 @@ def opened(data):
     return Image.open(io.BytesIO(data))
 
 
+def data_url(data):
+    return f"data:image/png;base64,{base64.b64encode(data).decode()}"
+
+
 def sha256(data):
     return hashlib.sha256(data).hexdigest()
+
+
+def png_over_white(data):
+    """What a viewer shows of a PNG, by a decoder other than Pillow."""
+    width, height, rows, info = pypng.Reader(bytes=data).asRGBA()
+    samples = np.array(list(map(list, rows))).reshape(height, width, 4) / (
+        2 ** info["bitdepth"] - 1
+    )
+    colour, alpha = samples[..., :3], samples[..., 3:]
+    return 255 * (colour * alpha + 1 - alpha)
+
+
+def damaged_samples(choose, count):
+    """The samples, cut short, with bytes changed, or with a stretch lost or doubled."""
+    files = [(SAMPLES / name).read_bytes() for name in MANIFEST]
+    files = [data for data in files if data]
+    for _ in range(count):
+        data = bytearray(choose.choice(files))
+
+        def place(data=data):  # headers are short, and most of the traps are in them
+            return choose.randrange(min(len(data), choose.choice([64, 512, 10**6])))
+
+        start = place()
+        end = start + choose.randint(1, 40)
+        match choose.randrange(5):
+            case 0:
+                del data[start:]
+            case 1:
+                data[start:end] = data[start:end] * choose.choice([0, 2])
+            case _:
+                for _ in range(choose.randint(1, 4)):
+                    data[place()] = choose.choice([0, 255, choose.randrange(256)])
+        yield bytes(data)

@@ -91,9 +91,12 @@ class Reference:
         return rows.float().numpy()
 
     def greedy(self, chat, images, max_tokens):
+        return self.generate(chat, images, do_sample=False, max_new_tokens=max_tokens)
+
+    def generate(self, chat, images, **options):
         """The new tokens, and their text."""
         inputs = self.inputs(chat, images)
-        output = self.model.generate(**inputs, do_sample=False, max_new_tokens=max_tokens)
+        output = self.model.generate(**inputs, **options)
         ids = output[0, inputs["input_ids"].shape[1] :].tolist()
         return ids, self.processor.tokenizer.decode(ids, skip_special_tokens=True)
 
@@ -113,4 +116,5 @@ def _message(message, images):
         "content": list(map(part, message.parts)),
         "tool_calls": calls or None,
         "tool_call_id": message.tool_call_id,
+        "reasoning_content": message.reasoning,
     }

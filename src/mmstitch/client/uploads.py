@@ -16,7 +16,7 @@ class Uploads:
     """At first, all go by hash. Creating it reads and hashes the files."""
 
     def __init__(self, images: Sequence[ImageLike]) -> None:
-        self._images = list(map(_with_hash, as_images(images)))
+        self._images = [_with_hash(image, n) for n, image in enumerate(as_images(images), start=1)]
         self._wanted: set[str] = set()
 
     def images(self) -> list[image_pb2.Image]:
@@ -41,10 +41,12 @@ class Uploads:
             self._wanted.update(error.hashes)
 
 
-def _with_hash(image: Image) -> Image:
+def _with_hash(image: Image, number: int) -> Image:
     if image.data is None:
         return image
+    if not image.data:  # on the wire, no bytes would mean "by hash"
+        raise InvalidImageError(f"image {number}: the file is empty")
     sha256 = hashlib.sha256(image.data).hexdigest()
     if image.sha256 and image.sha256.lower() != sha256:
-        raise InvalidImageError(f"an image's bytes hash to {sha256}, not {image.sha256}")
+        raise InvalidImageError(f"image {number}: its bytes hash to {sha256}, not {image.sha256}")
     return replace(image, sha256=sha256)

@@ -1,11 +1,12 @@
 """From a file's bytes to upright 8-bit RGB. Only the encoder calls this."""
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image, ImageFile
 
 from mmstitch.errors import InvalidImageError
 from mmstitch.images.header import Header, open_image
 
+_WHITE_IS_ZERO = 0
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -26,6 +27,7 @@ def decode(data: bytes, header: Header) -> Image.Image:
             "appearance; save it with 8 or 16 bits a channel"
         )
     try:
+        _scale_colour_key(image)
         image.load()
         picture = _to_rgb(image)
     except MemoryError:
@@ -42,6 +44,14 @@ def decode(data: bytes, header: Header) -> Image.Image:
     return picture
 
 
+def _scale_colour_key(image: ImageFile.ImageFile) -> None:
+    """Pillow widens a PNG's 2-bit and 4-bit greys, but not the one that stands for transparent."""
+    if image.format == "PNG" and image.tile and "transparency" in image.info:
+        largest = {"L;2": 3, "L;4": 15}.get(str(image.tile[0].args))
+        if largest and image.info["transparency"] <= largest:
+            image.info["transparency"] *= 255 // largest
+
+
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I;16"):
         image = _scale_16_bit_grey(image)
@@ -53,7 +63,11 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 
 def _scale_16_bit_grey(image: Image.Image) -> Image.Image:
     # Pillow's own conversion clips at 255, which turns nearly everything white.
-    shades = np.rint(np.arange(65536) / 257).astype(np.uint8)
+    tags = getattr(image, "tag_v2", {})  # a TIFF may use fewer bits, or count from white
+    (bits, *_), samples = tags.get(ExifTags.Base.BitsPerSample, (16,)), np.arange(2**16)
+    shades = np.rint(np.minimum(samples / (2**bits - 1), 1) * 255).astype(np.uint8)
+    if tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
+        shades = 255 - shades
     if (transparent := image.info.get("transparency")) is not None:
         shades[transparent] = 255
     return Image.fromarray(shades[np.asarray(image)])

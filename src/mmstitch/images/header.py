@@ -7,7 +7,7 @@ import zlib
 from dataclasses import dataclass
 
 import pi_heif
-from PIL import ExifTags, Image, ImageFile, TiffImagePlugin
+from PIL import ExifTags, Image, ImageFile, PngImagePlugin, TiffImagePlugin
 
 from mmstitch.errors import InvalidImageError
 from mmstitch.images.heif import has_garbled_item
@@ -21,6 +21,8 @@ _PNG_ORIENTATION_CHUNKS = (b"IHDR", b"eXIf", b"iTXt", b"tEXt", b"zTXt")
 pi_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 # Pillow's own cap is below a 200-megapixel phone photo. Ours is a setting, checked in `intake`.
 Image.MAX_IMAGE_PIXELS = None
+# Editors write histories past Pillow's 1 MiB a chunk. Its cap on a file's text in all still holds.
+PngImagePlugin.MAX_TEXT_CHUNK = 16 * 2**20
 # Pillow warns about each damaged metadata field, which would let callers fill the log.
 warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")
 

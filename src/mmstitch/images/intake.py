@@ -93,6 +93,8 @@ def _check_size(size: Size, limits: Limits) -> None:
     if min(size) < 1:
         raise InvalidImageError(f"the picture is empty ({size})")
     check_limit(size.pixels, "pixels", limits.max_image_pixels, "--max-image-pixels")
+    # Resizing takes memory in proportion to a side's length, however thin the picture.
+    check_limit(max(size), "pixels along a side", limits.max_image_side, "--max-image-side")
 
 
 def check_limit(amount: int, unit: str, limit: int, flag: str) -> None:
