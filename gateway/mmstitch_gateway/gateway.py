@@ -1,10 +1,9 @@
 """One request, from its images' hashes to the backend's answer. It knows no transport."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import replace
-from typing import Any, TypeVar
 
 from mmstitch.budget import Budget
 from mmstitch.errors import (
@@ -39,8 +38,7 @@ from mmstitch_gateway.fleet_cache import FleetCache
 from mmstitch_gateway.peers.fleet import Fleet
 from mmstitch_gateway.peers.tokenizer import TokenizerPeer
 from mmstitch_gateway.stitching import stitch
-
-_T = TypeVar("_T")
+from mmstitch_gateway.tasks import all_or_none
 
 
 class Gateway:
@@ -125,7 +123,7 @@ class Gateway:
         uploads = {image.sha256: image for image in images if image.upload}
         images = [image if image.size else uploads.get(image.sha256, image) for image in images]
         bare = list(dict.fromkeys(i.sha256 for i in images if i.sha256 and not i.size))
-        found = await _all(self.cache.lookup(sha256) for sha256 in bare)
+        found = await all_or_none(self.cache.lookup(sha256) for sha256 in bare)
         if unknown := [status.sha256 for status in found if not status.size]:
             raise UnknownImageError(unknown)
         known = {s.sha256: Inspected(s.sha256, s.size, s.has_more_frames) for s in found}
@@ -158,17 +156,7 @@ class Gateway:
                 except UnknownImageError:
                     return None
 
-        results = dict(zip(first, await _all(map(embed, first)), strict=True))
+        results = dict(zip(first, await all_or_none(map(embed, first)), strict=True))
         if unknown := [sha256 for sha256, result in results.items() if result is None]:
             raise UnknownImageError(unknown)
         return {sha256: result for sha256, result in results.items() if result}
-
-
-async def _all(work: Iterable[Coroutine[Any, Any, _T]]) -> list[_T]:
-    """Like gather, but the first failure cancels the rest."""
-    tasks = [asyncio.create_task(item) for item in work]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()

@@ -22,6 +22,7 @@ from mmstitch.wire.prompts import image_from_proto, prompt_from_proto, sampling_
 from mmstitch.wire.results import generated_to_proto, report_to_proto, tokenized_to_proto
 from mmstitch_gateway.backends import load_backend
 from mmstitch_gateway.gateway import Gateway
+from mmstitch_gateway.openai.downloads import Downloader
 from mmstitch_gateway.openai.routes import create_app
 from mmstitch_gateway.openai.server import serving_http
 from mmstitch_gateway.readiness import Readiness
@@ -128,6 +129,7 @@ def _inputs(
 @asynccontextmanager
 async def running(settings: GatewaySettings) -> AsyncIterator[None]:
     require_free(settings.host, settings.port, settings.port + 1)
+    downloader = Downloader(settings)
     model = Model.open(settings)
     gateway = Gateway(model, load_backend(model, settings), settings)
     readiness = Readiness(gateway.check_peers)
@@ -135,7 +137,7 @@ async def running(settings: GatewaySettings) -> AsyncIterator[None]:
         pb.DESCRIPTOR.services_by_name["GatewayService"].full_name,
         partial(rpc.add_GatewayServiceServicer_to_server, GatewayServicer(gateway)),
         readiness.is_ready,
-        serving_http(create_app(gateway, readiness), settings),
+        serving_http(create_app(gateway, downloader, readiness), settings),
     )
     watcher = asyncio.create_task(readiness.watch())
     try:
@@ -143,4 +145,4 @@ async def running(settings: GatewaySettings) -> AsyncIterator[None]:
             yield
     finally:
         watcher.cancel()
-        await gateway.close()
+        await asyncio.gather(gateway.close(), downloader.close())

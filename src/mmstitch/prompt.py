@@ -48,6 +48,7 @@ class Message:
     tool_calls: Sequence[ToolCall] = ()
     tool_call_id: str | None = None
     name: str | None = None
+    reasoning: str | None = None  # an earlier assistant turn's thinking
 
     def __post_init__(self) -> None:
         # Templates build control tokens out of the role, so it cannot be free text.

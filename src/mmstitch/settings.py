@@ -53,6 +53,7 @@ class ModelSettings(Settings):
 class Limits(Settings):
     max_image_bytes: PositiveInt = Field(64 * MIB, description="Largest image file.")
     max_image_pixels: PositiveInt = Field(256_000_000, description="Most pixels in an image.")
+    max_image_side: PositiveInt = Field(200_000, description="Most pixels along an image's side.")
     max_request_images: PositiveInt = Field(64, description="Most images in a request.")
     max_request_pixels: PositiveInt = Field(512_000_000, description="Most pixels in a request.")
     max_request_bytes: int = Field(256 * MIB, gt=0, lt=2 * GIB, description="Largest request.")
@@ -138,6 +139,16 @@ class BackendSettings(DtypeSettings):
     )
 
 
+class DownloadSettings(Settings):
+    allowed_image_hosts: Annotated[list[str], NoDecode, BeforeValidator(_split_list)] = Field(
+        [],
+        description="Where http(s) images may come from: HOST, HOST:PORT or *.DOMAIN, with commas.",
+    )
+    image_download_timeout_seconds: float = Field(
+        10, gt=0, description="How long one image's download may take, with its redirects."
+    )
+
+
 # The settings of each command. Help lists the last base class first.
 
 
@@ -157,7 +168,7 @@ class EncoderSettings(Limits, CacheSettings, QueueSettings, ServerSettings, Mode
     pass
 
 
-class GatewaySettings(Limits, BackendSettings, ServerSettings, ModelSettings):
+class GatewaySettings(Limits, DownloadSettings, BackendSettings, ServerSettings, ModelSettings):
     port: int = Field(gt=0, lt=65535, description="The HTTP port. gRPC takes the next one.")
     tokenizer: Address = Field(description="The tokenizer service, as HOST:PORT.")
     encoder: Annotated[list[Address], NoDecode, BeforeValidator(_split_list)] = Field(
@@ -166,7 +177,13 @@ class GatewaySettings(Limits, BackendSettings, ServerSettings, ModelSettings):
 
 
 class UpSettings(
-    PromptLimits, CacheSettings, QueueSettings, BackendSettings, ServerSettings, ModelSettings
+    PromptLimits,
+    CacheSettings,
+    QueueSettings,
+    DownloadSettings,
+    BackendSettings,
+    ServerSettings,
+    ModelSettings,
 ):
     port: int = Field(
         8000,

@@ -93,6 +93,7 @@ class ChatTemplate:
         if role == "developer" and "developer" not in self._source:
             role = "system"  # OpenAI's newer name for it
         fields: dict[str, Any] = {"name": message.name, "tool_call_id": message.tool_call_id}
+        fields["reasoning_content"] = message.reasoning
         fields["tool_calls"] = [
             {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
             for c in message.tool_calls

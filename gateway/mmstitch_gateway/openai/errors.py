@@ -8,6 +8,12 @@ from fastapi import Response
 from mmstitch import errors
 
 
+class FieldError(errors.InvalidRequestError):
+    def __init__(self, field: str, problem: str) -> None:
+        self.field = field[:200]
+        super().__init__(f"{self.field}: {problem}")
+
+
 class BodyTooLargeError(errors.LimitExceededError):
     pass
 
@@ -35,7 +41,7 @@ def error_body(error: errors.MmstitchError) -> dict[str, Any]:
     body: dict[str, Any] = {
         "message": str(error),
         "type": "rate_limit_error" if status == 429 else kind,
-        "param": None,
+        "param": error.field if isinstance(error, FieldError) else None,
         "code": error.reason.lower(),
     }
     if isinstance(error, errors.UnknownImageError):

@@ -1,24 +1,59 @@
-"""The forms that an `image_url` may take."""
+"""From a request's image URLs to its images."""
 
+import asyncio
 import base64
-import binascii
+from collections.abc import Sequence
+from urllib.parse import unquote_to_bytes
 
 from mmstitch.errors import InvalidImageError
+from mmstitch.images.intake import check_limit, image_label, naming
 from mmstitch.prompt import Image
+from mmstitch.settings import Limits
+from mmstitch_gateway.openai.downloads import Downloader
+from mmstitch_gateway.tasks import all_or_none
+
+_STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
+_NOT_DATA = b"= \t\r\n"
 
 
-def parse_image_url(url: str) -> Image:
-    scheme, _, rest = url.partition(":")
-    match scheme.strip().lower():
-        case "sha256":
-            return Image(sha256=rest)
-        case "data":
-            # The media type is often wrong, and the bytes tell the format anyway.
-            header, _, payload = rest.partition(",")
-            if not header.lower().endswith(";base64"):
-                raise InvalidImageError("its data URL is not marked as base64")
-            try:
-                return Image(base64.b64decode(payload, validate=True))
-            except (binascii.Error, ValueError):
-                raise InvalidImageError("its data URL is not valid base64") from None
-    raise InvalidImageError("its URL must be a data URL, or sha256:<hex> for a cached image")
+async def load_images(urls: Sequence[str], downloader: Downloader, limits: Limits) -> list[Image]:
+    check_limit(len(urls), "images", limits.max_request_images, "--max-request-images")
+    downloaded = 0
+
+    def count(more: int) -> None:
+        nonlocal downloaded
+        downloaded += more
+        check_limit(downloaded, "downloaded bytes", limits.max_request_bytes, "--max-request-bytes")
+
+    async def load(url: str) -> Image:
+        with naming(image_label(urls.index(url))):
+            scheme, _, rest = url.lstrip().partition(":")
+            match scheme.lower():
+                case "data":
+                    return Image(await asyncio.to_thread(decode_data_url, rest))
+                case "sha256":
+                    return Image(sha256=rest.strip())
+                case "http" | "https":
+                    return Image(await downloader.download(url.strip(), count))
+            raise InvalidImageError(
+                "its URL must be a data URL, an http(s) URL, or sha256:<hex> for a cached image"
+            )
+
+    distinct = list(dict.fromkeys(urls))
+    images = dict(zip(distinct, await all_or_none(map(load, distinct)), strict=True))
+    return [images[url] for url in urls]
+
+
+def decode_data_url(rest: str) -> bytes:
+    """What follows "data:". Its media type is often wrong, and the bytes tell the format anyway."""
+    header, comma, payload = rest.partition(",")
+    if not comma:
+        raise InvalidImageError("its data URL has no comma before the data")
+    data = unquote_to_bytes(payload)
+    if "base64" not in (parameter.strip().lower() for parameter in header.split(";")):
+        return data
+    data = data.translate(_STANDARD_ALPHABET, _NOT_DATA)
+    try:
+        return base64.b64decode(data + b"=" * (-len(data) % 4), validate=True)
+    except ValueError:
+        raise InvalidImageError("its data URL is not valid base64") from None

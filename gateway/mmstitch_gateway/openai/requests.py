@@ -1,22 +1,25 @@
-"""From a request body to a chat, its images and its sampling settings."""
+"""From a request body to a chat, its images' URLs and its sampling settings."""
 
+import json
 from dataclasses import dataclass
 
 from pydantic import ValidationError
 
 from mmstitch.errors import InvalidRequestError, first_problem
-from mmstitch.images.intake import image_label, naming
-from mmstitch.prompt import Chat, Image, ImagePart, Message, Sampling, ToolCall
+from mmstitch.images.intake import naming
+from mmstitch.prompt import Chat, ImagePart, Message, Sampling, ToolCall
 from mmstitch.wire.prompts import parse_json_object
 from mmstitch_gateway.openai import schema
-from mmstitch_gateway.openai.image_urls import parse_image_url
+from mmstitch_gateway.openai.errors import FieldError
 
 
 @dataclass(frozen=True)
 class Completion:
     chat: Chat
-    images: list[Image]
+    image_urls: list[str]
     sampling: Sampling
+    stream: bool
+    include_usage: bool
 
 
 def parse_completion(body: bytes) -> Completion:
@@ -24,44 +27,60 @@ def parse_completion(body: bytes) -> Completion:
         request = schema.ChatRequest.model_validate_json(body)
     except ValidationError as error:
         field, problem = first_problem(error)
-        raise InvalidRequestError(f"{field or 'the body'}: {problem}") from None
+        if not field:
+            raise InvalidRequestError(f"the body: {problem}") from None
+        raise FieldError(field.replace(".content.list", ".content"), problem) from None
     for name, value in (request.model_extra or {}).items():
-        if not (value is None or name in schema.IGNORED or value in schema.NEUTRAL.get(name, ())):
-            raise InvalidRequestError(f"{name}: this field, or this value of it, is not supported")
+        neutral = schema.NEUTRAL.get(name, ())
+        if not (value is None or name in schema.IGNORED or value in neutral):
+            allowed = " or ".join(map(json.dumps, neutral))
+            raise FieldError(name, f"only {allowed} is supported" if neutral else "not supported")
 
-    images: list[Image] = []
-    messages = [_message(message, images) for message in request.messages]
-    chat = Chat(messages, template_arguments=request.chat_template_kwargs or {})
+    urls: list[str] = []
+    messages = []
+    for index, message in enumerate(request.messages):
+        with naming(f"messages.{index}"):
+            messages.append(_message(message, urls))
+    effort = {"reasoning_effort": request.reasoning_effort} if request.reasoning_effort else {}
+    arguments = effort | (request.chat_template_kwargs or {})
+    chat = Chat(
+        messages, request.tools or (), arguments, request.add_generation_prompt is not False
+    )
     limit = request.max_completion_tokens
     sampling = Sampling(
         request.max_tokens if limit is None else limit,
         request.temperature,
         request.top_p,
         request.seed,
-        [request.stop] if isinstance(request.stop, str) else request.stop or (),
+        [request.stop] if request.stop and isinstance(request.stop, str) else request.stop or (),
     )
-    return Completion(chat, images, sampling)
+    include_usage = request.stream_options and request.stream_options.include_usage
+    return Completion(chat, urls, sampling, bool(request.stream), bool(include_usage))
 
 
-def _message(message: schema.Message, images: list[Image]) -> Message:
-    """Appends the message's images to `images`."""
+def _message(message: schema.Message, urls: list[str]) -> Message:
+    """Appends the message's images to `urls`."""
 
-    def convert(part: schema.TextPart | schema.ImageUrlPart) -> str | ImagePart:
-        if isinstance(part, schema.TextPart):
+    def convert(part: schema.Part) -> str | ImagePart:
+        if not isinstance(part, schema.ImageUrlPart):
             return part.text
-        with naming(image_label(len(images))):
-            images.append(parse_image_url(part.image_url.url))
-        return ImagePart(len(images) - 1)
+        urls.append(part.image_url.url)
+        return ImagePart(len(urls) - 1)
 
-    content = message.content or ""
-    calls = [
-        ToolCall(c.id, c.function.name, parse_json_object(c.function.arguments, "arguments"))
-        for c in message.tool_calls or ()
-    ]
+    content = message.content or message.refusal or ""
     return Message(
         message.role,
         content if isinstance(content, str) else list(map(convert, content)),
-        calls,
+        list(map(_tool_call, message.tool_calls or ())),
         message.tool_call_id,
         message.name,
+        message.reasoning_content or message.reasoning,
     )
+
+
+def _tool_call(call: schema.ToolCall) -> ToolCall:
+    # Templates take the arguments as an object. OpenAI's API has them as its text.
+    arguments = call.function.arguments
+    if isinstance(arguments, str):
+        arguments = parse_json_object(arguments, "a tool call's arguments")
+    return ToolCall(call.id, call.function.name, arguments)

@@ -1,38 +1,40 @@
 """The HTTP routes."""
 
-import asyncio
 import time
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
+from starlette.routing import Route
 
 from mmstitch.errors import InvalidRequestError, MmstitchError, UnavailableError
-from mmstitch.results import Answer
 from mmstitch_gateway.gateway import Gateway
-from mmstitch_gateway.openai.errors import BodyTooLargeError, error_response
-from mmstitch_gateway.openai.replies import completion_body
-from mmstitch_gateway.openai.requests import parse_completion
+from mmstitch_gateway.openai.completions import Completions
+from mmstitch_gateway.openai.downloads import Downloader
+from mmstitch_gateway.openai.errors import error_response
 from mmstitch_gateway.readiness import Readiness
 
 
-def create_app(gateway: Gateway, readiness: Readiness) -> FastAPI:
+def create_app(gateway: Gateway, downloader: Downloader, readiness: Readiness) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    name, started = gateway.info.name, int(time.time())
+    model = {
+        "id": gateway.info.name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "mmstitch",
+        "max_model_len": gateway.info.context_length,
+    }
 
-    @app.post("/v1/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        body = await _read_body(request, gateway.settings.max_request_bytes)
-        completion = await asyncio.to_thread(parse_completion, body)
-        events = gateway.generate(completion.chat, completion.images, completion.sampling)
-        answer = Answer.join([event async for event in events])
-        return JSONResponse(completion_body(name, answer))
+    completions = Completions(gateway, downloader)
+    app.router.routes.append(Route("/v1/chat/completions", completions, methods=["POST"]))
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        model = {"id": name, "object": "model", "created": started, "owned_by": "mmstitch"}
-        return {"object": "list", "data": [model | {"max_model_len": gateway.info.context_length}]}
+        return {"object": "list", "data": [model]}
+
+    @app.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> dict[str, Any]:
+        return model  # it answers to any name
 
     @app.get("/healthz")
     async def healthz() -> dict[str, str]:
@@ -58,16 +60,3 @@ def create_app(gateway: Gateway, readiness: Readiness) -> FastAPI:
         return error_response(MmstitchError("internal error; see the log"))
 
     return app
-
-
-async def _read_body(request: Request, limit: int) -> bytes:
-    too_large = f"the request is over the limit of {limit} bytes (--max-request-bytes)"
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise BodyTooLargeError(too_large)
-    chunks, length = [], 0
-    async for chunk in request.stream():
-        chunks.append(chunk)
-        length += len(chunk)
-        if length > limit:
-            raise BodyTooLargeError(too_large)
-    return b"".join(chunks)

@@ -106,7 +106,10 @@ def _chat_to_proto(chat: Chat) -> prompt_pb2.Chat:
 
 def _message_to_proto(message: Message) -> prompt_pb2.Message:
     proto = prompt_pb2.Message(
-        role=message.role, tool_call_id=message.tool_call_id or "", name=message.name or ""
+        role=message.role,
+        tool_call_id=message.tool_call_id or "",
+        name=message.name or "",
+        reasoning=message.reasoning or "",
     )
     if isinstance(message.content, str):
         proto.text = message.content
@@ -138,4 +141,5 @@ def _message_from_proto(message: prompt_pb2.Message) -> Message:
         tuple(calls),
         message.tool_call_id or None,
         message.name or None,
+        message.reasoning or None,
     )

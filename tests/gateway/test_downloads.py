@@ -1,0 +1,175 @@
+"""http(s) images, from servers of the test's own on loopback."""
+
+import gzip
+import ssl
+import threading
+import time
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+from urllib.parse import unquote
+
+import httpx
+import openai
+import pytest
+import trustme
+
+from mmstitch.errors import SetupError
+from mmstitch_gateway.openai.downloads import AllowList
+from tests.support.pictures import png, sha256
+from tests.support.processes import up
+
+IMAGE = png(60, 30, seed=601)
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        self.server.seen.append(self.headers)
+        _, kind, *rest = self.path.split("/", 2)
+        headers = {"Set-Cookie": "visitor=1"}
+        if kind in ("to", "loop"):
+            headers["Location"] = unquote(rest[0]) if rest else self.path
+        headers |= {"gzip": {"Content-Encoding": "gzip"}, "huge": {"Content-Length": 10**10}}.get(
+            kind, {}
+        )
+        self.send_response(302 if "Location" in headers else 404 if kind == "none" else 200)
+        for header in headers.items():
+            self.send_header(*header)
+        self.end_headers()
+        with suppress(OSError):
+            if kind in ("endless", "drip"):
+                for _ in range(300):
+                    self.wfile.write(b"x" * (1 if kind == "drip" else 50_000))
+                    time.sleep(0.05)
+            self.wfile.write(
+                {"gzip": gzip.compress(IMAGE), "big": IMAGE.ljust(90_000)}.get(kind, IMAGE)
+            )
+
+
+@contextmanager
+def serving(authority=None):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        if authority:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            authority.issue_cert("127.0.0.1").configure_cert(context)
+            server.socket = context.wrap_socket(server.socket, server_side=True)
+        server.seen, server.host = [], f"127.0.0.1:{server.server_port}"
+        server.url = f"{'https' if authority else 'http'}://{server.host}"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def servers(tmp_path_factory):
+    authority, trusted = trustme.CA(), tmp_path_factory.mktemp("tls") / "ca.pem"
+    authority.cert_pem.write_to_path(trusted)
+    with (
+        serving() as plain,
+        serving(authority) as tls,
+        serving(trustme.CA()) as forged,
+        serving() as other,
+    ):
+        yield SimpleNamespace(plain=plain, tls=tls, forged=forged, other=other, trusted=trusted)
+
+
+@pytest.fixture(scope="module")
+def client(tiny, servers):
+    flags = [
+        "--allowed-image-hosts",
+        f"{servers.plain.host}, {servers.tls.host},{servers.forged.host}",
+    ]
+    flags += ["--image-download-timeout-seconds", 2, "--max-image-bytes", 100_000]
+    with (
+        up(tiny, *flags, "--max-request-bytes", 200_000, SSL_CERT_FILE=servers.trusted) as stack,
+        openai.OpenAI(base_url=stack.base_url, api_key="secret", max_retries=0) as client,
+    ):
+        yield client
+
+
+def hashes(client, *urls):
+    content = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    reply = client.chat.completions.create(
+        model="any", messages=[{"role": "user", "content": content}], max_tokens=1
+    )
+    return [image["sha256"] for image in reply.mmstitch["images"]]
+
+
+def test_downloads_are_off_until_hosts_are_listed(stack, servers):
+    with (
+        openai.OpenAI(base_url=stack.base_url, api_key="unused") as closed,
+        pytest.raises(openai.BadRequestError, match="--allowed-image-hosts"),
+    ):
+        hashes(closed, f"{servers.other.url}/a")
+    assert servers.other.seen == []
+
+
+def test_a_listed_host_is_read_through_redirects_once_and_with_no_credentials(client, servers):
+    plain, tls = servers.plain, servers.tls
+    plain.seen.clear()
+    urls = [f"{plain.url}/a", f"{plain.url}/to//a", f"{plain.url}/to/{tls.url}/a", f"{plain.url}/a"]
+    assert hashes(client, *urls) == [sha256(IMAGE)] * 4
+    assert len(plain.seen) == 1 + 2 + 1
+    assert not any("Cookie" in headers or "Authorization" in headers for headers in plain.seen)
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ("{other.url}/a", "it is at http://127.0.0.1:.* not allowed"),
+        ("http://{plain.host}@{other.host}/a", "not allowed"),
+        ("{plain.url}/to/{plain.url}/to/{other.url}/a", "it redirects to .* not allowed"),
+        ("{plain.url}/to/file://{trusted}", "it redirects to file://, which is not allowed"),
+        ("file://{trusted}", "must be a data URL"),
+        ("{trusted}", "must be a data URL"),
+        ("{plain.url}/loop", "redirects over 5 times"),
+        ("{plain.url}/none/a?token=hush", "its server answered 404"),
+        ("{plain.url}/huge", "--max-image-bytes"),
+        ("{plain.url}/endless", "--max-image-bytes"),
+        ("{plain.url}/drip", "took over 2 seconds"),
+        ("{plain.url}/gzip", "only compressed"),
+        ("{forged.url}/a", "certificate is not trusted"),
+        ("http://127.0.0.1:port/a", "not valid"),
+    ],
+)
+def test_a_refusal_names_the_image_and_its_cause(client, servers, url, cause):
+    with pytest.raises(openai.BadRequestError, match=f"image 2: .*{cause}") as caught:
+        hashes(client, f"{servers.plain.url}/a", url.format(**vars(servers)))
+    assert "hush" not in caught.value.message
+    assert servers.other.seen == []
+
+
+def test_a_requests_downloads_together_are_capped(client, servers):
+    with pytest.raises(openai.BadRequestError, match="--max-request-bytes"):
+        hashes(client, *(f"{servers.plain.url}/big/{index}" for index in range(3)))
+
+
+@pytest.mark.parametrize(
+    ("url", "allowed"),
+    [
+        ("https://Images.Example./a", True),
+        ("http://images.example:8080/a", True),
+        ("https://a.b.cdn.example/a", True),
+        ("https://only.example/a", True),
+        ("http://[::1]/a", True),
+        ("http://only.example/a", False),
+        ("https://cdn.example/a", False),
+        ("https://notcdn.example/a", False),
+        ("https://images.example.other.example/a", False),
+        ("https://other.example/images.example", False),
+        ("ftp://images.example/a", False),
+    ],
+)
+def test_the_list_matches_whole_names_and_ports(url, allowed):
+    """Only names are compared here. Nothing is dialled."""
+    entries = ["images.example", "*.cdn.example", "only.example:443", "[::1]"]
+    assert AllowList(entries).allows(httpx.URL(url)) is allowed
+
+
+@pytest.mark.parametrize("entry", ["*", "https://images.example", "images.example/a", "a:b"])
+def test_an_entry_that_is_no_host_stops_the_start(entry):
+    with pytest.raises(SetupError, match="--allowed-image-hosts"):
+        AllowList([entry])
