@@ -46,6 +46,7 @@ class Encoder:
         self._geometry = pipeline.model.family.geometry
         self._tiles = Tiles(pipeline, self.cache, enabled=settings.tile_ttl_seconds > 0)
         self._encodes: Flights[_Found, _UnderWay] = Flights()
+        self._warmings: Flights[ImageReport, None] = Flights()
         self._queue = Budget(settings.max_queue_tokens, "queued tokens", "--max-queue-tokens")
         self._counts = EncoderStats()
 
@@ -66,6 +67,18 @@ class Encoder:
 
     async def warm(self, key: Key, upload: Upload | None, allow_eviction: bool) -> ImageReport:
         """Returns only once Redis has the entry."""
+        # A warmed entry is not kept in memory, so a second call that had just found it missing
+        # in Redis would encode it again. Instead it shares the first one's whole course.
+        course = (key, upload is None, allow_eviction)
+        if course in self._warmings:
+            report = await self._warmings.join(course)
+            source = CacheResult.JOINED if report.cache is CacheResult.MISS else report.cache
+            return replace(report, cache=source, pieces_encoded=0)
+        return await self._warmings.run(
+            course, lambda: self._warm(key, upload, allow_eviction), None
+        )
+
+    async def _warm(self, key: Key, upload: Upload | None, allow_eviction: bool) -> ImageReport:
         if not (warming := self.cache.warming):
             raise UnsupportedError("the encoder has no Redis to warm (--redis-url)")
         watch = Stopwatch()

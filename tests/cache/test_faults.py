@@ -107,3 +107,11 @@ def test_with_every_entry_and_tile_corrupted(redis, client, ask):
     assert ask(image) == "miss"
     assert count(client, "corrupt_entries") == corrupt + 8
     wait_until(lambda: ask(image) == "redis", "the entry to be replaced")
+
+
+def test_refusing_writes_it_still_serves_what_it_has(redis, ask, stored):
+    redis.client.config_set("min-replicas-to-write", 1)
+    try:
+        assert [ask(stored), ask(fresh()), ask(stored)] == ["redis", "miss", "redis"]
+    finally:
+        redis.client.config_set("min-replicas-to-write", 0)

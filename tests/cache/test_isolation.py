@@ -20,7 +20,7 @@ def encode(encoder, namespace=""):
 
 
 def test_only_the_same_vision_side_in_the_same_namespace_hits(tmp_path, redis_server):
-    # Tiled, and with feature layers. Its tile count would show a hit on tiles as well.
+    # It has tiles, so the count of encoded pieces would show a hit on those too.
     model = checkpoints.llava_next(tmp_path / "model")
     untiled = checkpoints.pixtral(tmp_path / "pixtral")
 

@@ -239,3 +239,15 @@ async def test_an_entry_that_redis_refuses_is_not_warmed(start, redis_server):
     redis_server.client.execute_command("ACL", "SETUSER", "default", "-hset")
     with pytest.raises(NotStoredError, match="hset"):
         await warm(start(redis_url=redis_server.url))
+
+
+async def test_staggered_warming_calls_encode_an_image_once(start, redis_server, tower):
+    encoder = start(redis_url=redis_server.url)
+
+    async def later(image, delay):
+        await asyncio.sleep(delay)
+        return (await warm(encoder, image)).cache
+
+    for seed in range(20):
+        sources = await asyncio.gather(*(later(png(9, 2, seed), step / 1000) for step in range(40)))
+        assert sources.count("miss") == 1

@@ -1,10 +1,13 @@
 """`mmstitch warm` against real processes and a real Redis."""
 
+import gzip
 import io
 import itertools
 import json
 import os
 import re
+import signal
+import socket
 import sys
 import tarfile
 import threading
@@ -17,7 +20,7 @@ import pytest
 
 from mmstitch import Client
 from tests.support.pictures import SAMPLES, png, sha256
-from tests.support.processes import Process, RedisServer, free_ports, run, up
+from tests.support.processes import PATIENCE_SECONDS, Process, RedisServer, free_ports, run, up
 
 SEEDS = itertools.count()
 
@@ -99,17 +102,14 @@ def test_a_folder_is_warmed_past_its_other_and_broken_files(warm, write, gateway
     good = [write(name) for name in ("in/a.png", "in/deep/é b.JPG", "in/no_ending")]
     for name in ("in/notes.txt", "in/.DS_Store", "in/._a.png"):
         write(name, b"\0\5\26\7 not an image")
-    write("in/cut.png", good[0][:-3000])
-    write("in/page.jpg", (SAMPLES / "broken_html.jpg").read_bytes())
+    cut = write("in/cut.png", good[0][:-3000])
+    page = write("in/page.jpg", (SAMPLES / "broken_html.jpg").read_bytes())
     (tmp_path / "in/loop").symlink_to(tmp_path / "in")
 
-    counts = warm("in", "--report", "report", status=1)
-    assert counts == {
-        "encoded": 3,
-        "skipped": 3,
-        "failed": 2,
-        "uploaded_bytes": sum(map(len, good)),
-    }
+    # One at a time, because an upload that meets overload is sent again.
+    counts = warm("in", "--report", "report", "--concurrency", 1, status=1)
+    sent = sum(map(len, good)) + len(cut) + len(page)
+    assert counts == {"encoded": 3, "skipped": 3, "failed": 2, "uploaded_bytes": sent}
     assert "failed: in/cut.png: the PNG file is damaged" in warm.errors
     assert "files/s" in warm.errors or "s/ files" in warm.errors
     lines = report(tmp_path)
@@ -124,7 +124,8 @@ def test_a_folder_is_warmed_past_its_other_and_broken_files(warm, write, gateway
     )
     with Client(gateway) as client:
         assert [image.cache for image in client.prepare("", good).images] == ["redis"] * 3
-    assert warm("in", status=1) == {"cached": 3, "skipped": 3, "failed": 2}
+    again = {"cached": 3, "skipped": 3, "failed": 2, "uploaded_bytes": len(cut) + len(page)}
+    assert warm("in", "--concurrency", 1, status=1) == again
 
 
 def test_files_globs_shards_and_lists_mix_and_a_missing_one_fails_alone(warm, write, web):
@@ -157,12 +158,39 @@ def test_files_globs_shards_and_lists_mix_and_a_missing_one_fails_alone(warm, wr
         assert cause in warm.errors
 
 
-def test_an_archive_that_was_cut_between_two_members_fails(warm, write):
+def test_less_usual_globs_tables_and_archives_lose_nothing(warm, write):
+    for name in ("p/x/raw/a.png", "blobs/b", "c.png"):
+        write(name)
+    write("l.csv", b"Bild\nblobs/b\nc.png\n")
+    whole = tar({"d.png": fresh(), "e.png": fresh()})
+    write("s.tgz", gzip.compress(whole[:9000]) + gzip.compress(whole[9000:]))
+    counts = warm("p/**/raw", "l.csv", "s.tgz")
+    assert (counts.keys(), counts["encoded"]) == ({"encoded", "uploaded_bytes"}, 5)
+
+
+def test_ctrl_c_does_not_wait_for_a_download_that_has_stalled(gateway):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        url = f"http://127.0.0.1:{server.getsockname()[1]}/a.png"
+        server.settimeout(PATIENCE_SECONDS)
+        with Process("warm", "--gateway", gateway, url) as process, server.accept()[0]:
+            process.popen.send_signal(signal.SIGINT)
+            assert process.wait() != 0
+            assert "failed:" not in process.output  # as the download would have, in the end
+            assert "Traceback" not in process.output
+
+
+def test_an_archive_that_was_cut_between_two_members_fails_until_it_is_mended(
+    warm, write, tmp_path
+):
     first = fresh()
-    write("s.tar", tar({"a.png": first, "b.png": fresh()})[: 512 + -(-len(first) // 512) * 512])
-    counts = warm("s.tar", status=1)
+    whole = tar({"a.png": first, "b.png": fresh()})
+    write("s.tar", whole[: 512 + -(-len(first) // 512) * 512])
+    counts = warm("s.tar", "--report", "report", status=1)
     assert (counts["encoded"], counts["failed"]) == (1, 1)
     assert "s.tar: the archive is damaged or cut short" in warm.errors
+    write("s.tar", whole)
+    warm("s.tar", "--report", "report")
+    assert [line["status"] for line in report(tmp_path).values()] == ["cached", "encoded"]
 
 
 def test_shards_cover_everything_once_counted_from_0_or_1(warm, write):
@@ -247,7 +275,7 @@ def test_an_entry_that_redis_did_not_take_is_failed(warm, write, redis):
     write("a.png")
     redis.client.config_set("maxmemory", 1)
     try:
-        assert warm("a.png", "--allow-eviction", status=1) == {"failed": 1}
+        assert warm("a.png", "--allow-eviction", status=1).keys() == {"failed", "uploaded_bytes"}
         assert "a.png: the entry was not stored" in warm.errors
     finally:
         redis.client.config_set("maxmemory", 0)
@@ -267,7 +295,9 @@ def test_a_prefix_of_an_s3_server_is_warmed_and_not_downloaded_again(warm):
         server.wait_for("Running on")
         s3 = boto3.client("s3", "us-east-1", endpoint_url=variables["AWS_ENDPOINT_URL"], **login)
         s3.create_bucket(Bucket="photos")
-        objects = {f"2026/{name}": fresh() for name in ("a.png", "may/é b.png", "may/c.png")}
+        objects = {
+            f"2026/{name}": fresh() for name in ("a.png", "may/é b.png", "trip [2020]//c.png")
+        }
         objects |= {"2026/": b"", "2026/s.tar": tar({"d.png": fresh()}), "2025/old.png": fresh()}
         for key, data in objects.items():
             s3.put_object(Bucket="photos", Key=key, Body=data)

@@ -12,10 +12,8 @@ A, B = "photos/café 1.jpg", "https://example.com/w_1,h_2/b?id=7"
 
 def read(text, name="list.csv", column=None, encoding="utf-8"):
     data = text if isinstance(text, bytes) else text.encode()
-    return [
-        (e.problem and e.line) or e.text
-        for e in read_list(io.BytesIO(data), name, column, encoding)
-    ]
+    entries = read_list(io.BytesIO(data), name, column, encoding)
+    return [(e.problem and e.line) or e.text for e in entries if not e.may_be_heading]
 
 
 @pytest.mark.parametrize("saved_as", ["utf-8", "utf-8-sig", "utf-16"])
@@ -83,3 +81,12 @@ def test_a_table_without_sources_says_so():
 
 def test_a_bad_line_of_json_fails_alone():
     assert read(f'{{"path": \n{{"id": 1}}\n{{"path": null}}\n"{A}"\n', "l.jsonl") == [1, 2, 3, A]
+
+
+def test_a_quote_that_is_never_closed_is_an_error_and_not_the_silent_end_of_the_list():
+    with pytest.raises(InvalidRequestError, match="from line 3 on"):
+        read('url\tcaption\na.png\tfine\nb.png\t"Sunset over\nc.png\tlost\n', "l.tsv")
+
+
+def test_a_row_that_looks_like_a_header_is_data_below_one():
+    assert read("path,kind\nblobs/a,scan\nblobs/b,photo\n") == ["blobs/a", "blobs/b"]

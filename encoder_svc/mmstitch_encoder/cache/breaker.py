@@ -2,11 +2,15 @@
 
 import asyncio
 import logging
+import math
+import time
 from collections.abc import Awaitable, Callable
 
 logger = logging.getLogger(__name__)
 
 _PROBE_PERIOD_SECONDS = 0.25
+_LONGEST_REST_SECONDS = 30.0
+_RELAPSE_SECONDS = 10.0
 
 
 class Breaker:
@@ -14,6 +18,7 @@ class Breaker:
 
     def __init__(self) -> None:
         self._causes: dict[str, str] = {}
+        self._recoveries: dict[str, tuple[float, float]] = {}  # when, and after what rest
         self._probes: set[asyncio.Task[None]] = set()
 
     def cause(self, server: str) -> str | None:
@@ -34,6 +39,11 @@ class Breaker:
         await asyncio.gather(*self._probes, return_exceptions=True)
 
     async def _recover(self, server: str, probe: Callable[[], Awaitable[object]]) -> None:
+        # A server may answer probes, and still be too slow for entries. Each relapse rests longer.
+        when, rest = self._recoveries.get(server, (-math.inf, 0))
+        is_relapse = time.monotonic() - when < _RELAPSE_SECONDS
+        rest = min(3 * rest + 1, _LONGEST_REST_SECONDS) if is_relapse else 0
+        await asyncio.sleep(rest)
         while server in self._causes:
             await asyncio.sleep(_PROBE_PERIOD_SECONDS)
             try:
@@ -43,3 +53,4 @@ class Breaker:
             else:
                 logger.info("%s is back", server)
                 del self._causes[server]
+                self._recoveries[server] = (time.monotonic(), rest)

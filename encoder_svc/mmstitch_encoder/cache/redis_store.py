@@ -18,8 +18,6 @@ from mmstitch_encoder.cache.redis_clients import CONNECTIONS, Connection
 logger = logging.getLogger(__name__)
 
 _REDIS = "Redis"
-# The server is well, and has said no. These leave it in use: a full Redis still serves reads.
-_REFUSALS = (exceptions.OutOfMemoryError, exceptions.NoPermissionError, exceptions.ExecAbortError)
 
 
 class StoreError(Exception):
@@ -91,7 +89,12 @@ class RedisStore:
         async with self._talking(key), self._redis.pipeline(transaction=atomic) as pipe:
             for name, *arguments in commands:
                 pipe.execute_command(name, str(key), *arguments)
-            return list(await pipe.execute())
+            results = list(await pipe.execute(raise_on_error=False))
+            for (name, *_), result in zip(commands, results, strict=True):
+                # A Redis that takes no writes cannot renew an entry, but has still read it.
+                if isinstance(result, Exception) and (atomic or name != "EXPIRE"):
+                    raise result
+            return results
 
     @asynccontextmanager
     async def _talking(self, key: Key | None) -> AsyncIterator[None]:
@@ -108,7 +111,7 @@ class RedisStore:
                     raise CorruptEntryError("it is not a hash") from None
                 self.errors += 1
                 cause = _describe(error)
-                if isinstance(error, _REFUSALS):
+                if _is_refusal(error):
                     logger.warning("Redis refused a command: %s", cause)
                 else:
                     self._breaker.trip(server, cause, lambda: self._probe(key))
@@ -125,6 +128,13 @@ class RedisStore:
     async def _probe(self, key: Key | None) -> None:
         async with asyncio.timeout(self._timeout):
             await (self._redis.exists(str(key)) if key else self._redis.ping())
+
+
+def _is_refusal(error: Exception) -> bool:
+    """The server has said no: it is full, or takes no writes. It still serves reads."""
+    return isinstance(error, exceptions.ResponseError) and not isinstance(
+        error, exceptions.ClusterError
+    )
 
 
 def _describe(error: Exception) -> str:

@@ -46,6 +46,7 @@ class AsyncClient:
         self._timeout = timeout
         self._channel = open_channel(gateway)
         self._stub = gateway_pb2_grpc.GatewayServiceStub(self._channel)
+        self.uploaded_bytes = 0  # of image files, since the client was made
 
     async def __aenter__(self) -> Self:
         return self
@@ -67,6 +68,7 @@ class AsyncClient:
     ) -> TokenizedPrompt:
         """Token IDs and placements. It caches nothing, so files are sent as they are."""
         files = await asyncio.to_thread(as_images, images)
+        self._count(sum(len(file.data or b"") for file in files))
         request = gateway_pb2.GatewayServiceTokenizeRequest(
             prompt=_prompt(prompt, images), images=map(image_to_proto, files)
         )
@@ -117,7 +119,7 @@ class AsyncClient:
 
     async def warm(self, image: ImageLike, *, allow_eviction: bool = False) -> ImageReport:
         """Make sure that Redis has an image. A file is uploaded only if it must be encoded."""
-        uploads = await asyncio.to_thread(Uploads, [image])
+        uploads = await asyncio.to_thread(Uploads, [image], self._count)
         while True:
             request = gateway_pb2.WarmRequest(
                 image=uploads.images()[0], allow_eviction=allow_eviction
@@ -128,7 +130,7 @@ class AsyncClient:
 
     async def lookup(self, images: Sequence[ImageLike]) -> list[CacheStatus]:
         """Where each image is cached. Only hashes are sent."""
-        uploads = await asyncio.to_thread(Uploads, images)
+        uploads = await asyncio.to_thread(Uploads, images, self._count)
         request = gateway_pb2.LookupCacheRequest(images=uploads.images())
         with calling(self._peer):
             response = await self._stub.LookupCache(request, timeout=self._timeout)
@@ -136,7 +138,7 @@ class AsyncClient:
 
     async def evict(self, images: Sequence[ImageLike]) -> Eviction:
         """Remove images from Redis and from every encoder's memory."""
-        uploads = await asyncio.to_thread(Uploads, images)
+        uploads = await asyncio.to_thread(Uploads, images, self._count)
         request = gateway_pb2.EvictCacheRequest(sha256=[image.sha256 for image in uploads.images()])
         with calling(self._peer):
             response = await self._stub.EvictCache(request, timeout=self._timeout)
@@ -149,6 +151,9 @@ class AsyncClient:
             response = await self._stub.GetCacheStats(request, timeout=self._timeout)
         return list(map(stats_from_proto, response.replicas))
 
+    def _count(self, length: int) -> None:
+        self.uploaded_bytes += length
+
     async def _hashes_first(
         self,
         method: "grpc.aio.UnaryStreamMultiCallable[_Request, _Response]",
@@ -156,7 +161,7 @@ class AsyncClient:
         images: Sequence[ImageLike],
     ) -> AsyncGenerator[_Response]:
         """The gateway names unknown hashes before its first response, so a repeat is safe."""
-        uploads = await asyncio.to_thread(Uploads, images)
+        uploads = await asyncio.to_thread(Uploads, images, self._count)
         while True:
             call = method(request(images=uploads.images()), timeout=self._timeout)
             try:

@@ -62,6 +62,10 @@ class Client:
         self._thread.join()
         self._loop.close()
 
+    @property
+    def uploaded_bytes(self) -> int:
+        return self._client.uploaded_bytes
+
     def info(self) -> ModelInfo:
         return self._wait(lambda: self._client.info())
 

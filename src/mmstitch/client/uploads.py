@@ -1,7 +1,7 @@
 """Decides which of a request's images go as bytes, and which by hash."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -15,7 +15,9 @@ from mmstitch.wire.prompts import image_to_proto
 class Uploads:
     """At first, all go by hash. Creating it reads and hashes the files."""
 
-    def __init__(self, images: Sequence[ImageLike]) -> None:
+    def __init__(self, images: Sequence[ImageLike], count: Callable[[int], None]) -> None:
+        """`count` hears the length of each file that goes into a request."""
+        self._count = count
         self._images = [_with_hash(image, n) for n, image in enumerate(as_images(images), start=1)]
         self._wanted: set[str] = set()
 
@@ -24,6 +26,7 @@ class Uploads:
         for image in self._images:
             if image.data is not None and image.sha256 in unsent:
                 unsent.remove(image.sha256)  # a repeat in the same request goes by hash
+                self._count(len(image.data))
                 images.append(image)
             else:
                 images.append(replace(image, data=None))

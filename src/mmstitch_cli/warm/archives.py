@@ -1,14 +1,25 @@
 """Streams the members of a tar shard."""
 
+import bz2
+import gzip
+import lzma
 import tarfile
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import IO
+from typing import IO, Any
 
 from mmstitch.errors import InvalidRequestError, MmstitchError
 from mmstitch_cli.warm.fetching import Fetcher
 from mmstitch_cli.warm.items import Content, Item, failing
+
+_DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
+    "gz": gzip.open,
+    "tgz": gzip.open,
+    "bz2": bz2.open,
+    "xz": lzma.open,
+}
 
 
 def read_archive(
@@ -21,7 +32,7 @@ def read_archive(
             if held:
                 yield held
             held, count = replace(item, archive=name), count + 1
-    except (tarfile.TarError, EOFError) as error:
+    except (tarfile.TarError, EOFError, gzip.BadGzipFile, lzma.LZMAError, zlib.error) as error:
         if held:
             yield held
         raise InvalidRequestError(f"the archive is damaged or cut short: {error}") from None
@@ -32,6 +43,9 @@ def read_archive(
 def _members(
     file: IO[bytes], name: str, stamp: str | None, fetcher: Fetcher, wanted: Callable[[str], bool]
 ) -> Iterator[Item]:
+    # tarfile's own decompression stops after the first stream, and parallel compressors write many.
+    if decompress := _DECOMPRESSORS.get(name.partition("?")[0].rpartition(".")[2].lower()):
+        file = decompress(file)
     with tarfile.open(fileobj=file, mode="r|*", tarinfo=_StrictInfo) as archive:
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]  # it would keep them all

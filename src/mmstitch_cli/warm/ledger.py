@@ -4,11 +4,12 @@ import json
 import sqlite3
 import threading
 from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import IO, Any, Self
 
 from mmstitch.errors import SetupError
-from mmstitch_cli.warm.items import Line
+from mmstitch_cli.warm.items import Line, Status
 
 
 class Ledger:
@@ -20,29 +21,36 @@ class Ledger:
         self._lock = threading.Lock()
         self._index = sqlite3.connect("", check_same_thread=False)  # a temporary file
         self._index.executescript(
-            "CREATE TABLE lines (source TEXT PRIMARY KEY, archive TEXT, line TEXT);"
+            "CREATE TABLE lines (source TEXT PRIMARY KEY, archive TEXT, line TEXT, is_unread);"
             "CREATE INDEX members ON lines (archive);"
             "CREATE TABLE seen (sha256 TEXT PRIMARY KEY);"
         )
 
     def __enter__(self) -> Self:
-        if self._path:
-            try:
+        with self._writing():
+            if self._path:
                 if self._path.is_file():
                     self._load(self._path)
                     self._rewrite(self._path)
                 self._file = self._path.open("a", encoding="utf-8", buffering=1)
-            except OSError as error:
-                raise SetupError(f"cannot use the report {self._path}: {error.strerror}") from None
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._lock:
+        with self._writing(), closing(self._index):
             if self._path and self._file:
                 self._file.close()
                 if self._path.is_file():  # and not a pipe
                     self._rewrite(self._path)
-            self._index.close()
+
+    def forget_failures(self, source: str) -> None:
+        """A folder, list or archive has lines of its own only while it fails to be read."""
+        first_line, past_lines = (_key(f"{source}:{edge}")[:-1] for edge in "1:")
+        self._query(
+            "DELETE FROM lines WHERE is_unread AND (source = ? OR source BETWEEN ? AND ?)",
+            _key(source),
+            first_line,
+            past_lines,
+        )
 
     def previous(self, source: str) -> Line | None:
         rows = self._query("SELECT line FROM lines WHERE source = ?", _key(source))
@@ -64,9 +72,17 @@ class Ledger:
             )
 
     def record(self, line: Line) -> None:
-        with self._lock:
+        with self._writing():
             if self._file:
                 print(self._put(line), file=self._file)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            with self._lock:
+                yield
+        except OSError as error:
+            raise SetupError(f"cannot use the report {self._path}: {error.strerror}") from None
 
     def _query(self, query: str, *values: object) -> list[Any]:
         with self._lock:
@@ -74,10 +90,11 @@ class Ledger:
 
     def _put(self, line: Line) -> str:
         text = json.dumps(line.model_dump(exclude_defaults=True))
+        is_unread = line.status is Status.FAILED and not (line.sha256 or line.archive)
         self._index.execute(
-            "INSERT INTO lines VALUES (?1, ?2, ?3) "
-            "ON CONFLICT (source) DO UPDATE SET archive = ?2, line = ?3",
-            [_key(line.source), line.archive and _key(line.archive), text],
+            "INSERT INTO lines VALUES (?1, ?2, ?3, ?4) "
+            "ON CONFLICT (source) DO UPDATE SET archive = ?2, line = ?3, is_unread = ?4",
+            [_key(line.source), line.archive and _key(line.archive), text, is_unread],
         )
         return text
 

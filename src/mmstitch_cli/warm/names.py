@@ -19,6 +19,7 @@ class Listed:
     line: int
     text: str = ""
     problem: str | None = None
+    may_be_heading: bool = False  # then it counts only if there is such a file
 
 
 def is_image_name(name: str) -> bool:

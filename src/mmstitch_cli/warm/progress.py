@@ -17,7 +17,7 @@ class Progress:
     def __init__(self, count: Callable[[], int | None]) -> None:
         """`count` gives the number of items, if it can. It runs beside the work."""
         self.statuses = Counter[Status]()
-        self.uploaded_bytes = self.needed_bytes = 0
+        self.needed_bytes = 0
         period = 0.2 if sys.stderr.isatty() else _LOG_PERIOD_SECONDS
         self._bar = tqdm(unit=" files", mininterval=period, miniters=1, smoothing=0.05)
 
@@ -29,7 +29,6 @@ class Progress:
     def add(self, outcome: Outcome) -> None:
         line = outcome.line
         self.statuses[line.status] += 1
-        self.uploaded_bytes += outcome.uploaded_bytes
         self.needed_bytes += outcome.needed_bytes
         if line.status is Status.FAILED:
             # Names come from other people's files, and may hold line breaks or terminal codes.

@@ -4,7 +4,6 @@ import json
 import re
 import threading
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +11,7 @@ from pathlib import Path
 import webencodings
 
 from mmstitch import Client, MmstitchError
-from mmstitch.cache_reports import RedisStats
+from mmstitch.cache_reports import RedisStats, ReplicaStats
 from mmstitch.errors import SetupError, UnavailableError, UnsupportedError
 from mmstitch.settings import WarmSettings
 from mmstitch_cli.units import readable_bytes
@@ -21,7 +20,7 @@ from mmstitch_cli.warm.items import Item, Status
 from mmstitch_cli.warm.ledger import Ledger
 from mmstitch_cli.warm.progress import Progress
 from mmstitch_cli.warm.sources import Shard, Sources
-from mmstitch_cli.warm.warmer import Outcome, Warmer
+from mmstitch_cli.warm.warmer import Warmer
 
 
 @dataclass(frozen=True)
@@ -39,13 +38,9 @@ def run(settings: WarmSettings, job: Job, as_json: bool) -> None:
     shard = _parse_shard(job.shard)
     if webencodings.lookup(job.encoding) is None:
         raise SetupError(f"--encoding: {job.encoding!r} is not known; try windows-1252")
-    # The client closes first: after Ctrl-C, that ends the calls that the threads are waiting for.
-    with (
-        Ledger(job.report) as ledger,
-        ThreadPoolExecutor(settings.concurrency, "warm") as threads,
-        Client(settings.gateway) as client,
-    ):
-        redis = _redis(client)
+    with Ledger(job.report) as ledger, Client(settings.gateway) as client:
+        replicas = client.cache_stats()  # which also fails at once on a wrong address
+        redis = _redis(replicas) if job.dry_run or not job.allow_eviction else None
         warmer = Warmer(
             client,
             ledger,
@@ -55,15 +50,20 @@ def run(settings: WarmSettings, job: Job, as_json: bool) -> None:
             threading.Event(),
         )
         sources = Sources(
-            Fetcher(settings.max_image_bytes), shard, job.column, job.encoding, warmer.replay
+            Fetcher(settings.max_image_bytes),
+            shard,
+            job.column,
+            job.encoding,
+            warmer.replay,
+            ledger.forget_failures,
         )
         progress = Progress(partial(_count, sources, job.sources))
         try:
-            _work(sources.items(job.sources), warmer, threads, settings.concurrency, progress)
+            _work(sources.items(job.sources), warmer, settings.concurrency, progress)
         finally:
             warmer.stopping.set()
             progress.close()
-            _summarise(progress, redis, job.dry_run, as_json)
+            _summarise(progress, client.uploaded_bytes, redis if job.dry_run else None, as_json)
     if failed := progress.statuses[Status.FAILED]:
         raise MmstitchError(f"{failed} source(s) failed; each is listed above")
 
@@ -76,8 +76,7 @@ def _parse_shard(text: str) -> Shard:
     return Shard(int(match[1]) % int(match[2]), int(match[2]))
 
 
-def _redis(client: Client) -> RedisStats:
-    replicas = client.cache_stats()
+def _redis(replicas: Sequence[ReplicaStats]) -> RedisStats:
     if stats := next((replica.redis for replica in replicas if replica.redis), None):
         return stats
     if problem := next((replica.error for replica in replicas if replica.error), None):
@@ -88,7 +87,6 @@ def _redis(client: Client) -> RedisStats:
 def _work(
     items: Iterable[Item],
     warmer: Warmer,
-    threads: ThreadPoolExecutor,
     width: int,
     progress: Progress,
 ) -> None:
@@ -96,9 +94,9 @@ def _work(
     places, lock = threading.Semaphore(width), threading.Lock()
     fatal: list[BaseException] = []
 
-    def finish(future: Future[Outcome]) -> None:
+    def work_on(item: Item) -> None:
         try:
-            outcome = future.result()
+            outcome = warmer.process(item)
             with lock:
                 warmer.ledger.record(outcome.line)
                 progress.add(outcome)
@@ -113,7 +111,8 @@ def _work(
         if fatal:
             places.release()
             break
-        threads.submit(warmer.process, item).add_done_callback(finish)
+        # A daemon, so that Ctrl-C need not wait for a download that has stalled.
+        threading.Thread(target=work_on, args=[item], daemon=True).start()
     for _ in range(width):
         places.acquire()
     if fatal:
@@ -130,15 +129,20 @@ def _count(sources: Sources, names: Sequence[str]) -> int | None:
 
     if "-" in names or any(Path(name).is_fifo() for name in names if len(name) < 255):
         return None
-    count = sum(1 for _ in replace(sources, replay=note_archive).items(names))
+    count = sum(
+        1 for _ in replace(sources, replay=note_archive, on_opening=lambda name: None).items(names)
+    )
     return None if archives else count
 
 
-def _summarise(progress: Progress, redis: RedisStats, dry_run: bool, as_json: bool) -> None:
-    shown = [status for status in Status if dry_run or status is not Status.MISSING]
+def _summarise(
+    progress: Progress, uploaded_bytes: int, redis: RedisStats | None, as_json: bool
+) -> None:
+    """`redis` is given for a dry run."""
+    shown = [status for status in Status if redis or status is not Status.MISSING]
     counts: dict[str, int | None] = {status: progress.statuses[status] for status in shown}
     text = ", ".join(f"{count} {status}" for status, count in counts.items())
-    if dry_run:
+    if redis:
         counts |= {"needed_bytes": progress.needed_bytes, "room_bytes": redis.room_bytes}
         text += f"; the missing need {readable_bytes(progress.needed_bytes)} of Redis memory, and "
         room = redis.room_bytes
@@ -146,6 +150,6 @@ def _summarise(progress: Progress, redis: RedisStats, dry_run: bool, as_json: bo
             "Redis has no limit" if room is None else f"there is room for {readable_bytes(room)}"
         )
     else:
-        counts["uploaded_bytes"] = progress.uploaded_bytes
-        text += f"; {readable_bytes(progress.uploaded_bytes)} uploaded"
+        counts["uploaded_bytes"] = uploaded_bytes
+        text += f"; {readable_bytes(uploaded_bytes)} uploaded"
     print(json.dumps(counts) if as_json else text, flush=True)

@@ -15,12 +15,13 @@ from urllib.request import url2pathname
 import fsspec
 import xxhash
 
-from mmstitch.errors import InvalidRequestError, SetupError
+from mmstitch.errors import InvalidRequestError
 from mmstitch_cli.warm.archives import read_archive
 from mmstitch_cli.warm.fetching import Fetcher, as_file, stamp_of
 from mmstitch_cli.warm.items import Item, NotAnImageError, failing
 from mmstitch_cli.warm.lists import LIST_SUFFIXES, read_list
 from mmstitch_cli.warm.names import is_archive_name, is_url
+from mmstitch_cli.warm.stores import list_files, matches_all_below, open_store
 
 _T = TypeVar("_T")
 _LOCAL = fsspec.filesystem("file")
@@ -47,6 +48,7 @@ class Sources:
     encoding: str
     # Given an archive's name and stamp: items that stand for its members, if it need not be read.
     replay: Callable[[str, str | None], Iterable[Item] | None]
+    on_opening: Callable[[str], None]  # hears the name of each source that is about to be read
 
     def items(self, sources: Iterable[str]) -> Iterator[Item]:
         for source in sources:
@@ -59,6 +61,7 @@ class Sources:
 
     def _guarded(self, name: str, items: Iterator[Item]) -> Iterator[Item]:
         """A source that cannot be read, or breaks off, fails alone, and in every shard."""
+        self.on_opening(name)
         try:
             yield from items
         except Exception as error:  # each filesystem has errors of its own
@@ -80,7 +83,7 @@ class Sources:
             for match in _require_any(glob.iglob(name, recursive=True)):  # noqa: PTH207
                 if not Path(match).is_dir():
                     yield from self._file(_LOCAL, match, match, None, optional=True)
-                elif "**" not in name:  # which has matched the folder's files already
+                elif not matches_all_below(name):
                     yield from self._guarded(match, self._folder(match))
 
     def _folder(self, name: str, parents: tuple[Path, ...] = ()) -> Iterator[Item]:
@@ -94,11 +97,11 @@ class Sources:
                     yield from self._file(_LOCAL, entry.path, entry.path, None, optional=True)
 
     def _remote(self, name: str) -> Iterator[Item]:
-        fs, path = _filesystem(name)
+        fs, path = open_store(name)
         if not name.endswith("/") and fs.isfile(path):
             yield from self._file(fs, path, name, None, optional=False)
             return
-        for info in _require_any(_remote_files(fs, path)):
+        for info in _require_any(list_files(fs, path)):
             found = info["name"]
             yield from self._file(fs, found, fs.unstrip_protocol(found), info, optional=True)
 
@@ -143,7 +146,7 @@ class Sources:
             with self.fetcher.http_get(name, {}) as response:
                 yield from self._list(as_file(response), _path_of(name), None)
         elif is_url(name):
-            fs, path = _filesystem(name)
+            fs, path = open_store(name)
             with fs.open(path, "rb") as file:
                 yield from self._list(file, name, None)
         else:
@@ -157,6 +160,8 @@ class Sources:
             read_list(file, name, self.column, self.encoding), "it lists nothing"
         ):
             place = f"{name}:{entry.line}"
+            if entry.may_be_heading and not _existing(entry.text, folder):
+                continue
             if entry.problem:
                 yield from self._if_ours(failing(place, InvalidRequestError(entry.problem)))
             elif not entry.text:
@@ -169,13 +174,7 @@ class Sources:
         if text.lower().startswith("file://"):
             text = url2pathname(urlsplit(text).path)
         if not is_url(text):
-            spellings = dict.fromkeys([text, text.replace("\\", "/")])  # the second from Windows
-            paths = [
-                (start / Path(s).expanduser())
-                for s in spellings
-                for start in (folder or Path(), Path())
-            ]
-            found = {path.resolve(): path for path in reversed(paths) if path.exists()}
+            found = _existing(text, folder)
             if len(found) > 1:
                 raise InvalidRequestError(
                     f"it could be {' or '.join(map(str, sorted(found)))}; list it by its full path"
@@ -184,41 +183,21 @@ class Sources:
         yield from self._source(text)
 
 
+def _existing(text: str, folder: Path | None) -> dict[Path, Path]:
+    """The files that a listed path could mean, by their real paths."""
+    spellings = dict.fromkeys([text, text.replace("\\", "/")])  # the second from Windows
+    # os.path, because pathlib raises on a cell that is too long or starts with a stray tilde.
+    starts = (folder or Path(), Path())
+    paths = [start / os.path.expanduser(s) for s in spellings for start in starts]  # noqa: PTH111
+    return {path.resolve(): path for path in reversed(paths) if os.path.exists(path)}  # noqa: PTH110
+
+
 def _is_http(name: str) -> bool:
     return name.lower().startswith(("http://", "https://"))
 
 
 def _path_of(name: str) -> str:
     return name.partition("?")[0] if _is_http(name) else name
-
-
-def _filesystem(url: str) -> tuple[Any, str]:
-    try:
-        # A cached listing would keep every name in memory.
-        fs, path = fsspec.url_to_fs(url, use_listings_cache=False)
-    except ImportError as error:
-        hint = "install mmstitch[s3]" if url.startswith("s3://") else str(error)
-        raise SetupError(f"cannot read {url}: {hint}") from None
-    return fs, path
-
-
-def _remote_files(fs: Any, path: str) -> Iterator[Mapping[str, Any]]:
-    """The files under a folder, those that match a pattern, or those whose names begin so."""
-    if glob.has_magic(path):
-        found = fs.glob(path, detail=True).values()
-    elif fs.isdir(path):
-        found = (
-            info
-            for info in fs.ls(path, detail=True)
-            if info["name"].rstrip("/") != path.rstrip("/")
-        )
-    else:
-        found = fs.glob(f"{path}*", detail=True).values()
-    for info in found:
-        if info["type"] == "file":
-            yield info
-        elif "**" not in path:
-            yield from _remote_files(fs, info["name"])
 
 
 def _require_any(matches: Iterable[_T], problem: str = "nothing matches it") -> Iterator[_T]:

@@ -41,7 +41,9 @@ def read_table(sample: Sequence[str], rest: Iterable[str], wanted: str | None) -
             f"the columns {' and '.join(names)} could both be meant; choose with --column"
         )
     (column,) = shape.columns
-    reader = _reader(chain(sample, rest), shape.delimiter)
+    # Strict, or a quote that is never closed would swallow the rows after it.
+    reader = _reader(chain(sample, rest), shape.delimiter, strict=True)
+    done = 0
     try:
         for index, raw in enumerate(reader):
             row = [cell.strip() for cell in raw]
@@ -49,8 +51,14 @@ def read_table(sample: Sequence[str], rest: Iterable[str], wanted: str | None) -
             is_header_again = shape.header and text == shape.header[column]  # of joined files
             if index >= shape.first_row and any(row) and not is_header_again:
                 yield Listed(reader.line_num, text)
+            elif text and not shape.header:
+                yield Listed(reader.line_num, text, may_be_heading=True)
+            done = reader.line_num
     except csv.Error as error:
-        raise InvalidRequestError(f"line {reader.line_num}: {error}") from None
+        raise InvalidRequestError(
+            f"it cannot be read from line {done + 1} on ({error}); a cell with a quote in it "
+            "must be in quotes, with that quote doubled"
+        ) from None
 
 
 def _by_header(sample: Sequence[str], wanted: str | None) -> _Shape | None:
@@ -70,8 +78,10 @@ def _by_header(sample: Sequence[str], wanted: str | None) -> _Shape | None:
                             delimiter if len(row) > 1 else _NO_DELIMITER, columns, index + 1, row
                         )
                     )
-    # A title may be such a name too. The header is the widest, and then the last.
-    return max(shapes, key=lambda shape: (len(shape.header), shape.first_row), default=None)
+    # A title may be such a name too. The header is the first of those with the most cells.
+    return max(
+        shapes, key=lambda shape: (sum(map(bool, shape.header)), -shape.first_row), default=None
+    )
 
 
 def _by_content(sample: Sequence[str], wanted: str | None) -> _Shape:
@@ -113,5 +123,5 @@ def _rows(sample: Sequence[str], delimiter: str) -> list[list[str]]:
         return []
 
 
-def _reader(lines: Iterable[str], delimiter: str) -> "_csv.Reader":
-    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+def _reader(lines: Iterable[str], delimiter: str, strict: bool = False) -> "_csv.Reader":
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)

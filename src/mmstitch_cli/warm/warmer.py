@@ -29,7 +29,6 @@ _FATAL = (
 @dataclass(frozen=True)
 class Outcome:
     line: Line
-    uploaded_bytes: int = 0
     needed_bytes: int = 0  # of Redis memory, in a dry run
 
 
@@ -46,7 +45,9 @@ class Warmer:
         """A failure of this item is its outcome. One that ends the run is raised."""
         sha256, stamp = None, item.stamp
 
-        def outcome(status: Status, error: Exception | None = None, **amounts: int) -> Outcome:
+        def outcome(
+            status: Status, error: Exception | None = None, needed_bytes: int = 0
+        ) -> Outcome:
             line = Line(
                 version=1,
                 source=item.name,
@@ -58,7 +59,7 @@ class Warmer:
                 archive=item.archive,
                 archive_members=item.archive_members,
             )
-            return Outcome(line, **amounts)
+            return Outcome(line, needed_bytes)
 
         try:
             before = self.ledger.previous(item.name)
@@ -81,10 +82,7 @@ class Warmer:
             report = self._insist(
                 lambda: self.client.warm(data, allow_eviction=self.allow_eviction)
             )
-            is_new = report.cache is CacheResult.MISS
-            return outcome(
-                Status.ENCODED if is_new else Status.CACHED, uploaded_bytes=len(data) * is_new
-            )
+            return outcome(Status.ENCODED if report.cache is CacheResult.MISS else Status.CACHED)
         except _FATAL:
             raise
         except NotAnImageError as error:
