@@ -22,6 +22,7 @@ from mmstitch.wire.prompts import image_from_proto, prompt_from_proto, sampling_
 from mmstitch.wire.results import generated_to_proto, report_to_proto, tokenized_to_proto
 from mmstitch_gateway.backends import load_backend
 from mmstitch_gateway.gateway import Gateway
+from mmstitch_gateway.openai.completions import Completions
 from mmstitch_gateway.openai.downloads import Downloader
 from mmstitch_gateway.openai.routes import create_app
 from mmstitch_gateway.openai.server import serving_http
@@ -133,11 +134,13 @@ async def running(settings: GatewaySettings) -> AsyncIterator[None]:
     model = Model.open(settings)
     gateway = Gateway(model, load_backend(model, settings), settings)
     readiness = Readiness(gateway.check_peers)
+    cutoff = asyncio.Event()
+    app = create_app(gateway, Completions(gateway, downloader, cutoff), readiness)
     service = Service(
         pb.DESCRIPTOR.services_by_name["GatewayService"].full_name,
         partial(rpc.add_GatewayServiceServicer_to_server, GatewayServicer(gateway)),
         readiness.is_ready,
-        serving_http(create_app(gateway, downloader, readiness), settings),
+        serving_http(app, settings, cutoff),
     )
     watcher = asyncio.create_task(readiness.watch())
     try:

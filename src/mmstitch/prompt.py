@@ -108,6 +108,7 @@ class Sampling:
     top_p: float | None = None
     seed: int | None = None
     stop: Sequence[str] = ()
+    skip_special_tokens: bool = True  # in the answer's text; some models mark tool calls with them
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None and not 0 < self.max_tokens < 2**32:

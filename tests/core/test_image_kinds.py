@@ -123,7 +123,7 @@ def test_unreadable_or_senseless_exif_leaves_the_picture_as_stored(format, tags)
 )
 def test_every_png_depth_is_scaled_and_its_transparency_is_white(channels, depth, keyed):
     samples = np.random.default_rng(0).integers(0, 2**depth, (6, 5, channels))
-    samples[0, :2] = 0 if depth == 1 else 2**depth // 3
+    samples[0, :2] = 0 if depth == 1 else 2**depth * 3 // 10
     writer = pypng.Writer(
         5,
         6,
@@ -148,6 +148,17 @@ def test_a_png_with_megabytes_of_editing_history_is_read():
     np.testing.assert_array_equal(seen(as_file(Image.fromarray(UPRIGHT), pnginfo=history)), UPRIGHT)
 
 
+def test_premultiplied_grey_is_blended_over_white():
+    data = as_file(Image.new("LA", (4, 4), (50, 100)), "TIFF")
+    premultiplied = data.replace(*(struct.pack("<HHIH", 338, 3, 1, kind) for kind in (2, 1)))
+    assert np.abs(seen(premultiplied) - (50 + 255 - 100)).max() <= 1
+
+
+def test_a_raw_file_is_not_answered_from_its_preview():
+    with pytest.raises(InvalidImageError, match="camera raw"):
+        seen(as_file(Image.new("RGB", (16, 12)), "TIFF", tiffinfo={254: 1, 330: (8,)}))
+
+
 def test_floating_point_samples_are_refused_in_our_words():
     with pytest.raises(InvalidImageError, match="8 or 16 bits"):
         seen(as_file(Image.new("F", (4, 4)), "TIFF"))
@@ -157,7 +168,7 @@ def test_floating_point_samples_are_refused_in_our_words():
 def test_a_file_cut_short_is_refused_in_our_words(format):
     noise = np.random.default_rng(0).integers(0, 255, (64, 64, 3), np.uint8)
     data = as_file(Image.fromarray(noise), format)
-    with pytest.raises(InvalidImageError, match=f"^the {format} file is damaged or cut short$"):
+    with pytest.raises(InvalidImageError, match=f"^the {format} file is damaged or cut short"):
         seen(data[: len(data) * 3 // 4])
 
 

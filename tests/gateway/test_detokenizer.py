@@ -3,13 +3,13 @@ import random
 import pytest
 
 from mmstitch_gateway.backends.local.detokenizer import Detokenizer
-from tests.support.vocabularies import byte_level_tokenizer
+from tests.support.vocabularies import byte_level_tokenizer, sentencepiece_tokenizer
 
 TOKENIZER = byte_level_tokenizer(["<s>"])
 
 
-def stream(ids, *stop):
-    detokenizer, deltas = Detokenizer(TOKENIZER, stop), []
+def stream(ids, *stop, tokenizer=TOKENIZER, skip_special_tokens=True):
+    detokenizer, deltas = Detokenizer(tokenizer, stop, skip_special_tokens), []
     for token in ids:
         deltas.append(detokenizer.add(token))
         if detokenizer.stopped:
@@ -35,3 +35,20 @@ def test_any_tokens_add_up_to_their_plain_decoding():
 )
 def test_nothing_of_a_stop_string_is_sent_and_a_false_start_is_kept(stop, expected):
     assert "".join(stream(TOKENIZER.encode("a red house and the sun").ids, *stop)) == expected
+
+
+def test_a_vocabulary_with_byte_tokens_keeps_its_spaces_and_survives_a_bad_byte():
+    tokenizer = sentencepiece_tokenizer([])
+    text = "the  house\n東🙂 and the sun"
+    ids = tokenizer.encode(text).ids
+    assert "".join(stream(ids, tokenizer=tokenizer)) == text
+    spoiled = [*tokenizer.encode("🙂\n").ids, *map(tokenizer.token_to_id, ["<0xF0>", "a"])]
+    assert "".join(stream(spoiled, tokenizer=tokenizer)) == "🙂\n\N{REPLACEMENT CHARACTER}a"
+
+
+def test_special_tokens_can_be_kept():
+    ids = TOKENIZER.encode("a<s>b").ids
+    assert ["".join(stream(ids, skip_special_tokens=skip)) for skip in (True, False)] == [
+        "ab",
+        "a<s>b",
+    ]

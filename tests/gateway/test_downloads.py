@@ -130,7 +130,7 @@ def test_a_listed_host_is_read_through_redirects_once_and_with_no_credentials(cl
         ("{plain.url}/huge", "--max-image-bytes"),
         ("{plain.url}/endless", "--max-image-bytes"),
         ("{plain.url}/drip", "took over 2 seconds"),
-        ("{plain.url}/gzip", "only compressed"),
+        ("{plain.url}/gzip", "not a JPEG"),
         ("{forged.url}/a", "certificate is not trusted"),
         ("http://127.0.0.1:port/a", "not valid"),
     ],

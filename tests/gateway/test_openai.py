@@ -123,10 +123,18 @@ def test_every_kind_of_message_reaches_the_template(client, reference):
         messages=messages,
         tools=tools,
         max_tokens=12,
-        extra_body={"chat_template_kwargs": {"mood": "calm"}},
+        extra_body={"chat_template_kwargs": {"mood": "calm"}, "skip_special_tokens": True},
     )
     assert reply.usage.prompt_tokens == len(reference.token_ids(expected, [first, result]))
     assert reply.choices[0].message.content == reference.greedy(expected, [first, result], 12)[1]
+
+
+def test_tools_that_may_not_be_chosen_are_not_shown(client):
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    none, auto = (
+        ask(client, tools=tools, tool_choice=c).usage.prompt_tokens for c in ("none", "auto")
+    )
+    assert ask(client).usage.prompt_tokens == none < auto
 
 
 def test_a_reply_can_be_sent_back_as_it_came(client):
@@ -220,6 +228,11 @@ def test_a_data_url_gives_the_same_hash_however_it_is_written(client):
         ),
         ({"content": [{"type": "file", "file": {}}]}, "messages.0.content.0: .*file"),
         ({"content": [{"type": "image_url", "image_url": {}}]}, "messages.0.content.0.*url"),
+        ({"content": "a", "images": ["data:,"]}, "messages.0.images: not supported"),
+        (
+            {"content": [{"type": "text", "text": "a", "image_url": "b"}]},
+            "content.0.image_url: not",
+        ),
         ({"role": "function", "content": "a"}, "messages.0: .*role"),
         ({"role": "assistant", "audio": {"id": "1"}}, "messages.0.audio"),
         (
@@ -244,7 +257,9 @@ def test_fields_that_ask_for_nothing_are_accepted(client):
     [
         ({"n": 2}, "n: "),
         ({"extra_body": {"min_p": 0.1}}, "min_p: "),
-        ({"tool_choice": "required"}, "tool_choice: only"),
+        ({"tool_choice": "required"}, "tool_choice: "),
+        ({"tools": [{"type": "web_search"}]}, "tools.0: only function"),
+        ({"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]}, "strict"),
         ({"response_format": {"type": "json_object"}}, "response_format: "),
         ({"logprobs": True, "stream": True}, "logprobs: "),
         ({"frequency_penalty": 0.5}, "frequency_penalty: "),

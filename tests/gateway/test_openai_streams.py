@@ -127,3 +127,19 @@ async def test_a_shape_that_the_model_cannot_take_is_refused_before_the_stream(c
     gateway = await connect(checkpoint("pixtral"))
     with pytest.raises(openai.BadRequestError, match="image 2: 500x1 is too thin"):
         await gateway.ask(png(1, 1), png(500, 1), stream=True)
+
+
+async def test_requests_that_outlast_the_drain_end_with_an_error(connect, endless, generated):
+    gateway = await connect(endless, drain_seconds=0.5, max_generations=2)
+    stream = await gateway.ask(stream=True)
+    asked = [asyncio.create_task(gateway.ask()) for _ in range(2)]
+    # One is refused as overload, which shows that the other has been admitted.
+    (refused,), (waiting,) = await asyncio.wait(asked, return_when=asyncio.FIRST_COMPLETED)
+    assert isinstance(refused.exception(), openai.RateLimitError)
+
+    async def read():
+        return [chunk async for chunk in stream]
+
+    for ended in await asyncio.gather(read(), waiting, gateway.stop(), return_exceptions=True):
+        assert ended is None or "the gateway is shutting down" in str(ended)
+    assert waiting.exception().status_code == 503

@@ -4,19 +4,19 @@ import asyncio
 import json
 import logging
 from collections.abc import AsyncIterator
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
-from mmstitch.errors import MmstitchError
+from mmstitch.errors import MmstitchError, UnavailableError
 from mmstitch.results import Answer, Summary, TextDelta
 from mmstitch_gateway.gateway import Gateway
 from mmstitch_gateway.openai.downloads import Downloader
 from mmstitch_gateway.openai.errors import BodyTooLargeError, error_body
 from mmstitch_gateway.openai.image_urls import load_images
-from mmstitch_gateway.openai.replies import Reply
+from mmstitch_gateway.openai.replies import Body, Reply
 from mmstitch_gateway.openai.requests import parse_completion
 from mmstitch_gateway.tasks import until_first
 
@@ -35,25 +35,42 @@ class Completions:
     The framework's own responses notice that only once they stream, after the encodes.
     """
 
-    def __init__(self, gateway: Gateway, downloader: Downloader) -> None:
-        self._gateway, self._downloader = gateway, downloader
+    def __init__(self, gateway: Gateway, downloader: Downloader, cutoff: asyncio.Event) -> None:
+        """`cutoff` is set when a shutdown has waited long enough for the requests in flight."""
+        self._gateway, self._downloader, self._cutoff = gateway, downloader, cutoff
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with suppress(ClientDisconnect):
+        out = _Output(send)
+        try:
             body = await self._read_body(Request(scope, receive))
-            await until_first(self._answer(body, scope, receive, send), _departure(receive))
+            answer = self._answer(body, scope, receive, out)
+            await until_first(answer, _departure(receive), self._shutdown())
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            if not out.is_streaming:
+                raise
+            if not isinstance(error, MmstitchError):
+                logger.exception("a stream failed")
+                error = MmstitchError("internal error; see the log")
+            await out.write(error_body(error))
+            await out.end()
 
-    async def _answer(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _shutdown(self) -> None:
+        await self._cutoff.wait()
+        raise UnavailableError("the gateway is shutting down")
+
+    async def _answer(self, body: bytes, scope: Scope, receive: Receive, out: "_Output") -> None:
         gateway = self._gateway
         request = await asyncio.to_thread(parse_completion, body)
         images = await load_images(request.image_urls, self._downloader, gateway.settings)
         reply = Reply(gateway.info.name, request.include_usage)
         async with aclosing(gateway.generate(request.chat, images, request.sampling)) as events:
             if request.stream:
-                await _stream(events, reply, send)
+                await _stream(events, reply, out)
             else:
                 answer = Answer.join([event async for event in events])
-                await JSONResponse(reply.whole(answer))(scope, receive, send)
+                await JSONResponse(reply.whole(answer))(scope, receive, out.send)
 
     async def _read_body(self, request: Request) -> bytes:
         limit = self._gateway.settings.max_request_bytes
@@ -74,21 +91,30 @@ async def _departure(receive: Receive) -> None:
         pass
 
 
-async def _stream(events: AsyncIterator[TextDelta | Summary], reply: Reply, send: Send) -> None:
-    async def write(*data: str, more: bool = True) -> None:
-        body = "".join(f"data: {item}\n\n" for item in data).encode()
-        await send({"type": "http.response.body", "body": body, "more_body": more})
-
+async def _stream(events: AsyncIterator[TextDelta | Summary], reply: Reply, out: "_Output") -> None:
     # Whatever can be refused is refused before the first event, and so still has its own status.
     first = await anext(events)
-    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-    await write(*map(json.dumps, [reply.opening(), *reply.chunks(first)]))
-    try:
-        async for event in events:
-            await write(*map(json.dumps, reply.chunks(event)))
-    except MmstitchError as error:
-        await write(json.dumps(error_body(error)))
-    except Exception:
-        logger.exception("a stream failed")
-        await write(json.dumps(error_body(MmstitchError("internal error; see the log"))))
-    await write("[DONE]", more=False)
+    await out.write(reply.opening(), *reply.chunks(first))
+    async for event in events:
+        await out.write(*reply.chunks(event))
+    await out.end()
+
+
+class _Output:
+    """Server-sent events. The response starts with the first of them."""
+
+    def __init__(self, send: Send) -> None:
+        self.send = send
+        self.is_streaming = False
+
+    async def write(self, *bodies: Body) -> None:
+        if not self.is_streaming:
+            self.is_streaming = True
+            await self.send(
+                {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
+            )
+        data = "".join(f"data: {json.dumps(body)}\n\n" for body in bodies).encode()
+        await self.send({"type": "http.response.body", "body": data, "more_body": True})
+
+    async def end(self) -> None:
+        await self.send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})

@@ -13,7 +13,7 @@ from mmstitch.settings import GatewaySettings
 
 _MOST_REDIRECTS = 5
 _DEFAULT_PORTS = {"http": 80, "https": 443}
-# A compressed body could unpack to far more than the cap, and images are compressed already.
+# A body is never unpacked: it could grow far past the cap, and images are compressed already.
 _HEADERS = {
     "Accept": "image/*, */*",
     "Accept-Encoding": "identity",
@@ -99,8 +99,6 @@ class Downloader:
             raise InvalidImageError(
                 f"cannot download it: its server answered {response.status_code}"
             )
-        if response.headers.get("content-encoding", "identity").lower() != "identity":
-            raise InvalidImageError("cannot download it: its server sends it only compressed")
         limit = (self._settings.max_image_bytes, "--max-image-bytes")
         check_limit(int(response.headers.get("content-length", 0)), "bytes", *limit)
         chunks, length = [], 0

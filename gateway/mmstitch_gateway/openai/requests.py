@@ -1,6 +1,6 @@
 """From a request body to a chat, its images' URLs and its sampling settings."""
 
-import json
+import re
 from dataclasses import dataclass
 
 from pydantic import ValidationError
@@ -11,6 +11,8 @@ from mmstitch.prompt import Chat, ImagePart, Message, Sampling, ToolCall
 from mmstitch.wire.prompts import parse_json_object
 from mmstitch_gateway.openai import schema
 from mmstitch_gateway.openai.errors import FieldError
+
+_UNION_TAGS = re.compile(r"\.content\.list(?:(\.\d+)(?:\.\w+)?)?")
 
 
 @dataclass(frozen=True)
@@ -27,14 +29,12 @@ def parse_completion(body: bytes) -> Completion:
         request = schema.ChatRequest.model_validate_json(body)
     except ValidationError as error:
         field, problem = first_problem(error)
-        if not field:
-            raise InvalidRequestError(f"the body: {problem}") from None
-        raise FieldError(field.replace(".content.list", ".content"), problem) from None
-    for name, value in (request.model_extra or {}).items():
-        neutral = schema.NEUTRAL.get(name, ())
-        if not (value is None or name in schema.IGNORED or value in neutral):
-            allowed = " or ".join(map(json.dumps, neutral))
-            raise FieldError(name, f"only {allowed} is supported" if neutral else "not supported")
+        extra = error.errors(include_input=False)[0].get("ctx", {}).get("field")
+        # The tags that pydantic puts into a union's path are not in the request.
+        field = ".".join(filter(None, [_UNION_TAGS.sub(r".content\1", field), extra]))
+        raise (
+            FieldError(field, problem) if field else InvalidRequestError(f"the body: {problem}")
+        ) from None
 
     urls: list[str] = []
     messages = []
@@ -43,9 +43,9 @@ def parse_completion(body: bytes) -> Completion:
             messages.append(_message(message, urls))
     effort = {"reasoning_effort": request.reasoning_effort} if request.reasoning_effort else {}
     arguments = effort | (request.chat_template_kwargs or {})
-    chat = Chat(
-        messages, request.tools or (), arguments, request.add_generation_prompt is not False
-    )
+    # Nothing here could stop a model from calling a tool that it has been shown.
+    tools = () if request.tool_choice == "none" else request.tools or ()
+    chat = Chat(messages, tools, arguments, request.add_generation_prompt is not False)
     limit = request.max_completion_tokens
     sampling = Sampling(
         request.max_tokens if limit is None else limit,
@@ -53,6 +53,7 @@ def parse_completion(body: bytes) -> Completion:
         request.top_p,
         request.seed,
         [request.stop] if request.stop and isinstance(request.stop, str) else request.stop or (),
+        not tools if request.skip_special_tokens is None else request.skip_special_tokens,
     )
     include_usage = request.stream_options and request.stream_options.include_usage
     return Completion(chat, urls, sampling, bool(request.stream), bool(include_usage))

@@ -10,12 +10,11 @@ from starlette.routing import Route
 from mmstitch.errors import InvalidRequestError, MmstitchError, UnavailableError
 from mmstitch_gateway.gateway import Gateway
 from mmstitch_gateway.openai.completions import Completions
-from mmstitch_gateway.openai.downloads import Downloader
 from mmstitch_gateway.openai.errors import error_response
 from mmstitch_gateway.readiness import Readiness
 
 
-def create_app(gateway: Gateway, downloader: Downloader, readiness: Readiness) -> FastAPI:
+def create_app(gateway: Gateway, completions: Completions, readiness: Readiness) -> FastAPI:
     app = FastAPI(openapi_url=None)
     model = {
         "id": gateway.info.name,
@@ -25,7 +24,6 @@ def create_app(gateway: Gateway, downloader: Downloader, readiness: Readiness) -
         "max_model_len": gateway.info.context_length,
     }
 
-    completions = Completions(gateway, downloader)
     app.router.routes.append(Route("/v1/chat/completions", completions, methods=["POST"]))
 
     @app.get("/v1/models")

@@ -1,27 +1,64 @@
 """The body of a chat completion request, as far as we can honour it."""
 
-from typing import Annotated, Any, Literal
+import json
+from collections.abc import Collection, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError
 
 
-class TextPart(BaseModel):
+class _Checked(BaseModel):
+    """A field that is not declared is refused by name, unless it is null or listed here."""
+
+    model_config = ConfigDict(extra="allow")
+
+    # These cannot change the answer.
+    ignored: ClassVar[Collection[str]] = ("cache_control", "prompt_cache_breakpoint")
+    # These we do not honour, but their listed values ask for nothing. Clients send those unbidden.
+    neutral: ClassVar[Mapping[str, Sequence[Any]]] = {}
+
+    @model_validator(mode="after")
+    def _refuse_the_rest(self) -> Self:
+        for name, value in (self.model_extra or {}).items():
+            allowed = self.neutral.get(name, ())
+            if not (value is None or name in self.ignored or value in allowed):
+                listed = " or ".join(map(json.dumps, allowed))
+                problem = f"only {listed} is supported" if allowed else "not supported"
+                raise PydanticCustomError(
+                    "unsupported", "{problem}", {"problem": problem, "field": name}
+                )
+        return self
+
+
+class TextPart(_Checked):
     type: Literal["text"]
     text: str
 
 
-class RefusalPart(BaseModel):
+class RefusalPart(_Checked):
     """In an earlier assistant turn. To the template it is what the assistant said."""
 
     type: Literal["refusal"]
     text: str = Field(alias="refusal")
 
 
-class ImageUrl(BaseModel):
-    url: str  # `detail` is ignored: the checkpoint decides the resolution
+class ImageUrl(_Checked):
+    ignored = ("detail", "format")  # the checkpoint decides the first, and the bytes the second
+    url: str
 
 
-class ImageUrlPart(BaseModel):
+class ImageUrlPart(_Checked):
+    ignored = (*_Checked.ignored, "detail")
     type: Literal["image_url"]
     # Several clients send the URL without the object around it.
     image_url: Annotated[
@@ -54,7 +91,11 @@ class ToolCall(BaseModel):
     function: Function
 
 
-class Message(BaseModel):
+class Message(_Checked):
+    # Clients send replies back with what their library added.
+    ignored = (*_Checked.ignored, "annotations", "parsed", "provider_specific_fields")
+    neutral = {"prefix": (False,)}
+
     role: str
     content: Content | None = None
     name: str | None = None
@@ -63,22 +104,50 @@ class Message(BaseModel):
     reasoning: str | None = None  # vLLM's newer name for it
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
-    # These would be part of the conversation, and no template has a place for them.
-    audio: None = None
-    function_call: None = None
+
+
+def _plain_function(tool: dict[str, Any]) -> dict[str, Any]:
+    """A tool stays a dict, because the order of its keys shows in the prompt."""
+    if tool.get("type", "function") != "function" or not isinstance(tool.get("function"), dict):
+        raise ValueError("only function tools are supported")
+    if tool["function"].get("strict"):
+        raise ValueError("strict is not supported: this backend cannot hold a call to its schema")
+    return tool
 
 
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class ChatRequest(BaseModel):
-    # Fields that are not listed are kept, and checked against the tables below.
-    model_config = ConfigDict(extra="allow")
+class ChatRequest(_Checked):
+    ignored = (
+        "metadata",
+        "prediction",
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "safety_identifier",
+        "service_tier",
+        "store",
+        "user",
+    )
+    neutral = {
+        "continue_final_message": (False,),
+        "frequency_penalty": (0,),
+        "logit_bias": ({},),
+        "logprobs": (False,),
+        "modalities": (["text"],),
+        "n": (1,),
+        "parallel_tool_calls": (True, False),  # no reply has parsed calls
+        "presence_penalty": (0,),
+        "response_format": ({"type": "text"},),
+        "top_logprobs": (0,),
+    }
 
     model: str | None = None  # any name: the reply says which model answered
     messages: list[Message] = Field(min_length=1)
-    tools: list[dict[str, Any]] | None = None
+    tools: list[Annotated[dict[str, Any], AfterValidator(_plain_function)]] | None = None
+    tool_choice: Literal["auto", "none"] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning_effort: str | None = None
     add_generation_prompt: bool | None = None
@@ -88,36 +157,6 @@ class ChatRequest(BaseModel):
     top_p: float | None = None
     seed: int | None = None
     stop: str | list[str] | None = None
+    skip_special_tokens: bool | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-
-
-# Fields that cannot change the answer.
-IGNORED = frozenset(
-    {
-        "metadata",
-        "prediction",
-        "prompt_cache_key",
-        "prompt_cache_retention",
-        "safety_identifier",
-        "service_tier",
-        "store",
-        "user",
-    }
-)
-
-# Fields that we do not honour, with the values that ask for nothing. Clients send those unbidden.
-NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "continue_final_message": (False,),
-    "frequency_penalty": (0,),
-    "logit_bias": ({},),
-    "logprobs": (False,),
-    "modalities": (["text"],),
-    "n": (1,),
-    # No reply has tool calls, so it has neither several nor any that were ruled out.
-    "parallel_tool_calls": (True, False),
-    "presence_penalty": (0,),
-    "response_format": ({"type": "text"},),
-    "tool_choice": ("auto", "none"),
-    "top_logprobs": (0,),
-}

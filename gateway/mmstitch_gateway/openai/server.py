@@ -19,7 +19,10 @@ class _Server(uvicorn.Server):
 
 
 @asynccontextmanager
-async def serving_http(app: FastAPI, settings: ServerSettings) -> AsyncIterator[None]:
+async def serving_http(
+    app: FastAPI, settings: ServerSettings, cutoff: asyncio.Event
+) -> AsyncIterator[None]:
+    """On leaving, `cutoff` tells the requests that outlast the drain to end with an error."""
     config = uvicorn.Config(
         app,
         lifespan="off",
@@ -28,7 +31,7 @@ async def serving_http(app: FastAPI, settings: ServerSettings) -> AsyncIterator[
         access_log=False,
         # Longer than the idle time of common load balancers, so that they close first.
         timeout_keep_alive=75,
-        timeout_graceful_shutdown=math.ceil(settings.drain_seconds),
+        timeout_graceful_shutdown=math.ceil(settings.drain_seconds) + 2,
     )
     server = _Server(config)
     running = asyncio.create_task(server.serve([listen(settings.host, settings.port)]))
@@ -36,4 +39,6 @@ async def serving_http(app: FastAPI, settings: ServerSettings) -> AsyncIterator[
         yield
     finally:
         server.should_exit = True
+        await asyncio.wait([running], timeout=settings.drain_seconds)
+        cutoff.set()
         await running

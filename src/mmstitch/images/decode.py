@@ -45,16 +45,21 @@ def decode(data: bytes, header: Header) -> Image.Image:
 
 
 def _scale_colour_key(image: ImageFile.ImageFile) -> None:
-    """Pillow widens a PNG's 2-bit and 4-bit greys, but not the one that stands for transparent."""
-    if image.format == "PNG" and image.tile and "transparency" in image.info:
-        largest = {"L;2": 3, "L;4": 15}.get(str(image.tile[0].args))
-        if largest and image.info["transparency"] <= largest:
-            image.info["transparency"] *= 255 // largest
+    """Pillow brings a PNG's samples to 8 bits, but not the colour that stands for transparent."""
+    if image.format != "PNG" or not image.tile or (key := image.info.get("transparency")) is None:
+        return
+    stored_as = str(image.tile[0].args)
+    if stored_as == "RGB;16B":
+        image.info["transparency"] = tuple(sample >> 8 for sample in key)
+    elif (largest := {"L;2": 3, "L;4": 15}.get(stored_as)) and key <= largest:
+        image.info["transparency"] = key * (255 // largest)
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I;16"):
         image = _scale_16_bit_grey(image)
+    if image.mode == "La":  # premultiplied, which Pillow converts to nothing else
+        image = image.convert("LA")
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))

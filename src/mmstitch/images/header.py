@@ -15,6 +15,7 @@ from mmstitch.layout import Size
 
 # Pillow's names. Its JPEG reader also opens MPO.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
+_PREVIEW = 1
 _PNG_SIGNATURE_BYTES = 8
 _PNG_ORIENTATION_CHUNKS = (b"IHDR", b"eXIf", b"iTXt", b"tEXt", b"zTXt")
 
@@ -44,7 +45,9 @@ def open_image(data: bytes) -> ImageFile.ImageFile:
         return Image.open(io.BytesIO(data), formats=_FORMATS)
     except Exception as error:  # each of Pillow's readers has its own ways to fail
         if name := claimed_format(data):
-            raise InvalidImageError(f"the {name} file is damaged or cut short") from error
+            # A sound TIFF may hold samples that Pillow has no reader for.
+            rare = ", or of a rare kind; save it as 8-bit RGB" if name == "TIFF" else ""
+            raise InvalidImageError(f"the {name} file is damaged or cut short{rare}") from error
         raise InvalidImageError(
             "not a JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or HEIC file"
         ) from error
@@ -57,6 +60,10 @@ def read_header(data: bytes) -> Header:
         if isinstance(image, TiffImagePlugin.TiffImageFile):
             # Pillow turns a TIFF itself while decoding, and has sometimes turned `.size` already.
             tags = image.tag_v2
+            if tags.get(ExifTags.Base.NewSubfileType) == _PREVIEW and ExifTags.Base.SubIFDs in tags:
+                raise InvalidImageError(
+                    "it is a camera raw file, whose first picture is a preview; export it as JPEG"
+                )
             size = Size(tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength])
             left_to_apply = 1
         else:

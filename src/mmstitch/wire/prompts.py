@@ -76,6 +76,7 @@ def sampling_to_proto(sampling: Sampling) -> gateway_pb2.Sampling:
         top_p=sampling.top_p,
         seed=sampling.seed,
         stop=sampling.stop,
+        skip_special_tokens=sampling.skip_special_tokens,
     )
 
 

@@ -62,7 +62,7 @@ class LocalBackend:
         emit: Callable[[TextDelta], None],
         abandoned: threading.Event,
     ) -> FinishReason:
-        text = Detokenizer(self._tokenizer, sampling.stop)
+        text = Detokenizer(self._tokenizer, sampling.stop, sampling.skip_special_tokens)
 
         def on_token(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
             token = int(ids[0, -1])

@@ -3,33 +3,47 @@
 from collections.abc import Sequence
 
 from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
 
 
 class Detokenizer:
     """It holds back an unfinished character, and text that may yet become a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, stop: Sequence[str], skip_special_tokens: bool
+    ) -> None:
         self._tokenizer = tokenizer
         self._stop = stop
-        self._stream = DecodeStream(skip_special_tokens=True)
-        self._ids: list[int] = []
-        self._decoded_length = 0
+        added = tokenizer.get_added_tokens_decoder().items()
+        self._skipped = {i for i, token in added if token.special and skip_special_tokens}
+        self._lead: list[int] = []
+        self._pending: list[int] = []
         self._held = ""
         self.stopped = False
 
     def add(self, token_id: int) -> str:
-        self._ids.append(token_id)
-        return self._release(self._stream.step(self._tokenizer, token_id) or "")
+        if token_id in self._skipped or self._tokenizer.id_to_token(token_id) is None:
+            return ""
+        self._pending.append(token_id)
+        if (new := self._decode_pending()).endswith("\N{REPLACEMENT CHARACTER}"):
+            return ""
+        # Decoders strip a text's first space, so later tokens are decoded behind a letter. Not
+        # behind their true neighbours: one bad byte spoils a whole run of byte tokens, and with it
+        # text that has been sent. (The library's DecodeStream raises then.)
+        self._lead = self._lead or self._tokenizer.encode("a", add_special_tokens=False).ids
+        self._pending = []
+        return self._release(new)
 
     def finish(self) -> str:
-        if self.stopped:
-            return ""
-        rest = self._tokenizer.decode(self._ids, skip_special_tokens=True)[self._decoded_length :]
-        return self._release(rest) + self._held
+        return "" if self.stopped else self._release(self._decode_pending()) + self._held
+
+    def _decode_pending(self) -> str:
+        lead, whole = (
+            self._tokenizer.decode(ids, skip_special_tokens=False)
+            for ids in (self._lead, self._lead + self._pending)
+        )
+        return str(whole[len(lead) :])
 
     def _release(self, new: str) -> str:
-        self._decoded_length += len(new)
         text = self._held + new
         if found := [index for stop in self._stop if (index := text.find(stop)) >= 0]:
             self.stopped, self._held = True, ""
