@@ -23,7 +23,7 @@ test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-install: install
-	$(BIN)/pytest -m install
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m install --numprocesses 2 tests/system/test_install.py
 
 test-real-sizes: install
 	$(BIN)/pytest -m real_sizes

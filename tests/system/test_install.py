@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture(params=["wheel", "git"])
 def source(request, tmp_path):
     if request.param == "git":
-        return f"git+{ROOT.as_uri()}"  # the last commit
+        return f"git+file://localhost{ROOT}"  # the last commit; older pips insist on a host
     # By way of the source distribution, which must therefore be complete too.
     subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, ROOT], check=True)
     return next(tmp_path.glob("*.whl")).as_uri()
@@ -33,7 +33,16 @@ def test_the_base_tokenizes_without_torch_and_the_extras_run_up(source, tiny, re
 
     def install(extras):
         pins = ["--constraint", ROOT / "requirements-dev.txt"]
-        command = [python, "-m", "pip", "install", "-q", *pins, f"mmstitch{extras} @ {source}"]
+        command = [
+            python,
+            "-m",
+            "pip",
+            "install",
+            "-q",
+            "--no-compile",
+            *pins,
+            f"mmstitch{extras} @ {source}",
+        ]
         subprocess.run(command, check=True, cwd=tmp_path)
 
     def command(*arguments):
