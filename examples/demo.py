@@ -47,6 +47,7 @@ def wait_until_ready(up: subprocess.Popen[bytes], port: int) -> None:
         with suppress(OSError), closing(HTTPConnection("127.0.0.1", port)) as http:
             http.request("GET", "/readyz")
             if http.getresponse().status == 200:
+                time.sleep(0.5)  # so that `up` prints its banner before the first question
                 return
     sys.exit(up.returncode)
 
