@@ -1,7 +1,6 @@
 """Gets an image's embedding the cheapest way: memory, Redis, an encode under way, a new one."""
 
 import asyncio
-import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -186,19 +185,14 @@ class Encoder:
             found.entry.has_more_frames,
         )
 
-    def _shape(self, size: Size) -> tuple[int, int]:
-        return self._geometry.layout(
-            size
-        ).embedding_count, self.pipeline.model.family.embedding_width
+    def _row_count(self, size: Size) -> int:
+        return self._geometry.layout(size).embedding_count
 
     def _data_bytes(self, size: Size) -> int:
-        return math.prod(self._shape(size)) * self.pipeline.dtype.itemsize
+        width = self.pipeline.model.family.embedding_width
+        return self._row_count(size) * width * self.pipeline.dtype.itemsize
 
     def _fits(self, entry: Entry) -> bool:
-        embedding = entry.embedding
         with suppress(InvalidImageError):
-            return (embedding.dtype, embedding.shape) == (
-                self.pipeline.dtype,
-                self._shape(embedding.image_size),
-            )
+            return self.pipeline.fits(entry.embedding, self._row_count(entry.embedding.image_size))
         return False

@@ -14,6 +14,7 @@ from mmstitch.images.decode import decode
 from mmstitch.images.intake import Upload
 from mmstitch.layout import Layout
 from mmstitch.model import Model
+from mmstitch.results import Embedding
 from mmstitch.settings import PipelineSettings
 from mmstitch.stopwatch import Stopwatch
 from mmstitch_encoder.batcher import Batcher
@@ -73,6 +74,11 @@ class Pipeline:
     async def assemble(self, layout: Layout, rows: Sequence[torch.Tensor]) -> torch.Tensor:
         """(rows, width), on the CPU."""
         return await asyncio.to_thread(self._assemble, layout, rows)
+
+    def fits(self, embedding: Embedding, rows: int) -> bool:
+        """Whether this tower could have made it, for an image or a tile of so many rows."""
+        shape = (rows, self.model.family.embedding_width)
+        return (embedding.dtype, embedding.shape) == (self.dtype, shape)
 
     def warm_up(self) -> None:
         """Run the largest batch there can be, so that too little memory shows before traffic."""

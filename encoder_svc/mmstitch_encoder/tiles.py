@@ -63,11 +63,8 @@ class Tiles:
         return await asyncio.to_thread(finish)
 
     async def _find(self, key: Key, piece: Piece) -> Entry | None:
-        pipeline = self._pipeline
-        shape = (pipeline.tower.row_count(piece), pipeline.model.family.embedding_width)
-
         def fits(entry: Entry) -> bool:
-            return (entry.embedding.dtype, entry.embedding.shape) == (pipeline.dtype, shape)
+            return self._pipeline.fits(entry.embedding, self._pipeline.tower.row_count(piece))
 
         return self._cache.from_memory(key) or await self._cache.from_redis(key, fits)
 

@@ -94,6 +94,11 @@ class IncompatibleError(MmstitchError):
     reason = "INCOMPATIBLE"
 
 
+def unforeseen_error() -> MmstitchError:
+    """What a caller is told of a failure that is none of ours, and whose text may not be shown."""
+    return MmstitchError("internal error; see the log")
+
+
 def first_problem(error: ValidationError) -> tuple[str, str]:
     """The dotted field and the complaint of a validation error's first entry."""
     problem = error.errors(include_input=False)[0]

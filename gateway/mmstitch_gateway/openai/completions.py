@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
-from mmstitch.errors import MmstitchError, UnavailableError
+from mmstitch.errors import MmstitchError, UnavailableError, unforeseen_error
 from mmstitch.results import Answer, Summary, TextDelta
 from mmstitch_gateway.gateway import Gateway
 from mmstitch_gateway.openai.downloads import Downloader
@@ -52,7 +52,7 @@ class Completions:
                 raise
             if not isinstance(error, MmstitchError):
                 logger.exception("a stream failed")
-                error = MmstitchError("internal error; see the log")
+                error = unforeseen_error()
             await out.write(error_body(error))
             await out.end()
 

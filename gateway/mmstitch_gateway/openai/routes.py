@@ -7,7 +7,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
-from mmstitch.errors import InvalidRequestError, MmstitchError, UnavailableError
+from mmstitch.errors import InvalidRequestError, MmstitchError, UnavailableError, unforeseen_error
 from mmstitch_gateway.gateway import Gateway
 from mmstitch_gateway.openai.completions import Completions
 from mmstitch_gateway.openai.errors import error_response
@@ -55,6 +55,6 @@ def create_app(gateway: Gateway, completions: Completions, readiness: Readiness)
 
     @app.exception_handler(Exception)
     async def unforeseen(request: Request, error: Exception) -> Response:
-        return error_response(MmstitchError("internal error; see the log"))
+        return error_response(unforeseen_error())
 
     return app

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import grpc
 
-from mmstitch.errors import MmstitchError
+from mmstitch.errors import MmstitchError, unforeseen_error
 from mmstitch.wire.status import from_rpc_error, to_status
 
 logger = logging.getLogger(__name__)
@@ -65,4 +65,4 @@ async def answering(context: Context) -> AsyncIterator[None]:
         await context.abort_with_status(to_status(error))
     except Exception:
         logger.exception("a call failed")
-        await context.abort_with_status(to_status(MmstitchError("internal error; see the log")))
+        await context.abort_with_status(to_status(unforeseen_error()))

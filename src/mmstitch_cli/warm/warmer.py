@@ -71,9 +71,9 @@ class Warmer:
                 content = item.fetch(None)
             data = content.data or b""
             sha256, stamp = hashlib.sha256(data).hexdigest(), content.stamp
-            if self._is_cached(sha256):
-                return outcome(Status.CACHED)
-            if self.dry_run:
+            if self.dry_run:  # in a real run, the client's `warm` asks by hash first
+                if self._is_cached(sha256):
+                    return outcome(Status.CACHED)
                 image = Image(sha256=sha256, size=read_header(data).size)
                 (status,) = self._insist(lambda: self.client.lookup([image]))
                 return outcome(
