@@ -4,14 +4,14 @@ import asyncio
 import os
 
 import redis
+from mmstitch.entry import Entry, Key
+from mmstitch.store.redis_store import open_store
 
 from bench.measure import interleaved
 from bench.options import Options
 from bench.report import Report
 from mmstitch import Dtype, Embedding, Size
-from mmstitch.entry import Entry, Key
 from mmstitch.settings import RedisSettings
-from mmstitch.store.redis_store import open_store
 
 
 def run(options: Options, report: Report) -> None:

@@ -1,244 +1,320 @@
-"""Gets an image's embedding the cheapest way: memory, Redis, an encode under way, a new one."""
+"""Gets an image's rows the cheapest way: from memory, Redis, a running encode, or a new one."""
 
-import asyncio
 import logging
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 
 from mmstitch.budget import Budget
-from mmstitch.cache_reports import CacheStatus, EncoderStats, ReplicaStats
-from mmstitch.entry import Entry, EntryHeader, Key, redis_bytes
-from mmstitch.errors import InvalidImageError, UnknownImageError, UnsupportedError
+from mmstitch.cache.entry import Entry, EntryHeader
+from mmstitch.cache.keys import Key
+from mmstitch.cache.redis.fields import redis_bytes
+from mmstitch.cache.tier import TierError
+from mmstitch.cache_reports import CacheStatus, EncoderStats, RedisStats, ReplicaStats
+from mmstitch.errors import InvalidImageError, UnknownImageError
 from mmstitch.images.header import Header
 from mmstitch.images.intake import Upload
 from mmstitch.layout import Size
-from mmstitch.results import CacheResult, Embedding, EmbeddingHeader, ImageReport
+from mmstitch.results import CacheResult, EmbeddingHeader, ImageReport
+from mmstitch.runtime.arena import Arena
 from mmstitch.settings import EncoderSettings
 from mmstitch.stopwatch import Stopwatch
-from mmstitch.store.redis_store import StoreError
 from mmstitch_encoder import metrics
-from mmstitch_encoder.cache.tiers import Cache
-from mmstitch_encoder.flights import Flights
+from mmstitch_encoder.cache.policy import WritePolicy
+from mmstitch_encoder.cache.tiered import open_cache
 from mmstitch_encoder.pipeline import Pipeline
-from mmstitch_encoder.priority import Priority
-from mmstitch_encoder.tensors import to_embedding
+from mmstitch_encoder.scheduling.priority import Priority
+from mmstitch_encoder.scheduling.single_flight import SingleFlight
+from mmstitch_encoder.tensors import as_bytes, describe
 from mmstitch_encoder.tiles import Tiles
 
 logger = logging.getLogger(__name__)
 
 _WARMING_SHARE = 0.25  # of the queue: the rest stays free for live requests
-_SLOW_LINK = 100e6  # bytes a second to Redis
+
+# Gets the image's file from the caller, or None if the caller has only its hash.
+FetchUpload = Callable[[], Awaitable[Upload | None]]
 
 
 @dataclass(frozen=True)
-class _UnderWay:
-    header: Header
-    priority: Priority
+class Result:
+    """What a get-or-encode call gives."""
+
+    report: ImageReport
+    header: EmbeddingHeader | None  # None if the connector's write to Redis failed
+    rows: memoryview | None = field(repr=False)  # only under WritePolicy.LIVE
+    is_only_here: bool  # Redis may lack it so far, so the connector must fetch it directly
 
 
 @dataclass(frozen=True)
 class _Found:
-    entry: Entry
+    header: EntryHeader
+    rows: memoryview | None  # None if they were left in the shared tier
     source: CacheResult
     pieces_encoded: int = 0
 
 
+@dataclass
+class _OpenImage:
+    """What the open calls for one image share.
+
+    A call can miss in Redis just before another call's write lands, and then take a while to get
+    its file. It finds the finished entry here, even if the memory tier did not keep it.
+    """
+
+    calls: int = 0
+    header: Header | None = None  # of the file, once an encode has started
+    priority: Priority = field(default_factory=Priority)
+    encoded: Entry | None = None
+
+
 class Encoder:
+    """The tower behind its cache. Simultaneous calls for one image share one encode."""
+
     def __init__(self, pipeline: Pipeline, settings: EncoderSettings) -> None:
         self.pipeline = pipeline
-        self.cache = Cache(settings)
+        self._arena = Arena.private(settings.memory_cache_bytes + settings.max_pending_write_bytes)
+        self.cache = open_cache(settings, self._arena.allocate)
         self._geometry = pipeline.model.family.geometry
-        self._tiles = Tiles(pipeline, self.cache, enabled=settings.tile_ttl_seconds > 0)
-        self._encodes: Flights[_Found, _UnderWay] = Flights()
-        self._warmings: Flights[ImageReport, None] = Flights()
+        self._tiles = Tiles(
+            pipeline, self.cache, self._arena.allocate, enabled=settings.tile_ttl_seconds > 0
+        )
+        self._open_images: dict[Key, _OpenImage] = {}
+        self._encodes: SingleFlight[_Found] = SingleFlight()
         self._queue = Budget(settings.max_queue_tokens, "queued tokens", "queue_tokens")
         self._counts = EncoderStats()
-        if self.cache.redis:
-            _warn_of_large_entries(pipeline, settings)
+        if self.cache.shared:
+            self._warn_of_large_entries(settings.max_pending_write_bytes)
 
-    async def embed(self, key: Key, upload: Upload | None) -> tuple[Embedding, ImageReport]:
-        """Without `upload`, an image that is not known raises UnknownImageError."""
+    async def get_or_encode(
+        self, key: Key, policy: WritePolicy, fetch_upload: FetchUpload
+    ) -> Result:
+        """Calls `fetch_upload` only on a miss. If that gives no file, raises UnknownImageError."""
         watch = Stopwatch()
-        with watch.stage("cache"):
-            is_here = self.cache.from_memory(key) or key in self._encodes
-            stored = None if is_here else await self.cache.from_redis(key, self._fits)
-        if stored:
-            found = _Found(stored, CacheResult.REDIS)
-        else:
-            found = await self._here_or_anew(key, upload, Priority(), watch)
-        self._count(found.source)
-        return found.entry.embedding, self._report(found, watch)
-
-    async def store(
-        self, key: Key, upload: Upload | None
-    ) -> tuple[EmbeddingHeader | None, ImageReport]:
-        """Like `embed`, for a reader of Redis. There is no header if Redis did not take it."""
-        watch = Stopwatch()
-        with watch.stage("cache"):
-            stored = None if key in self._encodes else await self.cache.renew(key)
-        if stored and self._fits(header := stored.describe(key)):
-            self._count(CacheResult.REDIS)
-            return header, self._report_stored(stored, watch)
-        found = await self._here_or_anew(key, upload, Priority(), watch)
-        self._count(found.source)
-        with watch.stage("cache"):
-            is_stored = await self.cache.write_through(key, found.entry)
-        return found.entry.embedding if is_stored else None, self._report(found, watch)
-
-    async def warm(self, key: Key, upload: Upload | None, allow_eviction: bool) -> ImageReport:
-        """Returns only once Redis has the entry."""
-        # A warmed entry is not kept in memory, so a second call that had just found it missing
-        # in Redis would encode it again. Instead it shares the first one's whole course.
-        course = (key, upload is None, allow_eviction)
-        if course in self._warmings:
-            report = await self._warmings.join(course)
-            source = CacheResult.JOINED if report.cache is CacheResult.MISS else report.cache
-            return replace(report, cache=source, pieces_encoded=0)
-        return await self._warmings.run(
-            course, lambda: self._warm(key, upload, allow_eviction), None
+        with self._opening(key) as image:
+            with watch.stage("cache"):
+                found = await self._find_shared(key, image, policy)
+            if found is None:
+                found = await self._find_local(key, image, policy, watch)
+            if found is None:
+                upload = await fetch_upload()
+                if upload is None:
+                    raise UnknownImageError([key.sha256])
+                found = await self._join_or_encode(key, image, upload, policy, watch)
+            if policy.is_live:
+                self._count_hit(found.source)
+            with watch.stage("cache"):
+                is_only_here = policy is WritePolicy.DIRECT and await self._offer(key, found)
+                is_delivered = is_only_here or await self._write(key, found, policy)
+        return Result(
+            report=self._report(found, watch),
+            header=found.header.embedding if is_delivered else None,
+            rows=found.rows if policy is WritePolicy.LIVE else None,
+            is_only_here=is_only_here,
         )
-
-    async def _warm(self, key: Key, upload: Upload | None, allow_eviction: bool) -> ImageReport:
-        if not (warming := self.cache.warming):
-            raise UnsupportedError("the encoder has no Redis to warm (--redis-url)")
-        watch = Stopwatch()
-        with watch.stage("cache"):
-            if header := await warming.renew(key):
-                return self._report_stored(header, watch)
-            if upload and not allow_eviction:  # before the work, and again before the write
-                await warming.require_room(key, self._data_bytes(upload.header.size))
-        found = await self._here_or_anew(key, upload, Priority(is_live=False), watch)
-        with watch.stage("cache"):
-            await warming.store(key, found.entry, allow_eviction)
-        return self._report(found, watch)
 
     async def lookup(self, key: Key, size: Size | None, always_ask_redis: bool) -> CacheStatus:
+        """Where an image is cached. `size` gives an estimate of its entry if it is not."""
         status = CacheStatus(key.sha256)
-        if entry := self.cache.from_memory(key):
-            status = CacheStatus(
-                key.sha256, entry.embedding.image_size, entry.has_more_frames, True
-            )
-        elif work := self._encodes.note(key):
-            status = CacheStatus(key.sha256, work.header.size, work.header.has_more_frames)
-        if self.cache.redis and (always_ask_redis or not status.size):
-            with suppress(StoreError):
-                header = await self.cache.redis.header(key)
-                status = replace(status, in_redis=header is not None)
+        image = self._open_images.get(key)
+        if entry := await self.cache.get_local(key):
+            status = replace(_status_of(entry.header), in_memory=True)
+        elif image and image.header and (image.encoded or key in self._encodes):
+            status = CacheStatus(key.sha256, image.header.size, image.header.has_more_frames)
+        if self.cache.shared and (always_ask_redis or not status.size):
+            with suppress(TierError):
+                header = await self.cache.shared.header(key)
                 if header and not status.size:
-                    status = replace(
-                        status,
-                        size=Size(*header.image_size),
-                        has_more_frames=header.has_more_frames,
-                    )
-        size = status.size or size
-        return replace(status, redis_bytes=redis_bytes(self._data_bytes(size))) if size else status
+                    status = _status_of(header)
+                status = replace(status, in_redis=header is not None)
+        if size := status.size or size:
+            status = replace(status, redis_bytes=redis_bytes(self._data_bytes(size)))
+        return status
+
+    async def evict(self, keys: Sequence[Key]) -> tuple[list[str], list[str]]:
+        """Remove entries and their tiles. Returns the hashes of the images found, and the tiles."""
+        for key in keys:
+            if image := self._open_images.get(key):
+                image.encoded = None
+        return await self.cache.evict(keys)
 
     async def stats(self) -> ReplicaStats:
-        cache, redis, error = self.cache, None, None
-        try:
-            redis = await cache.redis.stats() if cache.redis else None
-        except StoreError as failure:
-            error = str(failure)
+        shared = self.cache.shared
+        redis = error = None
+        if shared:
+            try:
+                usage = await shared.usage()
+            except TierError as failure:
+                error = str(failure)
+            else:
+                redis = RedisStats(
+                    keys=usage.entries,
+                    used_bytes=usage.used_bytes,
+                    limit_bytes=usage.limit_bytes,
+                    eviction_policy=usage.eviction_policy,
+                    evicted_keys=usage.evictions,
+                )
+        memory = await self.cache.memory.usage()
         own = replace(
             self._counts,
-            memory_entries=len(cache.memory),
-            memory_bytes=cache.memory.used_bytes,
-            memory_limit_bytes=cache.memory.limit_bytes,
+            memory_entries=memory.entries,
+            memory_bytes=memory.used_bytes,
+            memory_limit_bytes=memory.limit_bytes,
             queue_tokens=self._queue.used,
-            corrupt_entries=cache.corrupt_entries,
-            redis_errors=cache.redis.errors if cache.redis else 0,
+            corrupt_entries=self.cache.corrupt_entries,
+            redis_errors=shared.errors if shared else 0,
         )
-        return ReplicaStats("", own, redis, error)
+        return ReplicaStats(address="", encoder=own, redis=redis, error=error)
 
-    async def _here_or_anew(
-        self, key: Key, upload: Upload | None, priority: Priority, watch: Stopwatch
-    ) -> _Found:
-        # From here to the start of an encode nothing waits, so no second one can slip in.
-        if entry := self.cache.from_memory(key):
-            return _Found(entry, CacheResult.MEMORY)
-        if work := self._encodes.note(key):
-            work.priority.is_live |= priority.is_live
+    @contextmanager
+    def _opening(self, key: Key) -> Iterator[_OpenImage]:
+        image = self._open_images.setdefault(key, _OpenImage())
+        image.calls += 1
+        try:
+            yield image
+        finally:
+            image.calls -= 1
+            if not image.calls:
+                del self._open_images[key]
+
+    async def _find_shared(self, key: Key, image: _OpenImage, policy: WritePolicy) -> _Found | None:
+        """Ask the shared tier, unless this process has the answer."""
+        if policy.is_live and key in self._encodes:
+            return None
+        if policy is WritePolicy.LIVE:
+            if image.encoded or await self.cache.get_local(key):
+                return None
+            entry = await self.cache.get_shared(key, self._fits)
+            return _Found(entry.header, entry.data, CacheResult.REDIS) if entry else None
+        # The other callers need the entry to be there, and do not need its rows.
+        header = await self.cache.renew_shared(key, policy)
+        if header and self._fits(header.embedding):
+            return _Found(header, None, CacheResult.REDIS)
+        return None
+
+    async def _find_local(
+        self, key: Key, image: _OpenImage, policy: WritePolicy, watch: Stopwatch
+    ) -> _Found | None:
+        """Look in memory, or wait for a running encode. It returns None without waiting."""
+        if entry := await self.cache.get_local(key):
+            return _Found(entry.header, entry.data, CacheResult.MEMORY)
+        if entry := image.encoded:
+            return _Found(entry.header, entry.data, CacheResult.JOINED)
+        if key in self._encodes:
+            image.priority.is_live |= policy.is_live
             with watch.stage("queue"):
-                return _Found((await self._encodes.join(key)).entry, CacheResult.JOINED)
-        if upload is None:
-            raise UnknownImageError([key.sha256])
-        work = _UnderWay(upload.header, priority)
-        return await self._encodes.run(
-            key, lambda: self._encode(key, upload, priority, watch), work
-        )
+                found = await self._encodes.join(key)
+            return _Found(found.header, found.rows, CacheResult.JOINED)
+        return None
+
+    async def _join_or_encode(
+        self, key: Key, image: _OpenImage, upload: Upload, policy: WritePolicy, watch: Stopwatch
+    ) -> _Found:
+        if policy is WritePolicy.WARM:  # before the work, and again before the write
+            with watch.stage("cache"):
+                await self.cache.warming.require_room(key, self._data_bytes(upload.header.size))
+        # Another call may have started while the file arrived. From this check to the start of
+        # the encode nothing waits, so no second encode can slip in.
+        if found := await self._find_local(key, image, policy, watch):
+            return found
+        image.header = upload.header
+        image.priority = Priority(policy.is_live)
+        return await self._encodes.run(key, lambda: self._encode(key, image, upload, watch))
 
     async def _encode(
-        self, key: Key, upload: Upload, priority: Priority, watch: Stopwatch
+        self, key: Key, image: _OpenImage, upload: Upload, watch: Stopwatch
     ) -> _Found:
         layout = self._geometry.layout(upload.header.size)
-        with self._queue.take(layout.patches, 1 if priority.is_live else _WARMING_SHARE):
+        priority = image.priority
+        share = 1 if priority.is_live else _WARMING_SHARE
+        with self._queue.take(layout.patches, share):
             with watch.stage("decode"):
                 pieces = await self.pipeline.split(upload, layout, priority)
             result = await self._tiles.encode(key, pieces, priority, watch)
-            rows = await self.pipeline.assemble(layout, result.rows)
-        embedding = await asyncio.to_thread(to_embedding, rows, key, layout.size)
-        entry = Entry(embedding, upload.header.has_more_frames, result.hashes)
+            rows = await self.pipeline.assemble(layout, result.rows, self._arena.allocate)
+        embedding = describe(rows, key, layout.size)
+        header = EntryHeader(embedding, upload.header.has_more_frames, result.hashes)
+        image.encoded = Entry(header, as_bytes(rows))
         # A warmed image stays out of memory, where it would take the place of one in use.
         if priority.is_live:
-            for item in [(key, entry), *result.new_entries]:
-                self.cache.put(*item)
-        self._counts.misses += 1
-        self._counts.pieces_encoded += result.encoded
-        self._counts.pieces_reused += layout.pieces - result.encoded
-        metrics.IMAGES.labels(CacheResult.MISS).inc()
-        metrics.PIECES.labels("tower").inc(result.encoded)
-        metrics.PIECES.labels("cache").inc(layout.pieces - result.encoded)
-        return _Found(entry, CacheResult.MISS, result.encoded)
+            await self.cache.put(key, image.encoded)
+            for tile_key, tile in result.new_entries:
+                await self.cache.put(tile_key, tile)
+        self._count_miss(encoded=result.encoded, reused=layout.pieces - result.encoded)
+        return _Found(header, image.encoded.data, CacheResult.MISS, result.encoded)
+
+    async def _offer(self, key: Key, found: _Found) -> bool:
+        """Start a missing entry's write. Returns whether it can be fetched from here meanwhile."""
+        if found.rows is None:
+            return False
+        if found.source is CacheResult.MEMORY:  # a new encode has started its write already
+            await self.cache.put(key, Entry(found.header, found.rows))
+        return await self.cache.get_local(key) is not None
+
+    async def _write(self, key: Key, found: _Found, policy: WritePolicy) -> bool:
+        """Do the write that the policy waits for. Returns whether the caller can have the entry."""
+        if policy is WritePolicy.LIVE or found.rows is None:
+            return True
+        entry = Entry(found.header, found.rows)
+        if policy.is_live:
+            return await self.cache.write_through(key, entry)
+        allow_eviction = policy is WritePolicy.WARM_EVICTING
+        await self.cache.warming.write(key, entry, allow_eviction)
+        return True
 
     def _report(self, found: _Found, watch: Stopwatch) -> ImageReport:
-        embedding = found.entry.embedding
+        embedding = found.header.embedding
         return ImageReport(
-            embedding.sha256,
-            found.source,
-            self._geometry.layout(embedding.image_size).pieces,
-            found.pieces_encoded,
-            watch.timings_ms,
-            found.entry.has_more_frames,
+            sha256=embedding.sha256,
+            cache=found.source,
+            pieces=self._geometry.layout(embedding.image_size).pieces,
+            pieces_encoded=found.pieces_encoded,
+            timings_ms=watch.timings_ms,
+            has_more_frames=found.header.has_more_frames,
         )
 
-    def _report_stored(self, header: EntryHeader, watch: Stopwatch) -> ImageReport:
-        pieces = self._geometry.layout(Size(*header.image_size)).pieces
-        return ImageReport(
-            header.sha256, CacheResult.REDIS, pieces, 0, watch.timings_ms, header.has_more_frames
-        )
+    def _count_hit(self, source: CacheResult) -> None:
+        match source:
+            case CacheResult.MEMORY:
+                self._counts.memory_hits += 1
+            case CacheResult.REDIS:
+                self._counts.redis_hits += 1
+            case CacheResult.JOINED:
+                self._counts.joins += 1
+            case CacheResult.MISS:
+                return  # it was counted where it was encoded
+        metrics.IMAGES.labels(source).inc()
 
-    def _count(self, source: CacheResult) -> None:
-        self._counts.memory_hits += source is CacheResult.MEMORY
-        self._counts.redis_hits += source is CacheResult.REDIS
-        self._counts.joins += source is CacheResult.JOINED
-        if source is not CacheResult.MISS:  # that is counted where it is encoded
-            metrics.IMAGES.labels(source).inc()
-
-    def _row_count(self, size: Size) -> int:
-        return self._geometry.layout(size).embedding_count
+    def _count_miss(self, encoded: int, reused: int) -> None:
+        self._counts.misses += 1
+        self._counts.pieces_encoded += encoded
+        self._counts.pieces_reused += reused
+        metrics.IMAGES.labels(CacheResult.MISS).inc()
+        metrics.PIECES.labels("tower").inc(encoded)
+        metrics.PIECES.labels("cache").inc(reused)
 
     def _data_bytes(self, size: Size) -> int:
-        width = self.pipeline.model.family.embedding_width
-        return self._row_count(size) * width * self.pipeline.dtype.itemsize
+        return self.pipeline.data_bytes(self._geometry.layout(size))
 
     def _fits(self, embedding: EmbeddingHeader) -> bool:
-        with suppress(InvalidImageError):
-            return self.pipeline.fits(embedding, self._row_count(embedding.image_size))
-        return False
+        try:
+            layout = self._geometry.layout(embedding.image_size)
+        except InvalidImageError:
+            return False
+        return self.pipeline.fits(embedding, layout.embedding_count)
+
+    def _warn_of_large_entries(self, max_pending_write_bytes: int) -> None:
+        size = self.pipeline.model.info.worst_case.size
+        largest = self._data_bytes(size)
+        if 2 * largest > max_pending_write_bytes:
+            logger.warning(
+                "an image of %s takes %.0f MB, and may not reach Redis: shrink images with "
+                "--image-options, or raise --max-pending-write-bytes",
+                size,
+                largest / 1e6,
+            )
 
 
-def _warn_of_large_entries(pipeline: Pipeline, settings: EncoderSettings) -> None:
-    info = pipeline.model.info
-    largest = info.worst_case.embedding_count * info.embedding_width * pipeline.dtype.itemsize
-    bounds = {
-        "--redis-timeout-seconds": settings.redis_timeout_seconds * _SLOW_LINK,
-        "--max-pending-write-bytes": settings.max_pending_write_bytes / 2,
-    }
-    if flags := [flag for flag, bound in bounds.items() if largest > bound]:
-        logger.warning(
-            "an image of %s takes %.0f MB, and may not reach Redis: shrink images with "
-            "--image-options, or raise %s",
-            info.worst_case.size,
-            largest / 1e6,
-            " and ".join(flags),
-        )
+def _status_of(header: EntryHeader) -> CacheStatus:
+    embedding = header.embedding
+    return CacheStatus(embedding.sha256, embedding.image_size, header.has_more_frames)

@@ -16,6 +16,7 @@ MEMORY_BYTES = Gauge("mmstitch_memory_cache_bytes", "The entries in the memory t
 REDIS_ERRORS = Counter(
     "mmstitch_redis_errors", "Redis operations that failed, or were skipped while it was away."
 )
+DIRECT_FETCHES = Counter("mmstitch_direct_fetches", "Entries sent from --connector-port.")
 CORRUPT_ENTRIES = Counter("mmstitch_corrupt_entries", "Entries read from Redis, and rejected.")
 DROPPED_WRITES = Counter("mmstitch_dropped_writes", "Entries that did not reach Redis.")
 

@@ -4,22 +4,27 @@ import asyncio
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import torch
-from PIL import Image
 
 from mmstitch.budget import Budget
 from mmstitch.errors import MmstitchError, SetupError
 from mmstitch.hardware import choose_hardware
-from mmstitch.images.decode import decode
+from mmstitch.images.decode import decode, decoded_bytes
 from mmstitch.images.intake import Upload
+from mmstitch.images.pixels import BYTES_PER_PIXEL
 from mmstitch.layout import Layout
 from mmstitch.model import Model
 from mmstitch.results import EmbeddingHeader
+from mmstitch.runtime.arena import Allocate, Arena, allocate_on_heap
 from mmstitch.settings import PipelineSettings
 from mmstitch.stopwatch import Stopwatch
-from mmstitch_encoder.batcher import Batcher
 from mmstitch_encoder.fingerprint import fingerprint
-from mmstitch_encoder.priority import Priority, Turns
+from mmstitch_encoder.picture import Picture
+from mmstitch_encoder.resizing.device import choose_resize
+from mmstitch_encoder.scheduling.batcher import Batcher
+from mmstitch_encoder.scheduling.priority import Priority, PrioritySemaphore
+from mmstitch_encoder.tensors import empty_rows
 from mmstitch_encoder.towers import load_tower
 from mmstitch_encoder.towers.base import Piece
 from mmstitch_encoder.weights import SafetensorsFiles, TensorSource, Weights
@@ -27,8 +32,8 @@ from mmstitch_encoder.weights import SafetensorsFiles, TensorSource, Weights
 # A CPU is fastest when a batch's activations stay in its caches; a GPU, when it is kept full.
 _BATCH_TOKENS = {"cpu": 1024, "cuda": 32768}
 _LANES = {"cpu": 1, "cuda": 2}
-_BYTES_PER_PIXEL = 4  # Pillow pads RGB
-_MOST_DECODERS = 16
+_MAX_DECODERS = 16
+_REUSED_BYTES_PER_DECODER = 128 * 2**20  # a photo of 32 megapixels; larger ones go on the heap
 
 
 class Pipeline:
@@ -48,8 +53,11 @@ class Pipeline:
         self.fingerprint = fingerprint(model, self.tower, weights)
         self._batch_tokens = settings.batch_tokens or _BATCH_TOKENS[self.device]
         self.batcher = Batcher(self.tower.encode, self._batch_tokens, _LANES[self.device])
-        decoders = min(torch.get_num_threads(), _MOST_DECODERS)
-        self._decoders, self._decode_turns = ThreadPoolExecutor(decoders, "decode"), Turns(decoders)
+        decoders = min(torch.get_num_threads(), _MAX_DECODERS)
+        self._decoders = ThreadPoolExecutor(decoders, "decode")
+        self._decode_slots = PrioritySemaphore(decoders)
+        self._pixel_arena = Arena.private(decoders * _REUSED_BYTES_PER_DECODER)
+        self.resize = choose_resize(torch.device(self.device))
         self._decoded = Budget(
             settings.max_decoded_bytes, "bytes of decoded pixels", "decoded_bytes"
         )
@@ -61,8 +69,8 @@ class Pipeline:
         return await self.assemble(layout, await self.batcher.encode(pieces, priority, watch))
 
     async def split(self, upload: Upload, layout: Layout, priority: Priority) -> list[Piece]:
-        pixel_bytes = layout.size.pixels * _BYTES_PER_PIXEL
-        async with self._decode_turns.take(priority), self._decoded.wait(pixel_bytes):
+        pixel_bytes = decoded_bytes(layout.size)
+        async with self._decode_slots.take(priority), self._decoded.wait(pixel_bytes):
             work = self._decoders.submit(self._split, upload, layout)
             try:
                 return await asyncio.wrap_future(work)
@@ -72,9 +80,15 @@ class Pipeline:
                     await asyncio.gather(asyncio.wrap_future(work), return_exceptions=True)
                 raise
 
-    async def assemble(self, layout: Layout, rows: Sequence[torch.Tensor]) -> torch.Tensor:
-        """(rows, width), on the CPU."""
-        return await asyncio.to_thread(self._assemble, layout, rows)
+    async def assemble(
+        self, layout: Layout, rows: Sequence[torch.Tensor], allocate: Allocate = allocate_on_heap
+    ) -> torch.Tensor:
+        """The image's embedding: (rows, width), in a buffer from `allocate`."""
+        return await asyncio.to_thread(self._assemble, layout, rows, allocate)
+
+    def data_bytes(self, layout: Layout) -> int:
+        """The size of an image's embedding."""
+        return layout.embedding_count * self.model.family.embedding_width * self.dtype.itemsize
 
     def fits(self, embedding: EmbeddingHeader, rows: int) -> bool:
         """Whether this tower could have made it, for an image or a tile of so many rows."""
@@ -85,7 +99,9 @@ class Pipeline:
         """Run the largest batch there can be in each lane, so that too little memory shows now."""
         size = self.model.info.worst_case.size
         layout = self.model.family.geometry.layout(size)
-        largest = max(self.tower.split(Image.new("RGB", size), layout), key=lambda p: p.patches)
+        black = np.zeros((size.height, size.width, BYTES_PER_PIXEL), np.uint8)
+        pieces = self.tower.split(Picture(black, self.resize), layout)
+        largest = max(pieces, key=lambda piece: piece.patches)
         batch = [largest] * max(1, self._batch_tokens // largest.patches)
         encode = torch.inference_mode()(self.tower.encode)
         try:
@@ -97,16 +113,16 @@ class Pipeline:
             ) from None
 
     def _split(self, upload: Upload, layout: Layout) -> list[Piece]:
-        pieces = self.tower.split(decode(upload.data, upload.header), layout)
+        pixels = decode(upload.data, upload.header, self._pixel_arena.allocate)
+        pieces = self.tower.split(Picture(pixels, self.resize), layout)
         return [piece.hashed() for piece in pieces] if len(pieces) > 1 else pieces
 
-    def _assemble(self, layout: Layout, rows: Sequence[torch.Tensor]) -> torch.Tensor:
-        embedding = self.tower.assemble(layout, rows)
-        expected = (layout.embedding_count, self.model.family.embedding_width)
-        if embedding.shape != expected:
-            raise MmstitchError(
-                f"the tower gave {tuple(embedding.shape)} for {layout.size}, not {expected}"
-            )
+    def _assemble(
+        self, layout: Layout, rows: Sequence[torch.Tensor], allocate: Allocate
+    ) -> torch.Tensor:
+        shape = (layout.embedding_count, self.model.family.embedding_width)
+        embedding = empty_rows(shape, getattr(torch, self.dtype), allocate)
+        self.tower.assemble(layout, rows, out=embedding)
         # A NaN or an infinity shows in the extremes, which take one pass and no memory.
         parts = (*rows, *self.tower.separators.values())
         if not torch.stack([end for part in parts for end in part.aminmax()]).isfinite().all():

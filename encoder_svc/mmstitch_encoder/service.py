@@ -1,61 +1,96 @@
 """EncoderService over gRPC."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+import logging
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 
 import mmstitch
 from mmstitch.admission import Admission
-from mmstitch.entry import Key
+from mmstitch.cache.keys import Key
 from mmstitch.health import Health
 from mmstitch.images.intake import Upload, inspect, inspect_all, require_hash
 from mmstitch.model import Model
-from mmstitch.prompt import parse_sha256
+from mmstitch.prompt import Image, parse_sha256
 from mmstitch.serving import Service, check_can_serve, serving
 from mmstitch.settings import DEFAULT_NAMESPACE, EncoderSettings, Limits
+from mmstitch.v1 import embedding_pb2
 from mmstitch.v1 import encoder_pb2 as pb
 from mmstitch.v1 import encoder_pb2_grpc as rpc
 from mmstitch.wire.cache import stats_to_proto, status_to_proto
 from mmstitch.wire.embeddings import chunks_of, dtype_to_proto, header_of
+from mmstitch.wire.features import GET_OR_ENCODE
 from mmstitch.wire.guard import Context
 from mmstitch.wire.models import info_to_proto, require_expected
 from mmstitch.wire.prompts import image_from_proto
 from mmstitch.wire.results import report_to_proto
-from mmstitch_encoder.encoder import Encoder
+from mmstitch_encoder.cache.policy import WritePolicy
+from mmstitch_encoder.direct_server import DirectServer
+from mmstitch_encoder.encoder import Encoder, Result
 from mmstitch_encoder.pipeline import Pipeline
+
+logger = logging.getLogger(__name__)
 
 _MOST_OTHER_BYTES = 4 * 2**20  # of a request beside its images: hashes, and a namespace
 _ImageRequest = pb.EncodeRequest | pb.StoreRequest | pb.EncoderServiceWarmRequest
 
 
 class EncoderServicer(rpc.EncoderServiceServicer):
-    def __init__(self, encoder: Encoder, limits: Limits) -> None:
+    def __init__(self, encoder: Encoder, limits: Limits, direct: DirectServer | None) -> None:
         self._encoder = encoder
+        self._direct = direct
         self._info = encoder.pipeline.model.info
         self._limits = limits
+
+    async def GetOrEncode(  # type: ignore[override]
+        self, request: pb.GetOrEncodeRequest, context: Context
+    ) -> None:
+        """The guard gives it the stream's first request. `context` reads the second."""
+        key = self._keys(request)(parse_sha256(request.image.sha256))
+
+        async def fetch_upload() -> Upload | None:
+            if not request.has_file:
+                return None
+            await context.write(pb.GetOrEncodeResponse(wants_file=True))
+            second: pb.GetOrEncodeRequest = await context.read()
+            file = Image(second.image.data, sha256=key.sha256)
+            return (await asyncio.to_thread(inspect, file, self._limits)).upload
+
+        policy = WritePolicy.LIVE
+        if request.leave_in_redis:
+            is_direct = request.allow_direct_fetch and self._direct
+            policy = WritePolicy.DIRECT if is_direct else WritePolicy.CONNECTOR
+        result = await self._encoder.get_or_encode(key, policy, fetch_upload)
+        response = pb.GetOrEncodeResponse(
+            report=report_to_proto(result.report), header=_header_of(result)
+        )
+        if self._direct and result.is_only_here:
+            response.direct_fetch.port = self._direct.port
+            response.direct_fetch.token = self._direct.token_for(str(key))
+        await context.write(response)
+        for chunk in _chunks_of(result):
+            await context.write(pb.GetOrEncodeResponse(chunk=chunk))
 
     async def Encode(  # type: ignore[override]
         self, request: pb.EncodeRequest, context: Context
     ) -> None:
-        embedding, report = await self._encoder.embed(*await self._image(request))
-        await context.write(pb.EncodeResponse(report=report_to_proto(report)))
-        await context.write(pb.EncodeResponse(header=header_of(embedding)))
-        for chunk in chunks_of(embedding):
+        result = await self._get_or_encode(request, WritePolicy.LIVE)
+        await context.write(pb.EncodeResponse(report=report_to_proto(result.report)))
+        await context.write(pb.EncodeResponse(header=_header_of(result)))
+        for chunk in _chunks_of(result):
             await context.write(pb.EncodeResponse(chunk=chunk))
 
     async def Store(self, request: pb.StoreRequest, context: Context) -> pb.StoreResponse:
-        header, report = await self._encoder.store(*await self._image(request))
-        return pb.StoreResponse(
-            report=report_to_proto(report), header=header_of(header) if header else None
-        )
+        result = await self._get_or_encode(request, WritePolicy.CONNECTOR)
+        return pb.StoreResponse(report=report_to_proto(result.report), header=_header_of(result))
 
     async def Warm(
         self, request: pb.EncoderServiceWarmRequest, context: Context
     ) -> pb.EncoderServiceWarmResponse:
-        key, upload = await self._image(request)
-        report = await self._encoder.warm(key, upload, request.allow_eviction)
-        return pb.EncoderServiceWarmResponse(report=report_to_proto(report))
+        policy = WritePolicy.WARM_EVICTING if request.allow_eviction else WritePolicy.WARM
+        result = await self._get_or_encode(request, policy)
+        return pb.EncoderServiceWarmResponse(report=report_to_proto(result.report))
 
     async def Lookup(self, request: pb.LookupRequest, context: Context) -> pb.LookupResponse:
         key = self._keys(request)
@@ -71,7 +106,7 @@ class EncoderServicer(rpc.EncoderServiceServicer):
         key = self._keys(request)
         images = [key(parse_sha256(sha256)) for sha256 in request.sha256]
         tiles = [key(parse_sha256(sha256), is_tile=True) for sha256 in request.tile_sha256]
-        removed, their_tiles = await self._encoder.cache.evict([*images, *tiles])
+        removed, their_tiles = await self._encoder.evict([*images, *tiles])
         return pb.EvictResponse(removed_sha256=removed, tile_sha256=their_tiles)
 
     async def GetStats(self, request: pb.GetStatsRequest, context: Context) -> pb.GetStatsResponse:
@@ -87,38 +122,67 @@ class EncoderServicer(rpc.EncoderServiceServicer):
             fingerprint=pipeline.fingerprint,
             dtype=dtype_to_proto(pipeline.dtype),
             device=pipeline.device,
+            features=[GET_OR_ENCODE],
         )
 
     def _keys(
-        self, request: pb.LookupRequest | pb.EvictRequest | _ImageRequest
+        self, request: pb.GetOrEncodeRequest | pb.LookupRequest | pb.EvictRequest | _ImageRequest
     ) -> Callable[..., Key]:
         """Makes the keys of a request, once it is known to be for our model."""
         require_expected(self._info.identity, request.expected_model, "encoder")
         namespace = request.namespace or DEFAULT_NAMESPACE
         return partial(Key, namespace, self._encoder.pipeline.fingerprint)
 
-    async def _image(self, request: _ImageRequest) -> tuple[Key, Upload | None]:
+    async def _get_or_encode(self, request: _ImageRequest, policy: WritePolicy) -> Result:
+        """For the calls whose one request holds the file, if the caller has it."""
         key = self._keys(request)
         image = await asyncio.to_thread(inspect, image_from_proto(request.image), self._limits)
-        return key(require_hash(image)), image.upload
+
+        async def fetch_upload() -> Upload | None:
+            return image.upload
+
+        return await self._encoder.get_or_encode(key(require_hash(image)), policy, fetch_upload)
+
+
+def _header_of(result: Result) -> embedding_pb2.EmbeddingHeader | None:
+    return header_of(result.header) if result.header else None
+
+
+def _chunks_of(result: Result) -> Iterable[embedding_pb2.EmbeddingChunk]:
+    return () if result.rows is None else chunks_of(result.report.sha256, result.rows)
 
 
 @asynccontextmanager
 async def running(settings: EncoderSettings) -> AsyncIterator[None]:
-    check_can_serve(settings)
+    check_can_serve(settings, settings.connector_port)
     pipeline = Pipeline(Model.open(settings), settings)
     if pipeline.device == "cuda":
         pipeline.warm_up()
     encoder = Encoder(pipeline, settings)
+    direct = _direct_server(encoder, settings)
     service = Service(
         pb.DESCRIPTOR.services_by_name["EncoderService"],
-        partial(rpc.add_EncoderServiceServicer_to_server, EncoderServicer(encoder, settings)),
+        partial(
+            rpc.add_EncoderServiceServicer_to_server, EncoderServicer(encoder, settings, direct)
+        ),
         Admission("encoder", settings),
         Health(),
         _MOST_OTHER_BYTES,
     )
     try:
-        async with serving(service, settings, settings, settings.port):
+        async with (
+            direct.serving(settings.host) if direct else nullcontext(),
+            serving(service, settings, settings, settings.port),
+        ):
             yield
     finally:
         await encoder.cache.close()
+
+
+def _direct_server(encoder: Encoder, settings: EncoderSettings) -> DirectServer | None:
+    if not settings.connector_port:
+        return None
+    if settings.tls_cert:
+        logger.warning("not opening --connector-port: it has no TLS, and --tls-cert asks for TLS")
+        return None
+    return DirectServer(encoder.cache, settings.connector_port, settings.transfer_timeout_seconds)

@@ -1,18 +1,35 @@
-"""Between torch's tensors and the bytes that are cached and sent."""
+"""Between torch's tensors and the bytes that are cached and sent. Nothing here copies."""
 
 import torch
 
-from mmstitch.entry import Key
+from mmstitch.cache.entry import Entry
+from mmstitch.cache.keys import Key
 from mmstitch.layout import Size
-from mmstitch.results import Dtype, Embedding
+from mmstitch.results import Dtype, EmbeddingHeader
+from mmstitch.runtime.arena import Allocate
 
 
-def to_embedding(rows: torch.Tensor, key: Key, size: Size) -> Embedding:
-    dtype = Dtype(str(rows.dtype).removeprefix("torch."))
-    data = rows.view(torch.uint8).numpy().tobytes()
-    return Embedding(key.sha256, size, dtype, (rows.shape[0], rows.shape[1]), str(key), data)
+def empty_rows(shape: tuple[int, ...], dtype: torch.dtype, allocate: Allocate) -> torch.Tensor:
+    """An uninitialised (rows, width) tensor, in a buffer from `allocate`."""
+    buffer = allocate(shape[0] * shape[1] * dtype.itemsize)
+    return torch.frombuffer(buffer, dtype=dtype).view(shape)
 
 
-def to_rows(embedding: Embedding) -> torch.Tensor:
-    values = torch.frombuffer(bytearray(embedding.data), dtype=getattr(torch, embedding.dtype))
+def as_bytes(rows: torch.Tensor) -> memoryview:
+    return rows.view(-1).view(torch.uint8).numpy().data
+
+
+def as_tensor(entry: Entry) -> torch.Tensor:
+    embedding = entry.header.embedding
+    values = torch.frombuffer(entry.data, dtype=getattr(torch, embedding.dtype))
     return values.view(embedding.shape)
+
+
+def describe(rows: torch.Tensor, key: Key, image_size: Size) -> EmbeddingHeader:
+    return EmbeddingHeader(
+        sha256=key.sha256,
+        image_size=image_size,
+        dtype=Dtype(str(rows.dtype).removeprefix("torch.")),
+        shape=(rows.shape[0], rows.shape[1]),
+        cache_key=str(key),
+    )

@@ -5,64 +5,84 @@ for that corner and for the view of the whole.
 """
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from mmstitch.entry import Entry, Key
+from mmstitch.cache.entry import Entry, EntryHeader
+from mmstitch.cache.keys import Key
 from mmstitch.results import EmbeddingHeader
+from mmstitch.runtime.arena import Allocate
 from mmstitch.stopwatch import Stopwatch
-from mmstitch_encoder.cache.tiers import Cache
+from mmstitch_encoder.cache.tiered import TieredCache
 from mmstitch_encoder.pipeline import Pipeline
-from mmstitch_encoder.priority import Priority
-from mmstitch_encoder.tensors import to_embedding, to_rows
+from mmstitch_encoder.scheduling.priority import Priority
+from mmstitch_encoder.tensors import as_bytes, as_tensor, describe, empty_rows
 from mmstitch_encoder.towers.base import Piece
 
 
 @dataclass(frozen=True)
 class EncodedPieces:
-    rows: list[torch.Tensor]  # of each piece
+    """The rows of each of an image's pieces, and what it took to get them."""
+
+    rows: list[torch.Tensor]
     encoded: int  # how many the tower ran
-    hashes: tuple[str, ...] = ()
+    hashes: tuple[str, ...] = ()  # of those that are, or will be, cached as tiles
     new_entries: Sequence[tuple[Key, Entry]] = ()  # to be cached, if the image turns out sound
 
 
 class Tiles:
-    def __init__(self, pipeline: Pipeline, cache: Cache, enabled: bool) -> None:
-        self._pipeline, self._cache, self._enabled = pipeline, cache, enabled
+    """Runs an image's pieces through the tile cache, and the rest through the tower."""
+
+    def __init__(
+        self, pipeline: Pipeline, cache: TieredCache, allocate: Allocate, enabled: bool
+    ) -> None:
+        self._pipeline = pipeline
+        self._cache = cache
+        self._allocate = allocate
+        self._enabled = enabled
 
     async def encode(
         self, image: Key, pieces: Sequence[Piece], priority: Priority, watch: Stopwatch
     ) -> EncodedPieces:
-        encode = self._pipeline.batcher.encode
+        batcher = self._pipeline.batcher
         if not self._enabled or len(pieces) == 1:  # a lone piece would repeat the image's entry
-            return EncodedPieces(await encode(pieces, priority, watch), len(pieces))
+            return EncodedPieces(await batcher.encode(pieces, priority, watch), len(pieces))
 
+        keys = [image.tile(str(piece.sha256)) for piece in pieces]
+        distinct = dict(zip(keys, pieces, strict=True))  # blank margins are equal tiles
         with watch.stage("cache"):
-            keys = [image.tile(str(piece.sha256)) for piece in pieces]
-            distinct = dict(zip(keys, pieces, strict=True))  # blank margins are equal tiles
             found = await asyncio.gather(*(self._find(*item) for item in distinct.items()))
         known = {key: entry for key, entry in zip(distinct, found, strict=True) if entry}
         missing = {key: piece for key, piece in distinct.items() if key not in known}
-        fresh = await encode(list(missing.values()), priority, watch)
+        new_rows = await batcher.encode(list(missing.values()), priority, watch)
 
-        def finish() -> EncodedPieces:
-            rows = dict(zip(missing, fresh, strict=True))
-            # Warming writes no tiles: they would expire before anyone edits these images.
-            new = [
-                (k, Entry(to_embedding(rows[k], k, p.size)))
-                for k, p in missing.items()
-                if priority.is_live
-            ]
-            rows |= {key: to_rows(entry.embedding) for key, entry in known.items()}
-            hashes = tuple(key.sha256 for key in distinct if priority.is_live or key in known)
-            return EncodedPieces([rows[key] for key in keys], len(missing), hashes, new)
-
-        return await asyncio.to_thread(finish)
+        rows = dict(zip(missing, new_rows, strict=True))
+        rows |= {key: as_tensor(entry) for key, entry in known.items()}
+        # Warming writes no tiles: they would expire before anyone edits these images.
+        to_cache = missing if priority.is_live else {}
+        new_entries = await asyncio.to_thread(self._entries, to_cache, rows)
+        return EncodedPieces(
+            rows=[rows[key] for key in keys],
+            encoded=len(missing),
+            hashes=tuple(key.sha256 for key in distinct if key in known or key in to_cache),
+            new_entries=new_entries,
+        )
 
     async def _find(self, key: Key, piece: Piece) -> Entry | None:
         def fits(embedding: EmbeddingHeader) -> bool:
             return self._pipeline.fits(embedding, self._pipeline.tower.row_count(piece))
 
-        return self._cache.from_memory(key) or await self._cache.from_redis(key, fits)
+        return await self._cache.get_local(key) or await self._cache.get_shared(key, fits)
+
+    def _entries(
+        self, pieces: Mapping[Key, Piece], rows: Mapping[Key, torch.Tensor]
+    ) -> list[tuple[Key, Entry]]:
+        """Each gets a copy of its rows. A view would keep its whole batch in memory."""
+        entries = []
+        for key, piece in pieces.items():
+            own = empty_rows(rows[key].shape, rows[key].dtype, self._allocate).copy_(rows[key])
+            header = EntryHeader(describe(own, key, piece.size))
+            entries.append((key, Entry(header, as_bytes(own))))
+        return entries

@@ -1,18 +1,14 @@
 """The encoders, as one cache, for one namespace."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 from mmstitch.cache_reports import CacheStatus, Eviction, ReplicaStats
-from mmstitch.errors import UnknownImageError
 from mmstitch.images.intake import Upload
 from mmstitch.layout import Size
 from mmstitch.prompt import Image
-from mmstitch.results import Embedding, EmbeddingHeader, ImageReport
-from mmstitch_gateway.peers.encoder import EncoderPeer
+from mmstitch.results import Embedding, ImageReport
+from mmstitch_gateway.peers.encoder import EncoderPeer, StoredEmbedding
 from mmstitch_gateway.peers.replicas import Replicas
-
-_T = TypeVar("_T")
 
 
 class FleetCache:
@@ -22,12 +18,18 @@ class FleetCache:
         self.itemsize = itemsize  # of the widest dtype that a replica sends
 
     async def embed(self, sha256: str, upload: Upload | None) -> tuple[Embedding, ImageReport]:
-        return await self._hash_first(sha256, upload, EncoderPeer.encode)
+        file = upload.data if upload else None
+        return await self._fleet.ask_owner(
+            sha256, lambda peer: peer.encode(self.namespace, sha256, file)
+        )
 
     async def store(
-        self, sha256: str, upload: Upload | None
-    ) -> tuple[EmbeddingHeader | None, ImageReport]:
-        return await self._hash_first(sha256, upload, EncoderPeer.store)
+        self, sha256: str, upload: Upload | None, allow_direct: bool
+    ) -> tuple[StoredEmbedding | None, ImageReport]:
+        file = upload.data if upload else None
+        return await self._fleet.ask_owner(
+            sha256, lambda peer: peer.store(self.namespace, sha256, file, allow_direct)
+        )
 
     async def warm(self, sha256: str, upload: Upload | None, allow_eviction: bool) -> ImageReport:
         """Warming can wait for a full owner. Elsewhere, a live request could not join it."""
@@ -60,21 +62,3 @@ class FleetCache:
         replicas, failures = await self._fleet.ask_all(EncoderPeer.stats)
         replicas += [ReplicaStats(address, error=str(error)) for address, error in failures.items()]
         return sorted(replicas, key=lambda replica: replica.address)
-
-    async def _hash_first(
-        self,
-        sha256: str,
-        upload: Upload | None,
-        ask: Callable[[EncoderPeer, str, Image], Awaitable[_T]],
-    ) -> _T:
-        """The bytes go only on a miss."""
-
-        async def probe_then_upload(peer: EncoderPeer) -> _T:
-            try:
-                return await ask(peer, self.namespace, Image(sha256=sha256))
-            except UnknownImageError:
-                if upload is None:
-                    raise
-            return await ask(peer, self.namespace, Image(upload.data))
-
-        return await self._fleet.ask_owner(sha256, probe_then_upload)

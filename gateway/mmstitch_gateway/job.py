@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import TypeVar
 
 from mmstitch.budget import Budget
@@ -10,13 +11,13 @@ from mmstitch.images.intake import Inspected, Upload, image_label, naming, requi
 from mmstitch.prompt import Prompt
 from mmstitch.results import (
     CacheResult,
-    EmbeddingHeader,
     ImageReport,
     PreparedPrompt,
     TokenizedPrompt,
 )
 from mmstitch.stopwatch import Stopwatch
 from mmstitch_gateway.fleet_cache import FleetCache
+from mmstitch_gateway.peers.encoder import StoredEmbedding
 from mmstitch_gateway.stitching import reports_in_order, stitch
 from mmstitch_gateway.tasks import all_or_none
 
@@ -56,9 +57,9 @@ class Job:
             embeddings = stitch(self.prompt, await self._for_each(self._cache.embed))
             yield PreparedPrompt(self.prompt, embeddings, self.reports, self.watch.timings_ms)
 
-    async def stored(self) -> tuple[EmbeddingHeader, ...] | None:
-        """Where Redis has each image's embedding, if it has them all. None of them comes here."""
-        found = await self._for_each(self._cache.store)
+    async def stored(self, allow_direct: bool) -> tuple[StoredEmbedding, ...] | None:
+        """Where the connector finds each embedding, or None if Redis refused one. No rows move."""
+        found = await self._for_each(partial(self._cache.store, allow_direct=allow_direct))
         headers = {sha256: header for sha256, header in found.items() if header}
         return stitch(self.prompt, headers) if len(headers) == len(found) else None
 

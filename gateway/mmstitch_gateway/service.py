@@ -62,7 +62,7 @@ class GatewayServicer(rpc.GatewayServiceServicer):
             await context.write(pb.PrepareResponse(prompt=tokenized_to_proto(prepared.prompt)))
             for embedding in {e.sha256: e for e in prepared.embeddings}.values():
                 await context.write(pb.PrepareResponse(header=header_of(embedding)))
-                for chunk in chunks_of(embedding):
+                for chunk in chunks_of(embedding.sha256, embedding.data):
                     await context.write(pb.PrepareResponse(chunk=chunk))
             summary = pb.PrepareSummary(
                 images=map(report_to_proto, prepared.images), timings_ms=prepared.timings_ms

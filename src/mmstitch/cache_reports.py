@@ -42,8 +42,13 @@ class RedisStats:
 
     @property
     def room_bytes(self) -> int | None:
-        """What warming may fill. A tenth stays free, for live traffic and Redis's buffers."""
-        return max(0, self.limit_bytes * 9 // 10 - self.used_bytes) if self.limit_bytes else None
+        """What warming may still fill. None if there is no limit."""
+        return room_for_warming(self.used_bytes, self.limit_bytes)
+
+
+def room_for_warming(used_bytes: int, limit_bytes: int) -> int | None:
+    """A tenth of the limit stays free, for live traffic and Redis's buffers."""
+    return max(0, limit_bytes * 9 // 10 - used_bytes) if limit_bytes else None
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,9 @@ A request has {PARAMETER: {an item's key: a Reference}}. When that is empty, the
 sends a request that a server without one could not survive.
 
 A request may also have {ENCLOSED: {an entry's key: its values in base64}}, in place of Redis.
+
+From protocol 2 on, it may have {DIRECT: {an entry's key: a DirectSource}}, for entries that their
+encoder is still writing to Redis.
 """
 
 from typing import Self
@@ -15,7 +18,9 @@ from mmstitch.results import Dtype, EmbeddingHeader
 
 PARAMETER = "mmstitch"
 ENCLOSED = "mmstitch_enclosed"
+DIRECT = "mmstitch_direct"
 PROTOCOL = 1
+DIRECT_PROTOCOL = 2
 
 
 class Reference(BaseModel, frozen=True):
@@ -34,3 +39,7 @@ class Reference(BaseModel, frozen=True):
     @property
     def row_bytes(self) -> int:
         return self.shape[1] * self.dtype.itemsize
+
+    @property
+    def entry_bytes(self) -> int:
+        return self.shape[0] * self.row_bytes

@@ -81,7 +81,7 @@ def require_free(host: str, *ports: int | None) -> None:
             held.enter_context(listen(host, port))
 
 
-def check_can_serve(settings: ServerSettings, *more_ports: int) -> None:
+def check_can_serve(settings: ServerSettings, *more_ports: int | None) -> None:
     """Fail now, and with the cause, rather than after a model has loaded."""
     require_free(settings.host, settings.port, settings.monitor_port, *more_ports)
     if tls := server_tls(settings):

@@ -170,7 +170,10 @@ class RedisSettings(Settings):
     )
     redis_password: SecretStr | None = Field(None, description="In place of one in --redis-url.")
     redis_timeout_seconds: float = Field(
-        2, gt=0, description="How long one Redis operation may take."
+        2,
+        gt=0,
+        description="How long one Redis operation may take, "
+        "and as long again for each 32 MiB that it moves.",
     )
 
 
@@ -265,7 +268,13 @@ class TokenizerSettings(PromptLimits, ServerSettings, ModelSettings):
 
 
 class EncoderSettings(Limits, CacheSettings, QueueSettings, ServerSettings, ModelSettings):
-    pass
+    connector_port: int | None = Field(
+        None,
+        gt=0,
+        lt=65536,
+        description="A plain TCP port at which vLLM's connector fetches a new image's rows, "
+        "without waiting for Redis to take them.",
+    )
 
 
 class GatewaySettings(
@@ -315,7 +324,9 @@ class ConnectorSettings(RedisSettings):
     """Of the connector inside vLLM, which takes them from its ec_connector_extra_config too."""
 
     max_connector_bytes: PositiveInt = Field(
-        2 * GIB, description="Most bytes of embeddings read for waiting requests; more wait."
+        2 * GIB,
+        description="The host memory that the connector takes at start-up, for the embeddings of "
+        "waiting requests and of recent ones.",
     )
 
 

@@ -41,6 +41,12 @@ def _free_port(host: str) -> int:
         return int(free.getsockname()[1])
 
 
+def _is_all_local(backend_urls: list[str]) -> bool:
+    """Whether there are vLLM servers, and all can reach the encoder's loopback address."""
+    hosts = {httpx.URL(url).host for url in backend_urls}
+    return bool(hosts) and hosts <= {_LOOPBACK, "localhost", "::1"}
+
+
 class _Stack:
     def __init__(self, settings: UpSettings, folder: str) -> None:
         self._settings = settings
@@ -96,6 +102,8 @@ class _Stack:
 
         # Only the gateway has any business on another address, and so any need of TLS.
         behind = {"host": _LOOPBACK, "tls_cert": "", "tls_key": "", "tls_client_ca": ""}
+        if _is_all_local(settings.backend_url):
+            behind["connector_port"] = str(_free_port(_LOOPBACK))
         for name, place in (("encoder", 2), ("tokenizer", 1)):
             monitor = settings.monitor_port + place if settings.monitor_port else ""
             await serve(name, port=port + 1 + place, monitor_port=monitor, **behind)

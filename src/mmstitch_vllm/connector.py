@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,37 +10,62 @@ from vllm.distributed.ec_transfer.ec_connector.base import (
     ECConnectorBase,
     ECConnectorMetadata,
     ECConnectorRole,
+    ECConnectorWorkerMetadata,
 )
 
-from mmstitch.references import ENCLOSED, PARAMETER, PROTOCOL, Reference
+from mmstitch.cache.direct import DirectSource
+from mmstitch.references import DIRECT, DIRECT_PROTOCOL, ENCLOSED, PARAMETER, PROTOCOL, Reference
 from mmstitch.settings import ConnectorSettings
-from mmstitch_vllm.loads import Loads, Need, Rows
-from mmstitch_vllm.reader import Reader
+from mmstitch_vllm.handover import Parcel, Receiver, Sender
+from mmstitch_vllm.host_cache import HostCache
+from mmstitch_vllm.loads import Loads, Need
+from mmstitch_vllm.reader import Reader, Source
 
 logger = logging.getLogger(__name__)
+
+_REST_SECONDS = 0.005  # the longest that a request which arrives at an idle engine waits for it
 
 
 @dataclass
 class Delivery(ECConnectorMetadata):  # type: ignore[misc]
     """From the scheduler to the workers, for one step."""
 
-    rows: dict[str, Rows] = field(default_factory=dict)
+    shared_path: str | None
+    parcels: dict[str, Parcel]  # by their identifier in vLLM's encoder cache
+
+
+@dataclass
+class Receipt(ECConnectorWorkerMetadata):  # type: ignore[misc]
+    """From the workers to the scheduler: the leases that they have finished with."""
+
+    leases: list[int]
+
+    def aggregate(self, other: "Receipt") -> "Receipt":
+        return Receipt(self.leases + other.leases)
 
 
 class MmstitchConnector(ECConnectorBase):  # type: ignore[misc]
+    """Gives vLLM the rows that a gateway's request refers to, in place of its own tower."""
+
     def __init__(self, vllm_config: Any, role: ECConnectorRole) -> None:
         super().__init__(vllm_config, role)
         if self.is_producer:
             raise ValueError('the mmstitch connector needs "ec_role": "ec_consumer"')
-        self._device = vllm_config.device_config.device
-        self._dtype = vllm_config.model_config.dtype
         self._reader: Reader | None = None
-        if role is ECConnectorRole.SCHEDULER:
-            settings = ConnectorSettings(**vllm_config.ec_transfer_config.ec_connector_extra_config)
-            self._reader = Reader(settings)
-            self._loads = Loads(self._reader.read, settings.max_connector_bytes)
-            self._needs: dict[str, list[Need]] = {}
-            self._delivery = Delivery()
+        if role is ECConnectorRole.WORKER:
+            device = torch.device(vllm_config.device_config.device)
+            self._receiver = Receiver(device, vllm_config.model_config.dtype)
+            return
+        settings = ConnectorSettings(**vllm_config.ec_transfer_config.ec_connector_extra_config)
+        limit_bytes = settings.max_connector_bytes
+        self._reader = Reader(settings)
+        self._sender = Sender(limit_bytes, _local_workers(vllm_config.parallel_config))
+        self._host_cache = HostCache(self._reader.read, self._sender.arena)
+        self._loads = Loads(self._host_cache, limit_bytes)
+        self._empty_steps = 0  # in a row
+        self._batches_in_flight = vllm_config.parallel_config.pipeline_parallel_size + 1
+        self._needs: dict[str, list[Need]] = {}  # by request
+        self._parcels: dict[str, Parcel] = {}  # for the step that is being scheduled
 
     def shutdown(self) -> None:
         reader, self._reader = self._reader, None
@@ -66,12 +91,20 @@ class MmstitchConnector(ECConnectorBase):  # type: ignore[misc]
         return self._loads.has(identifier)
 
     def update_state_after_alloc(self, request: Any, index: int) -> None:
-        if self._loads.has(identifier := request.mm_features[index].identifier):
-            self._delivery.rows[identifier] = self._loads.rows(identifier)
+        """vLLM calls it only for an item that its encoder cache lacks."""
+        identifier = request.mm_features[index].identifier
+        # A second parcel would replace the first, whose lease would then never come back.
+        if self._loads.has(identifier) and identifier not in self._parcels:
+            self._parcels[identifier] = self._sender.pack(self._loads.rows(identifier))
 
     def build_connector_meta(self, scheduler_output: Any) -> Delivery:
-        delivery, self._delivery = self._delivery, Delivery()
-        return delivery
+        self._rest_if_idle(scheduler_output)
+        parcels, self._parcels = self._parcels, {}
+        return Delivery(self._sender.shared_path, parcels)
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        if receipt := connector_output.ec_connector_worker_meta:
+            self._sender.take_back(receipt.leases)
 
     def take_unavailable_requests(self) -> set[str]:
         return self._loads.take_failed()
@@ -80,17 +113,44 @@ class MmstitchConnector(ECConnectorBase):  # type: ignore[misc]
         self._needs.pop(request.request_id, None)
         self._loads.release(request.request_id)
         is_greeting = _references(request) == {}
-        return False, {PARAMETER: {"protocols": [PROTOCOL]}} if is_greeting else None
+        greeting = {PARAMETER: {"protocols": [PROTOCOL, DIRECT_PROTOCOL]}}
+        return False, greeting if is_greeting else None
+
+    def _rest_if_idle(self, scheduler_output: Any) -> None:
+        """An engine whose requests all wait for rows would spin, and take the GIL from the reader.
+
+        It rests only when no step has anything to run, so that no stream is held up.
+        """
+        is_empty = scheduler_output.total_num_scheduled_tokens == 0
+        self._empty_steps = self._empty_steps + 1 if is_empty else 0
+        if self._empty_steps > self._batches_in_flight:
+            self._host_cache.wait_for_a_read(_REST_SECONDS)
 
     # In a worker
 
     def start_load_caches(self, encoder_cache: dict[str, torch.Tensor], **_: Any) -> None:
-        for identifier, rows in self._get_connector_metadata().rows.items():
-            values = torch.frombuffer(bytearray(rows.data), dtype=getattr(torch, rows.dtype))
-            encoder_cache[identifier] = values.view(rows.shape).to(self._device, self._dtype)
+        delivery = self._get_connector_metadata()
+        if delivery.shared_path:
+            self._receiver.attach(delivery.shared_path)
+        for identifier, parcel in delivery.parcels.items():
+            encoder_cache[identifier] = self._receiver.unpack(parcel)
+
+    def build_connector_worker_meta(self) -> Receipt | None:
+        leases = self._receiver.take_finished_leases()
+        return Receipt(leases) if leases else None
 
     def save_caches(self, encoder_cache: dict[str, torch.Tensor], mm_hash: str, **_: Any) -> None:
         """Only the encoders write entries."""
+
+
+def _local_workers(parallel: Any) -> int | None:
+    """How many workers take each item, if they are all processes beside the scheduler."""
+    is_local = parallel.distributed_executor_backend in ("uni", "mp")
+    is_local &= parallel.nnodes_within_dp == 1
+    # Of a pipeline's stages only the first takes items, so the others would return no lease.
+    if is_local and parallel.pipeline_parallel_size == 1:
+        return int(parallel.world_size)
+    return None
 
 
 def _references(request: Any) -> Mapping[str, Any] | None:
@@ -103,11 +163,19 @@ def _references(request: Any) -> Mapping[str, Any] | None:
 def _needs_of(request: Any) -> list[Need]:
     if (references := _references(request)) is None:
         return []
-    enclosed, needs = dict(request.ec_transfer_params.get(ENCLOSED) or {}), []
+    parameters = request.ec_transfer_params
+    sources: dict[str, Source] = dict(parameters.get(ENCLOSED) or {})
+    for key, direct in dict(parameters.get(DIRECT) or {}).items():
+        sources[key] = DirectSource.model_validate(direct)
+    needs = []
     for feature in request.mm_features:
         reference = Reference.model_validate(references.get(feature.mm_hash))
-        offset, length = feature.mm_position.offset, feature.mm_position.length
-        needs.append(
-            Need(feature.identifier, offset, length, reference, enclosed.get(reference.key))
+        need = Need(
+            identifier=feature.identifier,
+            offset=feature.mm_position.offset,
+            length=feature.mm_position.length,
+            reference=reference,
+            source=sources.get(reference.key),
         )
+        needs.append(need)
     return needs

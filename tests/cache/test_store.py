@@ -6,13 +6,13 @@ import signal
 from contextlib import asynccontextmanager, suppress
 
 import pytest
-
-from mmstitch import Embedding, Size
 from mmstitch.entry import CorruptEntryError, Entry, Key, redis_bytes
-from mmstitch.errors import SetupError
-from mmstitch.results import Dtype
 from mmstitch.store.redis_clients import connect
 from mmstitch.store.redis_store import RedisStore, StoreError
+
+from mmstitch import Embedding, Size
+from mmstitch.errors import SetupError
+from mmstitch.results import Dtype
 from tests.support import redis_groups
 from tests.support.pictures import sha256
 from tests.support.services import eventually

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from mmstitch.entry import Entry, Key, pack
 
 from mmstitch import Size
-from mmstitch.entry import Entry, Key, pack
 from mmstitch.references import Reference
 from mmstitch.results import Dtype, Embedding
 from mmstitch.settings import RedisSettings

@@ -3,9 +3,9 @@ import random
 import numpy as np
 import pytest
 import torch
+from mmstitch.entry import CorruptEntryError, Entry, Key, pack, unpack
 
 from mmstitch import Embedding, Size
-from mmstitch.entry import CorruptEntryError, Entry, Key, pack, unpack
 from mmstitch.results import Dtype
 
 KEY = Key("default", "f" * 32, "a" * 64)

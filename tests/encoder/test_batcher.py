@@ -3,11 +3,11 @@ import threading
 
 import pytest
 import torch
+from mmstitch_encoder.batcher import Batcher
+from mmstitch_encoder.priority import Priority, Turns
 
 from mmstitch import Grid
 from mmstitch.stopwatch import Stopwatch
-from mmstitch_encoder.batcher import Batcher
-from mmstitch_encoder.priority import Priority, Turns
 from mmstitch_encoder.towers.base import Piece
 from tests.support.services import eventually
 

@@ -2,10 +2,10 @@ import asyncio
 from dataclasses import replace
 
 import pytest
+from mmstitch.entry import Entry, Key, pack
 from PIL import Image as Pillow
 
 from mmstitch import Image, Size
-from mmstitch.entry import Entry, Key, pack
 from mmstitch.errors import InvalidImageError, NotStoredError, OverloadedError, UnknownImageError
 from mmstitch.images.intake import inspect
 from mmstitch.settings import EncoderSettings, Limits

@@ -1,49 +1,75 @@
-"""Warming's side of Redis: it waits for its writes, and does not push other entries out."""
+"""Warming's writes to the shared tier. Each is awaited, and by default evicts nothing."""
 
 import asyncio
 
-from mmstitch.entry import Entry, EntryHeader, Key, redis_bytes
+from mmstitch.cache.entry import Entry
+from mmstitch.cache.keys import Key
+from mmstitch.cache.tier import Tier, TierError
+from mmstitch.cache_reports import room_for_warming
 from mmstitch.errors import CacheFullError, NotStoredError, UnavailableError
-from mmstitch.store.redis_store import RedisStore, StoreError
+from mmstitch_encoder.scheduling.single_flight import SingleFlight
 
 
-class Warming:
-    def __init__(self, redis: RedisStore) -> None:
-        self._redis = redis
-        self._one_write = asyncio.Lock()  # or several would count on the same room
-        self._unwritten: dict[Key, Entry] = {}
+class WarmingWriter:
+    """Several writes run at once, as long as the tier has room for all of them."""
 
-    def get(self, key: Key) -> Entry | None:
-        """An entry on its way to Redis. Meanwhile it is nowhere else."""
-        return self._unwritten.get(key)
-
-    async def renew(self, key: Key) -> EntryHeader | None:
-        """The header of an entry that Redis has, whose life then starts anew."""
-        try:
-            return await self._redis.header(key, renew=True)
-        except StoreError as error:
-            raise UnavailableError(str(error)) from None
+    def __init__(self, tier: Tier) -> None:
+        self._tier = tier
+        self._writes: SingleFlight[None] = SingleFlight()
+        self._reserving = asyncio.Lock()  # or several writes would count on the same room
+        self._reserved_bytes = 0  # by the writes that are running
+        self._write_ended = asyncio.Event()
 
     async def require_room(self, key: Key, data_bytes: int) -> None:
+        """Raises CacheFullError if such an entry would push others out."""
+        await self._require_bytes(key, self._peak_bytes(data_bytes))
+
+    async def write(self, key: Key, entry: Entry, allow_eviction: bool) -> None:
+        """Raises unless the tier took the entry."""
         try:
-            stats = await self._redis.stats(key)
-        except StoreError as error:
+            await self._writes.run(
+                (key, allow_eviction), lambda: self._write(key, entry, allow_eviction)
+            )
+        except (TierError, UnavailableError) as error:
+            raise NotStoredError(f"the entry was not stored: {error}") from None
+
+    async def _write(self, key: Key, entry: Entry, allow_eviction: bool) -> None:
+        needed = self._peak_bytes(len(entry.data))
+        async with self._reserving:
+            if not allow_eviction:
+                await self._wait_for_room(key, needed)
+            self._reserved_bytes += needed
+        try:
+            await self._tier.put(key, entry)
+        finally:
+            self._reserved_bytes -= needed
+            self._write_ended.set()
+
+    async def _wait_for_room(self, key: Key, needed: int) -> None:
+        """Running writes reserve more than they keep, so the room may come when they end."""
+        while True:
+            self._write_ended.clear()
+            reserved = self._reserved_bytes
+            try:
+                await self._require_bytes(key, needed + reserved)
+                return
+            except CacheFullError:
+                if not reserved:
+                    raise
+            await self._write_ended.wait()
+
+    async def _require_bytes(self, key: Key, needed: int) -> None:
+        try:
+            usage = await self._tier.usage(key)
+        except TierError as error:
             raise UnavailableError(str(error)) from None
-        # Twice: for a moment Redis holds the command as well as the entry.
-        if stats.room_bytes is not None and 2 * redis_bytes(data_bytes) > stats.room_bytes:
+        room = room_for_warming(usage.used_bytes, usage.limit_bytes)
+        if room is not None and needed > room:
             raise CacheFullError(
-                f"Redis uses {stats.used_bytes} of its {stats.limit_bytes} bytes, and warming "
+                f"Redis uses {usage.used_bytes} of its {usage.limit_bytes} bytes, and warming "
                 "more would push other entries out; raise its maxmemory, or allow eviction"
             )
 
-    async def store(self, key: Key, entry: Entry, allow_eviction: bool) -> None:
-        self._unwritten[key] = entry
-        try:
-            async with self._one_write:
-                if not allow_eviction:
-                    await self.require_room(key, len(entry.embedding.data))
-                await self._redis.put(key, entry)
-        except (StoreError, UnavailableError) as error:
-            raise NotStoredError(f"the entry was not stored: {error}") from None
-        finally:
-            self._unwritten.pop(key, None)
+    def _peak_bytes(self, data_bytes: int) -> int:
+        # For a moment Redis holds the command as well as the entry.
+        return 2 * self._tier.footprint(data_bytes)

@@ -1,78 +1,96 @@
-"""Writes to Redis in the background. A write that a request waits for goes first."""
+"""Writes live traffic's entries to the shared tier, in the background."""
 
 import asyncio
 import logging
-from contextlib import suppress
 from contextvars import Context
+from dataclasses import dataclass
 
-from mmstitch.entry import Entry, Key
-from mmstitch.store.redis_store import RedisStore, StoreError
+from mmstitch.cache.entry import Entry
+from mmstitch.cache.keys import Key
+from mmstitch.cache.tier import Tier, TierError
 from mmstitch_encoder.metrics import DROPPED_WRITES
+from mmstitch_encoder.scheduling.priority import Priority, PrioritySemaphore
 
 logger = logging.getLogger(__name__)
 
+_CONCURRENT_WRITES = 4
+
+
+@dataclass(frozen=True)
+class _Write:
+    entry: Entry
+    priority: Priority  # live once a request waits for it
+    task: asyncio.Task[bool]
+
 
 class Writer:
-    def __init__(self, store: RedisStore, max_pending_bytes: int) -> None:
-        self._store = store
+    """A bounded queue of writes, of which several run at once. Those that are awaited go first."""
+
+    def __init__(self, tier: Tier, max_pending_bytes: int) -> None:
+        self._tier = tier
         self._max_pending_bytes = max_pending_bytes
-        self._pending: dict[Key, Entry] = {}
+        self._pending: dict[Key, _Write] = {}
         self._pending_bytes = 0
-        self._outcomes: dict[Key, asyncio.Future[bool]] = {}  # of the writes that are awaited
-        self._writing = asyncio.Lock()
-        self._task: asyncio.Task[None] | None = None
+        self._running: set[Key] = set()
+        self._slots = PrioritySemaphore(_CONCURRENT_WRITES)
 
     def get(self, key: Key) -> Entry | None:
-        return self._pending.get(key)
+        """An entry whose write has not ended yet."""
+        write = self._pending.get(key)
+        return write.entry if write else None
 
     def add(self, key: Key, entry: Entry) -> None:
-        """Tiles may fill half of the queue, so that they cannot crowd out whole images."""
+        """Queue a write, or drop it if the queue is full."""
         if key in self._pending:
             return
-        size = len(entry.embedding.data)
-        if self._pending_bytes + size > self._max_pending_bytes // (2 if key.is_tile else 1):
+        # Tiles may fill half of the queue, so that they cannot crowd out whole images.
+        limit = self._max_pending_bytes // 2 if key.is_tile else self._max_pending_bytes
+        if self._pending_bytes + len(entry.data) > limit:
             if not key.is_tile:
                 logger.warning("not writing %s: too much waits (--max-pending-write-bytes)", key)
                 DROPPED_WRITES.inc()
             return
-        self._pending[key] = entry
-        self._pending_bytes += size
-        if self._task is None or self._task.done():
-            self._task = asyncio.create_task(self._write_all(), context=Context())
+        priority = Priority(is_live=False)
+        task = asyncio.create_task(self._write(key, entry, priority), context=Context())
+        task.add_done_callback(lambda _: self._forget(key))
+        self._pending[key] = _Write(entry, priority, task)
+        self._pending_bytes += len(entry.data)
 
     async def write(self, key: Key, entry: Entry) -> bool:
-        """Add it, and wait to hear whether Redis took it."""
+        """Queue a write, and wait for it. Returns whether the tier took the entry."""
         self.add(key, entry)
-        if key not in self._pending:
+        write = self._pending.get(key)
+        if write is None:
             return False
-        outcome = self._outcomes.setdefault(key, asyncio.get_running_loop().create_future())
-        return await asyncio.shield(outcome)
+        write.priority.is_live = True
+        await asyncio.wait([write.task])
+        return not write.task.cancelled() and write.task.result()
 
     async def withdraw(self, key: Key) -> Entry | None:
-        """Once this returns, no write of `key` is waiting or under way."""
-        async with self._writing:
-            return self._pop(key)
+        """Cancel a queued write, or wait for a running one. Returns its entry."""
+        write = self._pending.get(key)
+        if write is None:
+            return None
+        if key not in self._running:
+            write.task.cancel()
+        await asyncio.wait([write.task])
+        return write.entry
 
     async def drain(self) -> None:
-        if self._task:
-            await self._task
-
-    async def _write_all(self) -> None:
         while self._pending:
-            async with self._writing:
-                if key := next(iter(self._outcomes or self._pending), None):
-                    is_written = False
-                    try:
-                        with suppress(StoreError):
-                            await self._store.put(key, self._pending[key])
-                            is_written = True
-                    finally:
-                        self._pop(key, is_written)
-                        DROPPED_WRITES.inc(not (is_written or key.is_tile))
+            await asyncio.wait([write.task for write in self._pending.values()])
 
-    def _pop(self, key: Key, is_written: bool = False) -> Entry | None:
-        if outcome := self._outcomes.pop(key, None):
-            outcome.set_result(is_written)
-        if entry := self._pending.pop(key, None):
-            self._pending_bytes -= len(entry.embedding.data)
-        return entry
+    async def _write(self, key: Key, entry: Entry, priority: Priority) -> bool:
+        async with self._slots.take(priority):
+            self._running.add(key)
+            try:
+                await self._tier.put(key, entry)
+            except TierError:
+                if not key.is_tile:
+                    DROPPED_WRITES.inc()
+                return False
+            return True
+
+    def _forget(self, key: Key) -> None:
+        self._running.discard(key)
+        self._pending_bytes -= len(self._pending.pop(key).entry.data)

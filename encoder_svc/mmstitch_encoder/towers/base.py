@@ -5,12 +5,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
-from PIL import Image
 
 from mmstitch.checkpoint import Config
+from mmstitch.errors import MmstitchError
 from mmstitch.layout import Grid, Layout, RowRole, Rows, Size
+from mmstitch_encoder.picture import Picture
 from mmstitch_encoder.towers.transfers import to_host
 
 
@@ -58,7 +58,7 @@ class Tower(ABC):
         self.separators = {role: row.view(1, -1).cpu() for role, row in (separators or {}).items()}
 
     @abstractmethod
-    def split(self, picture: Image.Image, layout: Layout) -> list[Piece]:
+    def split(self, picture: Picture, layout: Layout) -> list[Piece]:
         """Resize an upright RGB picture, and cut it up."""
 
     @abstractmethod
@@ -69,19 +69,29 @@ class Tower(ABC):
         """Which of the pieces' rows, laid end to end, each IMAGE position takes."""
         return torch.arange(row_count)
 
-    def assemble(self, layout: Layout, rows: Sequence[torch.Tensor]) -> torch.Tensor:
+    def assemble(
+        self, layout: Layout, rows: Sequence[torch.Tensor], out: torch.Tensor | None = None
+    ) -> torch.Tensor:
         """One image's embedding: one gather over its pieces' rows and the separators."""
-        row_count = sum(map(len, rows))
-        place = {role: row_count + i for i, role in enumerate(self.separators)}
-        place[RowRole.IMAGE] = -1
+        parts = [*rows, *self.separators.values()]
+        index = self._gather_index(layout, row_count=sum(map(len, rows)))
+        shape = (len(index), parts[0].shape[1])
+        if out is not None and out.shape != shape:
+            raise MmstitchError(f"the tower gave {shape} for {layout.size}, not {tuple(out.shape)}")
+        is_in_order = torch.equal(index, torch.arange(sum(map(len, parts))))
+        if is_in_order:
+            return torch.cat(parts, out=out)
+        return torch.index_select(torch.cat(parts), 0, index, out=out)
+
+    def _gather_index(self, layout: Layout, row_count: int) -> torch.Tensor:
+        """For each row of the embedding, its place among the pieces' rows and the separators."""
+        place_of = {role: row_count + number for number, role in enumerate(self.separators)}
+        place_of[RowRole.IMAGE] = -1  # filled in below
         runs = [part for part in layout.parts if isinstance(part, Rows)]
-        places = torch.tensor([place[run.role] for run in runs])
+        places = torch.tensor([place_of[run.role] for run in runs])
         index = places.repeat_interleave(torch.tensor([run.count for run in runs]))
         index[index < 0] = self.order(layout, row_count)
-        parts = [*rows, *self.separators.values()]
-        joined = parts[0] if len(parts) == 1 else torch.cat(parts)
-        is_in_order = torch.equal(index, torch.arange(len(joined)))
-        return joined if is_in_order else joined.index_select(0, index)
+        return index
 
     def row_count(self, piece: Piece) -> int:
         return -(-piece.grid.rows // self.merge) * -(-piece.grid.columns // self.merge)
@@ -90,27 +100,16 @@ class Tower(ABC):
         """A batch's rows as `encode` returns them: off the device in one copy, and by piece."""
         return list(torch.split(to_host(rows), list(map(self.row_count, pieces))))
 
-    def piece(self, pixels: Image.Image | torch.Tensor) -> Piece:
-        if isinstance(pixels, Image.Image):
-            pixels = torch.from_numpy(np.array(pixels))
+    def piece(self, pixels: Picture | torch.Tensor) -> Piece:
+        if isinstance(pixels, Picture):
+            pixels = pixels.to_tensor()
         height, width, _ = pixels.shape
         return Piece(pixels, Grid(height // self.patch_size, width // self.patch_size))
 
-    def tiles(self, canvas: Image.Image, side: int) -> list[Piece]:
+    def tiles(self, canvas: Picture, side: int) -> list[Piece]:
         """Square tiles, row by row."""
         return [
-            self.piece(canvas.crop((left, top, left + side, top + side)))
-            for top in range(0, canvas.height, side)
-            for left in range(0, canvas.width, side)
+            self.piece(canvas.crop(left, top, left + side, top + side))
+            for top in range(0, canvas.size.height, side)
+            for left in range(0, canvas.size.width, side)
         ]
-
-
-def on_canvas(
-    content: Image.Image, layout: Layout, shade: int, to_even: bool = False
-) -> Image.Image:
-    """Centre a resized picture on grey. Half a spare pixel rounds down, or to even."""
-    canvas = Image.new("RGB", layout.canvas, (shade, shade, shade))
-    spare = (canvas.width - content.width, canvas.height - content.height)
-    left, top = (round(pixels / 2) if to_even else pixels // 2 for pixels in spare)
-    canvas.paste(content, (left, top))
-    return canvas

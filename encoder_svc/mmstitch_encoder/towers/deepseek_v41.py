@@ -9,8 +9,9 @@ from PIL import Image
 from mmstitch.families.deepseek_v41 import DeepseekGeometry
 from mmstitch.layout import Layout, RowRole
 from mmstitch.model import Model
+from mmstitch_encoder.picture import Picture
 from mmstitch_encoder.towers.backbones.base import BackboneConfig
-from mmstitch_encoder.towers.base import Piece, Tower, on_canvas
+from mmstitch_encoder.towers.base import Piece, Tower
 from mmstitch_encoder.towers.blocks import BlockNames, BlockShape, BlockStack
 from mmstitch_encoder.towers.grids import frequencies, merge_squares, rotary_angles
 from mmstitch_encoder.towers.layers import Norm, Projector
@@ -64,9 +65,9 @@ class DeepseekTower(Tower):
         delimiters = {role: weights.take(f"image_{role}", outputs) for role in roles}
         super().__init__(patch, (config,), delimiters, merge)
 
-    def split(self, picture: Image.Image, layout: Layout) -> list[Piece]:
+    def split(self, picture: Picture, layout: Layout) -> list[Piece]:
         content = picture.resize(layout.content, Image.Resampling.BICUBIC)
-        return [self.piece(on_canvas(content, layout, _GREY, to_even=True))]
+        return [self.piece(content.centre_on(layout.canvas, _GREY, round_to_even=True))]
 
     def encode(self, pieces: Sequence[Piece]) -> list[torch.Tensor]:
         angles = rotary_angles(pieces, self._frequencies, self._frequencies)

@@ -9,6 +9,7 @@ from PIL import Image
 from mmstitch.families.gemma3 import Gemma3Geometry
 from mmstitch.layout import Layout
 from mmstitch.model import Model
+from mmstitch_encoder.picture import Picture
 from mmstitch_encoder.towers.backbones.vit import Siglip, SiglipConfig
 from mmstitch_encoder.towers.base import Piece, Tower
 from mmstitch_encoder.towers.grids import merge_squares
@@ -39,8 +40,9 @@ class Gemma3Tower(Tower):
         outputs = model.family.embedding_width
         self._projection = Linear(own.take("mm_input_projection_weight", width, outputs).T, None)
 
-    def split(self, picture: Image.Image, layout: Layout) -> list[Piece]:
-        views = [picture, *map(picture.crop, self._geometry.crops(layout.size))]
+    def split(self, picture: Picture, layout: Layout) -> list[Piece]:
+        crops = [picture.crop(*box) for box in self._geometry.crops(layout.size)]
+        views = [picture, *crops]
         return [self.piece(view.resize(layout.canvas, self._resample)) for view in views]
 
     def encode(self, pieces: Sequence[Piece]) -> list[torch.Tensor]:

@@ -8,8 +8,9 @@ from PIL import Image
 from pydantic import PositiveInt
 
 from mmstitch.families.idefics3 import Idefics3Geometry
-from mmstitch.layout import Layout
+from mmstitch.layout import Layout, Size
 from mmstitch.model import Model
+from mmstitch_encoder.picture import Picture
 from mmstitch_encoder.towers.backbones.vit import Siglip, SiglipConfig
 from mmstitch_encoder.towers.base import Piece, Tower
 from mmstitch_encoder.towers.grids import merge_squares
@@ -49,12 +50,12 @@ class Idefics3Tower(Tower):
             bias=False,
         )
 
-    def split(self, picture: Image.Image, layout: Layout) -> list[Piece]:
+    def split(self, picture: Picture, layout: Layout) -> list[Piece]:
         # The reference resizes in three steps, each from the last one's rounded pixels.
         tile = self._geometry.tile
         scaled = picture.resize(self._geometry.scaled(layout.size), self._resample)
         canvas = scaled.resize(layout.canvas, self._resample)
-        whole = self.piece(canvas.resize((tile, tile), self._resample))
+        whole = self.piece(canvas.resize(Size(tile, tile), self._resample))
         return [*self.tiles(canvas, tile), whole] if layout.grids["tiles"].area else [whole]
 
     def encode(self, pieces: Sequence[Piece]) -> list[torch.Tensor]:

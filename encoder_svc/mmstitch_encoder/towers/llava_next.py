@@ -4,16 +4,16 @@ from collections.abc import Callable, Sequence
 from typing import cast
 
 import torch
-from PIL import Image
 
 from mmstitch.errors import SetupError
 from mmstitch.families.llava_next import LlavaNextGeometry
-from mmstitch.layout import Layout, RowRole
+from mmstitch.layout import Layout, RowRole, Size
 from mmstitch.model import Model
+from mmstitch_encoder.picture import Picture
 from mmstitch_encoder.towers.backbones.base import Backbone, BackboneConfig
 from mmstitch_encoder.towers.backbones.pixtral import Pixtral, PixtralConfig
 from mmstitch_encoder.towers.backbones.vit import Clip, ClipConfig, Siglip, SiglipConfig
-from mmstitch_encoder.towers.base import Piece, Tower, on_canvas
+from mmstitch_encoder.towers.base import Piece, Tower
 from mmstitch_encoder.towers.grids import tile_map
 from mmstitch_encoder.towers.llava_projector import TOWER_PREFIXES, ProjectorConfig, load_projector
 from mmstitch_encoder.towers.patches import ClipPixelConfig
@@ -50,10 +50,11 @@ class LlavaNextTower(Tower):
         newline = root.take("image_newline", width)
         super().__init__(vision.patch_size, (vision, pixels, config), {RowRole.NEWLINE: newline})
 
-    def split(self, picture: Image.Image, layout: Layout) -> list[Piece]:
+    def split(self, picture: Picture, layout: Layout) -> list[Piece]:
         tile = self._geometry.tile
-        whole = self.piece(picture.resize((tile, tile), self._resample))
-        canvas = on_canvas(picture.resize(layout.content, self._resample), layout, _BLACK)
+        whole = self.piece(picture.resize(Size(tile, tile), self._resample))
+        content = picture.resize(layout.content, self._resample)
+        canvas = content.centre_on(layout.canvas, _BLACK)
         return [whole, *self.tiles(canvas, tile)]
 
     def encode(self, pieces: Sequence[Piece]) -> list[torch.Tensor]:

@@ -13,6 +13,7 @@ _OUTRUNS_MKL = "AMD" in _CPU["cpu_name"] and bool(_CPU.get("avx512_f"))
 
 _USUAL_ROWS = 1024
 _SHORTEST_SEGMENT = 1024  # below it, the calls cost more than they save
+_NARROWEST_HEAD = 64  # below it, the softmax takes the time, and torch's kernel fuses that
 _SCORES = 2**21  # at a time, so that they stay in the cache
 
 
@@ -38,6 +39,7 @@ def project(
 def should_attend(qkv: torch.Tensor, length: int) -> bool:
     """Only in float32: torch's fused kernel keeps a half-precision tower's scores in float32."""
     fits = qkv.dtype is torch.float32 and length >= _SHORTEST_SEGMENT
+    fits &= qkv.shape[-1] >= _NARROWEST_HEAD
     return fits and _OUTRUNS_MKL and can_project(qkv)
 
 

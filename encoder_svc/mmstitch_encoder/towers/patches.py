@@ -53,9 +53,11 @@ class PatchProjection:
         # Dividing by 255 rounds as the references do. Multiplying by its reciprocal does not.
         full_scale = 1 / pixels.rescale_factor if pixels.do_rescale else 1.0
         self._full_scale = torch.tensor(full_scale, device=kernel.device)
-        mean, std = (pixels.image_mean, pixels.image_std) if pixels.do_normalize else (0.0, 1.0)
-        self._mean = torch.tensor(mean, device=kernel.device)
-        self._std = torch.tensor(std, device=kernel.device)
+        mean = pixels.image_mean if pixels.do_normalize else (0.0, 0.0, 0.0)
+        std = pixels.image_std if pixels.do_normalize else (1.0, 1.0, 1.0)
+        # One value for each of a patch's samples: a CPU is slow to broadcast over only three.
+        self._mean = torch.tensor(mean, device=kernel.device).repeat(self._size**2)
+        self._std = torch.tensor(std, device=kernel.device).repeat(self._size**2)
 
     @classmethod
     def load(
@@ -66,15 +68,14 @@ class PatchProjection:
 
     def __call__(self, pieces: Sequence[Piece]) -> torch.Tensor:
         """-> (patches of all pieces in reading order, width)"""
-        patches = torch.cat([self._patches(piece) for piece in pieces])
+        patches = torch.cat([self._patches(piece) for piece in pieces]).float()
+        patches.div_(self._full_scale).sub_(self._mean).div_(self._std)
         return self._linear(patches.to(self._rounded_to).to(self._linear.weight.dtype))
 
     def _patches(self, piece: Piece) -> torch.Tensor:
+        """-> (patches, size * size * 3), not yet normalised"""
         size, (rows, columns) = self._size, piece.grid
         # Pixels cross to the device as they are: a quarter of the bytes of their normalised form.
         pixels = to_device(piece.pixels, self._mean.device)[: rows * size, : columns * size]
         patches = pixels.unflatten(0, (rows, size)).unflatten(2, (columns, size)).transpose(1, 2)
-        values: torch.Tensor = (patches.reshape(rows * columns, -1, 3) / self._full_scale).sub_(
-            self._mean
-        )
-        return values.div_(self._std).flatten(1)
+        return torch.reshape(patches, (rows * columns, -1))

@@ -10,10 +10,11 @@ from torch.nn import functional
 
 from mmstitch.checkpoint import Config
 from mmstitch.families.phi3v import CELLS, MERGE, PATCH, TILE
-from mmstitch.layout import Layout, RowRole
+from mmstitch.layout import Layout, RowRole, Size
 from mmstitch.model import Model
+from mmstitch_encoder.picture import Picture
 from mmstitch_encoder.towers.backbones.vit import Clip, ClipConfig
-from mmstitch_encoder.towers.base import Piece, Tower, on_canvas
+from mmstitch_encoder.towers.base import Piece, Tower
 from mmstitch_encoder.towers.grids import merge_squares, tile_map
 from mmstitch_encoder.towers.layers import Projector
 from mmstitch_encoder.towers.patches import ClipPixelConfig
@@ -50,18 +51,18 @@ class Phi3Tower(Tower):
         }
         super().__init__(PATCH, (config, vision, pixels), separators, MERGE)
 
-    def split(self, picture: Image.Image, layout: Layout) -> list[Piece]:
-        bilinear, transpose = Image.Resampling.BILINEAR, Image.Transpose.TRANSPOSE
-        if picture.width < picture.height:
+    def split(self, picture: Picture, layout: Layout) -> list[Piece]:
+        bilinear = Image.Resampling.BILINEAR
+        if picture.size.width < picture.size.height:
             # Pillow rounds between its two passes, and the reference resizes it on its side.
-            sideways = picture.transpose(transpose).resize(layout.content[::-1], bilinear)
-            content = sideways.transpose(transpose)
+            sideways = Size(layout.content.height, layout.content.width)
+            content = picture.transpose().resize(sideways, bilinear).transpose()
         else:
             content = picture.resize(layout.content, bilinear)
-        canvas = on_canvas(content, layout, _WHITE)
+        canvas = content.centre_on(layout.canvas, _WHITE)
         # The reference shrinks the normalised canvas, without antialiasing, rounding or clamping.
         # That is linear, so it may come before the normalisation.
-        planes = self.piece(canvas).pixels.permute(2, 0, 1)[None].float()
+        planes = canvas.to_tensor().permute(2, 0, 1)[None].float()
         whole = functional.interpolate(planes, (TILE, TILE), mode="bicubic")[0].permute(1, 2, 0)
         return [*self.tiles(canvas, TILE), self.piece(whole.contiguous())]
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Literal, cast
 
 import torch
-from PIL import Image
 
 from mmstitch.checkpoint import Config
 from mmstitch.families.pixtral import PixtralGeometry, merges_patches
 from mmstitch.layout import Layout
 from mmstitch.model import Model
+from mmstitch_encoder.picture import Picture
 from mmstitch_encoder.towers.backbones.pixtral import Pixtral, PixtralConfig
 from mmstitch_encoder.towers.base import Piece, Tower
 from mmstitch_encoder.towers.grids import merge_squares
@@ -69,7 +69,7 @@ class PixtralTower(Tower):
         )
         super().__init__(vision.patch_size, settings, merge=merge)
 
-    def split(self, picture: Image.Image, layout: Layout) -> list[Piece]:
+    def split(self, picture: Picture, layout: Layout) -> list[Piece]:
         return [self.piece(picture.resize(layout.canvas, self._resample))]
 
     def encode(self, pieces: Sequence[Piece]) -> list[torch.Tensor]:

@@ -2,25 +2,57 @@
 
 import asyncio
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import grpc
 
+from mmstitch.cache.direct import DirectSource
 from mmstitch.cache_reports import CacheStatus, ReplicaStats
+from mmstitch.errors import UnknownImageError
 from mmstitch.model import ModelIdentity
 from mmstitch.prompt import Image
 from mmstitch.results import Dtype, Embedding, EmbeddingHeader, ImageReport
 from mmstitch.v1 import encoder_pb2 as pb
 from mmstitch.v1 import encoder_pb2_grpc as rpc
+from mmstitch.v1 import image_pb2
 from mmstitch.wire.cache import stats_from_proto, status_from_proto
-from mmstitch.wire.calls import calling, onward
+from mmstitch.wire.calls import calling, onward, send
 from mmstitch.wire.embeddings import Receiver, dtype_from_proto, header_from_proto
+from mmstitch.wire.features import GET_OR_ENCODE
 from mmstitch.wire.models import identity_from_proto, identity_to_proto
 from mmstitch.wire.prompts import image_to_proto
 from mmstitch.wire.results import report_from_proto
 
 # These calls go to every replica, and one that hangs must not hold up the report on the others.
 _ADMIN_TIMEOUT_SECONDS = 15
+
+
+@dataclass(frozen=True)
+class StoredEmbedding(EmbeddingHeader):
+    """An embedding that vLLM's connector can read: from Redis, or for now from `direct`."""
+
+    direct: DirectSource | None
+
+
+class _Reply:
+    """An encoder's messages about one image, put together."""
+
+    report: ImageReport
+    header: EmbeddingHeader | None = None
+    receiver: Receiver
+    direct_fetch: pb.DirectFetch | None = None
+
+    def add(self, response: pb.GetOrEncodeResponse | pb.EncodeResponse | pb.StoreResponse) -> None:
+        if response.HasField("report"):
+            self.report = report_from_proto(response.report)
+        if response.HasField("header"):
+            self.header = header_from_proto(response.header)
+            self.receiver = Receiver(response.header)
+        if not isinstance(response, pb.StoreResponse) and response.HasField("chunk"):
+            self.receiver.add(response.chunk)
+        if isinstance(response, pb.GetOrEncodeResponse) and response.HasField("direct_fetch"):
+            self.direct_fetch = response.direct_fetch
 
 
 class EncoderPeer:
@@ -31,6 +63,7 @@ class EncoderPeer:
         self._expected = identity_to_proto(identity)
         self._channel = channel
         self._stub = rpc.EncoderServiceStub(self._channel)
+        self._features: frozenset[str] = frozenset()  # as of the last check
 
     async def close(self, grace: float | None = None) -> None:
         await self._channel.close(grace)
@@ -40,6 +73,7 @@ class EncoderPeer:
         with calling(self._name):
             response = await self._stub.GetInfo(pb.EncoderServiceGetInfoRequest(), timeout=timeout)
         identity_from_proto(response.model.identity).require(self._identity, "encoder")
+        self._features = frozenset(response.features)
         return dtype_from_proto(response.dtype)
 
     async def lookup(self, namespace: str, image: Image, always_ask_redis: bool) -> CacheStatus:
@@ -81,28 +115,75 @@ class EncoderPeer:
             )
         return replace(stats_from_proto(response.stats), address=self.address)
 
-    async def store(
-        self, namespace: str, image: Image
-    ) -> tuple[EmbeddingHeader | None, ImageReport]:
-        request = pb.StoreRequest(
-            image=image_to_proto(image), namespace=namespace, expected_model=self._expected
-        )
-        with calling(self._name):
-            response = await self._stub.Store(request, **onward())
-        header = header_from_proto(response.header) if response.HasField("header") else None
-        return header, report_from_proto(response.report)
+    async def encode(
+        self, namespace: str, sha256: str, file: bytes | None
+    ) -> tuple[Embedding, ImageReport]:
+        """An image's embedding. The file is uploaded only on a miss."""
+        reply = await self._get_or_encode(self._request(namespace, sha256), file)
+        return await asyncio.to_thread(reply.receiver.finish), reply.report
 
-    async def encode(self, namespace: str, image: Image) -> tuple[Embedding, ImageReport]:
-        request = pb.EncodeRequest(
-            image=image_to_proto(image), namespace=namespace, expected_model=self._expected
+    async def store(
+        self, namespace: str, sha256: str, file: bytes | None, allow_direct: bool
+    ) -> tuple[StoredEmbedding | None, ImageReport]:
+        """Like `encode`, but leaves the rows for the connector. None if Redis refused them."""
+        request = self._request(namespace, sha256)
+        request.leave_in_redis = True
+        request.allow_direct_fetch = allow_direct
+        reply = await self._get_or_encode(request, file)
+        if reply.header is None:
+            return None, reply.report
+        direct = None
+        if offer := reply.direct_fetch:
+            host = self.address.rpartition(":")[0].strip("[]")
+            direct = DirectSource(host=host, port=offer.port, token=offer.token)
+        return StoredEmbedding(**vars(reply.header), direct=direct), reply.report
+
+    def _request(self, namespace: str, sha256: str) -> pb.GetOrEncodeRequest:
+        image = image_to_proto(Image(sha256=sha256))
+        return pb.GetOrEncodeRequest(
+            image=image, namespace=namespace, expected_model=self._expected
         )
+
+    async def _get_or_encode(self, request: pb.GetOrEncodeRequest, file: bytes | None) -> _Reply:
+        request.has_file = file is not None
+        if GET_OR_ENCODE not in self._features:
+            return await self._in_two_calls(request, file)
+        reply = _Reply()
+        call = self._stub.GetOrEncode(**onward())
+        try:
+            with calling(self._name):
+                await send(call, request)
+                async for response in call:
+                    if response.wants_file:
+                        await send(call, pb.GetOrEncodeRequest(image=image_to_proto(Image(file))))
+                    else:
+                        reply.add(response)
+        finally:
+            call.cancel()
+        return reply
+
+    async def _in_two_calls(self, request: pb.GetOrEncodeRequest, file: bytes | None) -> _Reply:
+        """For an encoder of release 0.1: ask by hash, and on a miss ask again with the file."""
+        try:
+            return await self._encode_or_store(request, request.image)
+        except UnknownImageError:
+            if file is None:
+                raise
+        return await self._encode_or_store(request, image_to_proto(Image(file)))
+
+    async def _encode_or_store(
+        self, request: pb.GetOrEncodeRequest, image: image_pb2.Image
+    ) -> _Reply:
+        reply = _Reply()
+        fields: dict[str, Any] = {
+            "image": image,
+            "namespace": request.namespace,
+            "expected_model": request.expected_model,
+        }
         with calling(self._name):
-            async for response in self._stub.Encode(request, **onward()):
-                match response.WhichOneof("event"):
-                    case "report":
-                        report = report_from_proto(response.report)
-                    case "header":
-                        receiver = Receiver(response.header)
-                    case "chunk":
-                        receiver.add(response.chunk)
-        return await asyncio.to_thread(receiver.finish), report
+            if request.leave_in_redis:
+                reply.add(await self._stub.Store(pb.StoreRequest(**fields), **onward()))
+            else:
+                async for response in self._stub.Encode(pb.EncodeRequest(**fields), **onward()):
+                    reply.add(response)
+        return reply

@@ -23,6 +23,124 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class GetOrEncodeRequest(_message.Message):
+    """One message of a caller to EncoderService.GetOrEncode. The second holds only `image`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IMAGE_FIELD_NUMBER: _builtins.int
+    NAMESPACE_FIELD_NUMBER: _builtins.int
+    EXPECTED_MODEL_FIELD_NUMBER: _builtins.int
+    HAS_FILE_FIELD_NUMBER: _builtins.int
+    LEAVE_IN_REDIS_FIELD_NUMBER: _builtins.int
+    ALLOW_DIRECT_FETCH_FIELD_NUMBER: _builtins.int
+    namespace: _builtins.str
+    """The part of the cache to use. Empty means "default"."""
+    has_file: _builtins.bool
+    """The caller can send the file. Otherwise a hash that is not cached gives NOT_FOUND."""
+    leave_in_redis: _builtins.bool
+    """As Store does: make sure that Redis has the embedding, and send none of its values."""
+    allow_direct_fetch: _builtins.bool
+    """With `leave_in_redis`: the reader can use `direct_fetch`, so the write need not be awaited."""
+    @_builtins.property
+    def image(self) -> _image_pb2.Image:
+        """The image: in the first message its `sha256`, and in the second its `data`."""
+
+    @_builtins.property
+    def expected_model(self) -> _model_pb2.ModelIdentity:
+        """If set, a service that runs another model answers FAILED_PRECONDITION."""
+
+    def __init__(
+        self,
+        *,
+        image: _image_pb2.Image | None = ...,
+        namespace: _builtins.str = ...,
+        expected_model: _model_pb2.ModelIdentity | None = ...,
+        has_file: _builtins.bool = ...,
+        leave_in_redis: _builtins.bool = ...,
+        allow_direct_fetch: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["expected_model", b"expected_model", "image", b"image"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_direct_fetch", b"allow_direct_fetch", "expected_model", b"expected_model", "has_file", b"has_file", "image", b"image", "leave_in_redis", b"leave_in_redis", "namespace", b"namespace"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetOrEncodeRequest: _TypeAlias = GetOrEncodeRequest  # noqa: Y015
+
+@_typing.final
+class GetOrEncodeResponse(_message.Message):
+    """One message of EncoderService.GetOrEncode's reply."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WANTS_FILE_FIELD_NUMBER: _builtins.int
+    REPORT_FIELD_NUMBER: _builtins.int
+    HEADER_FIELD_NUMBER: _builtins.int
+    CHUNK_FIELD_NUMBER: _builtins.int
+    DIRECT_FETCH_FIELD_NUMBER: _builtins.int
+    wants_file: _builtins.bool
+    """First, on a miss only: send the file."""
+    @_builtins.property
+    def report(self) -> _embedding_pb2.ImageReport:
+        """Next: where the embedding came from."""
+
+    @_builtins.property
+    def header(self) -> _embedding_pb2.EmbeddingHeader:
+        """With `report`: its type and shape. Absent if it was to be left in a Redis that did not take it."""
+
+    @_builtins.property
+    def chunk(self) -> _embedding_pb2.EmbeddingChunk:
+        """Then, unless they are left in Redis: its bytes."""
+
+    @_builtins.property
+    def direct_fetch(self) -> Global___DirectFetch:
+        """With `header`, if Redis may not have the embedding yet: how to get it from this encoder."""
+
+    def __init__(
+        self,
+        *,
+        wants_file: _builtins.bool = ...,
+        report: _embedding_pb2.ImageReport | None = ...,
+        header: _embedding_pb2.EmbeddingHeader | None = ...,
+        chunk: _embedding_pb2.EmbeddingChunk | None = ...,
+        direct_fetch: Global___DirectFetch | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "direct_fetch", b"direct_fetch", "header", b"header", "report", b"report"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "direct_fetch", b"direct_fetch", "header", b"header", "report", b"report", "wants_file", b"wants_file"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetOrEncodeResponse: _TypeAlias = GetOrEncodeResponse  # noqa: Y015
+
+@_typing.final
+class DirectFetch(_message.Message):
+    """Lets vLLM's connector fetch one embedding from an encoder's --connector-port."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PORT_FIELD_NUMBER: _builtins.int
+    TOKEN_FIELD_NUMBER: _builtins.int
+    port: _builtins.int
+    """The port, at the address that the call went to."""
+    token: _builtins.str
+    """The secret for this embedding's cache key."""
+    def __init__(
+        self,
+        *,
+        port: _builtins.int = ...,
+        token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["port", b"port", "token", b"token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DirectFetch: _TypeAlias = DirectFetch  # noqa: Y015
+
+@_typing.final
 class EncodeRequest(_message.Message):
     """The input of EncoderService.Encode."""
 
@@ -421,6 +539,7 @@ class EncoderServiceGetInfoResponse(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     DTYPE_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
+    FEATURES_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """The mmstitch version."""
     fingerprint: _builtins.str
@@ -433,6 +552,10 @@ class EncoderServiceGetInfoResponse(_message.Message):
     def model(self) -> _model_pb2.ModelInfo:
         """The model."""
 
+    @_builtins.property
+    def features(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What it supports beyond release 0.1. Callers ignore names that they do not know."""
+
     def __init__(
         self,
         *,
@@ -441,10 +564,11 @@ class EncoderServiceGetInfoResponse(_message.Message):
         fingerprint: _builtins.str = ...,
         dtype: _embedding_pb2.Dtype.ValueType = ...,
         device: _builtins.str = ...,
+        features: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "dtype", b"dtype", "fingerprint", b"fingerprint", "model", b"model", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "dtype", b"dtype", "features", b"features", "fingerprint", b"fingerprint", "model", b"model", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -37,6 +37,11 @@ class EncoderServiceStub:
         Args:
             channel: A grpc.Channel.
         """
+        self.GetOrEncode = channel.stream_stream(
+                '/mmstitch.v1.EncoderService/GetOrEncode',
+                request_serializer=mmstitch_dot_v1_dot_encoder__pb2.GetOrEncodeRequest.SerializeToString,
+                response_deserializer=mmstitch_dot_v1_dot_encoder__pb2.GetOrEncodeResponse.FromString,
+                _registered_method=True)
         self.Encode = channel.unary_stream(
                 '/mmstitch.v1.EncoderService/Encode',
                 request_serializer=mmstitch_dot_v1_dot_encoder__pb2.EncodeRequest.SerializeToString,
@@ -79,6 +84,15 @@ class EncoderServiceServicer:
 
     Errors carry a google.rpc.ErrorInfo with the domain "mmstitch".
     """
+
+    def GetOrEncode(self, request_iterator, context):
+        """Encode or Store in one call that uploads the file only on a miss. The caller sends the hash.
+        If the encoder answers `wants_file`, the caller sends the file. Then comes the result.
+        An encoder that has this method lists "get_or_encode" among its features.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
 
     def Encode(self, request, context):
         """Streams one image's embedding: a report, a header, then chunks.
@@ -135,6 +149,11 @@ class EncoderServiceServicer:
 
 def add_EncoderServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'GetOrEncode': grpc.stream_stream_rpc_method_handler(
+                    servicer.GetOrEncode,
+                    request_deserializer=mmstitch_dot_v1_dot_encoder__pb2.GetOrEncodeRequest.FromString,
+                    response_serializer=mmstitch_dot_v1_dot_encoder__pb2.GetOrEncodeResponse.SerializeToString,
+            ),
             'Encode': grpc.unary_stream_rpc_method_handler(
                     servicer.Encode,
                     request_deserializer=mmstitch_dot_v1_dot_encoder__pb2.EncodeRequest.FromString,
@@ -183,6 +202,33 @@ class EncoderService:
 
     Errors carry a google.rpc.ErrorInfo with the domain "mmstitch".
     """
+
+    @staticmethod
+    def GetOrEncode(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/mmstitch.v1.EncoderService/GetOrEncode',
+            mmstitch_dot_v1_dot_encoder__pb2.GetOrEncodeRequest.SerializeToString,
+            mmstitch_dot_v1_dot_encoder__pb2.GetOrEncodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def Encode(request,

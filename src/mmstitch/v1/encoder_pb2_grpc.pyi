@@ -36,6 +36,11 @@ class EncoderServiceStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> EncoderServiceAsyncStub: ...
+    GetOrEncode: _grpc.StreamStreamMultiCallable[_encoder_pb2.GetOrEncodeRequest, _encoder_pb2.GetOrEncodeResponse]
+    """Encode or Store in one call that uploads the file only on a miss. The caller sends the hash.
+    If the encoder answers `wants_file`, the caller sends the file. Then comes the result.
+    An encoder that has this method lists "get_or_encode" among its features.
+    """
     Encode: _grpc.UnaryStreamMultiCallable[_encoder_pb2.EncodeRequest, _encoder_pb2.EncodeResponse]
     """Streams one image's embedding: a report, a header, then chunks.
     A hash that is not cached gives NOT_FOUND.
@@ -65,6 +70,11 @@ class EncoderServiceAsyncStub(EncoderServiceStub):
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
+    GetOrEncode: _aio.StreamStreamMultiCallable[_encoder_pb2.GetOrEncodeRequest, _encoder_pb2.GetOrEncodeResponse]  # type: ignore[assignment]
+    """Encode or Store in one call that uploads the file only on a miss. The caller sends the hash.
+    If the encoder answers `wants_file`, the caller sends the file. Then comes the result.
+    An encoder that has this method lists "get_or_encode" among its features.
+    """
     Encode: _aio.UnaryStreamMultiCallable[_encoder_pb2.EncodeRequest, _encoder_pb2.EncodeResponse]  # type: ignore[assignment]
     """Streams one image's embedding: a report, a header, then chunks.
     A hash that is not cached gives NOT_FOUND.
@@ -91,6 +101,17 @@ class EncoderServiceServicer(metaclass=_abc_1.ABCMeta):
 
     Errors carry a google.rpc.ErrorInfo with the domain "mmstitch".
     """
+
+    @_abc_1.abstractmethod
+    def GetOrEncode(
+        self,
+        request_iterator: _MaybeAsyncIterator[_encoder_pb2.GetOrEncodeRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_encoder_pb2.GetOrEncodeResponse], _abc.AsyncIterator[_encoder_pb2.GetOrEncodeResponse]]:
+        """Encode or Store in one call that uploads the file only on a miss. The caller sends the hash.
+        If the encoder answers `wants_file`, the caller sends the file. Then comes the result.
+        An encoder that has this method lists "get_or_encode" among its features.
+        """
 
     @_abc_1.abstractmethod
     def Encode(

@@ -38,10 +38,10 @@ def header_from_proto(header: embedding_pb2.EmbeddingHeader) -> EmbeddingHeader:
     return EmbeddingHeader(header.sha256, size, dtype, (rows, width), header.cache_key)
 
 
-def chunks_of(embedding: Embedding) -> Iterator[embedding_pb2.EmbeddingChunk]:
-    for start in range(0, len(embedding.data), CHUNK_BYTES):
-        data = embedding.data[start : start + CHUNK_BYTES]
-        yield embedding_pb2.EmbeddingChunk(sha256=embedding.sha256, offset_bytes=start, data=data)
+def chunks_of(sha256: str, values: bytes | memoryview) -> Iterator[embedding_pb2.EmbeddingChunk]:
+    for start in range(0, len(values), CHUNK_BYTES):
+        data = bytes(values[start : start + CHUNK_BYTES])
+        yield embedding_pb2.EmbeddingChunk(sha256=sha256, offset_bytes=start, data=data)
 
 
 class Receiver:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, TypeAlias
 
 import grpc
@@ -21,11 +22,19 @@ Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 _CHECK = "GetInfo"
 
 
-class Replies:
+class CallStream:
     """What a servicer gets in place of gRPC's context."""
 
-    def __init__(self, context: Context, admission: Admission) -> None:
-        self._context, self._admission = context, admission
+    def __init__(
+        self, context: Context, admission: Admission, receive: Callable[[], Awaitable[Any]]
+    ) -> None:
+        self._context = context
+        self._admission = admission
+        self._receive = receive
+
+    async def read(self) -> Any:
+        """The call's next request, within the same limits as its first."""
+        return await self._receive()
 
     async def write(self, message: Any) -> None:
         await self._admission.send(self._context.write(message))
@@ -70,9 +79,10 @@ class Guard(grpc.aio.ServerInterceptor):
                 with admitted as call:
                     if (seconds := context.time_remaining()) is not None:
                         call.deadline = time.monotonic() + seconds
-                    request = await self._receive(method, handler, call, context)
-                    serve = handler.unary_unary or handler.unary_stream
-                    return await serve(request, Replies(context, self._admission))
+                    receive = partial(self._receive, method, handler, call, context)
+                    stream = CallStream(context, self._admission, receive)
+                    serve = handler.unary_unary or handler.unary_stream or handler.stream_stream
+                    return await serve(await stream.read(), stream)
             except MmstitchError as error:
                 status = to_status(error)
                 trailers += tuple(status.trailing_metadata)

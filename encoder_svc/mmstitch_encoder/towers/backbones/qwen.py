@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import cast
 
 import torch
-from PIL import Image
 from pydantic import AliasChoices, AliasPath, Field, PositiveInt
 
 from mmstitch.families.qwen2_vl import QwenGeometry
 from mmstitch.layout import Layout
 from mmstitch.model import Model
+from mmstitch_encoder.picture import Picture
 from mmstitch_encoder.towers.backbones.base import BackboneConfig
 from mmstitch_encoder.towers.base import Piece, Tower
 from mmstitch_encoder.towers.blocks import BlockNames
@@ -55,7 +55,7 @@ class QwenTower(Tower):
         )
         self._frequencies = frequencies(config.rope_theta, width // config.num_attention_heads // 4)
 
-    def split(self, picture: Image.Image, layout: Layout) -> list[Piece]:
+    def split(self, picture: Picture, layout: Layout) -> list[Piece]:
         return [self.piece(picture.resize(layout.canvas, self._resample))]
 
     def angles(self, pieces: Sequence[Piece]) -> torch.Tensor:

@@ -161,7 +161,7 @@ class VllmBackend(Backend):
     async def _generate(self, server: Server, job: Job, request: Body) -> AsyncGenerator[Body]:
         connection, form = server.connection, self._family.vllm_input
         begun = None
-        headers = await job.stored() if server.uses_connector else None
+        headers = await job.stored(server.fetches_directly) if server.uses_connector else None
         # Encoding takes time, in which the server may have come back without its connector.
         if headers and server.uses_connector and not server.problem:
             body = bodies.by_reference(request, items_of(job.prompt, headers, form))

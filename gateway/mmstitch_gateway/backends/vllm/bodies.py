@@ -12,7 +12,7 @@ from functools import partial
 import pybase64
 
 from mmstitch.families.base import VllmInput
-from mmstitch.references import ENCLOSED, PARAMETER, Reference
+from mmstitch.references import DIRECT, ENCLOSED, PARAMETER, Reference
 from mmstitch.results import Embedding
 from mmstitch_gateway.backends.base import Body
 from mmstitch_gateway.backends.vllm.items import (
@@ -22,6 +22,7 @@ from mmstitch_gateway.backends.vllm.items import (
     pack_inline,
     pack_reference,
 )
+from mmstitch_gateway.peers.encoder import StoredEmbedding
 
 _CHUNK_BYTES = 3 * 2**17  # a multiple of three, so that the chunks' base64 joins without padding
 
@@ -70,7 +71,13 @@ def inline(request: Body, items: Sequence[Item], form: VllmInput) -> GenerateBod
 
 
 def by_reference(request: Body, items: Sequence[Item]) -> GenerateBody:
-    return _with_features(request | _references(items), items, "image", pack_reference)
+    sources = {
+        item.embedding.cache_key: item.embedding.direct.model_dump()
+        for item in items
+        if isinstance(item.embedding, StoredEmbedding) and item.embedding.direct
+    }
+    request = request | _references(items, {DIRECT: sources} if sources else None)
+    return _with_features(request, items, "image", pack_reference)
 
 
 def enclosed(request: Body, items: Sequence[Item]) -> GenerateBody:

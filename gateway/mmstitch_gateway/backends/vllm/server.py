@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
@@ -12,7 +13,7 @@ from mmstitch.errors import (
     MmstitchError,
     UnavailableError,
 )
-from mmstitch.references import PARAMETER, PROTOCOL
+from mmstitch.references import DIRECT_PROTOCOL, PARAMETER, PROTOCOL
 from mmstitch_gateway.backends.base import Body
 from mmstitch_gateway.backends.vllm.connection import (
     GENERATE,
@@ -41,11 +42,20 @@ class Server:
         self.connection = connection
         self.problem: MmstitchError | None = UnavailableError(f"{connection.name} is not checked")
         self.catalogue = Catalogue(model, (), 0)
-        self.uses_connector = False
+        self._protocols: Collection[int] = ()  # that its connector speaks
         self.calls = 0  # under way
         self._model, self._transport = model, transport
         self._silences = 0  # checks in a row that ran out of time
         self._handshake: asyncio.Task[None] | None = None
+
+    @property
+    def uses_connector(self) -> bool:
+        return PROTOCOL in self._protocols
+
+    @property
+    def fetches_directly(self) -> bool:
+        """Whether its connector can fetch a new entry from the encoder."""
+        return DIRECT_PROTOCOL in self._protocols
 
     async def close(self) -> None:
         self._forget()
@@ -56,7 +66,8 @@ class Server:
         if type(error) is not type(self.problem):
             is_wrong = isinstance(error, IncompatibleError)
             logger.log(logging.ERROR if is_wrong else logging.WARNING, "%s", error)
-        self.problem, self.uses_connector = error, False
+        self.problem = error
+        self._protocols = ()
         self._forget()
 
     async def check(self, timeout: float) -> None:
@@ -104,7 +115,8 @@ class Server:
                 await self._require_items()
                 if self._transport == "auto":  # it serves inline while the next call is queued
                     self.problem = None
-                self.uses_connector = self._transport != "inline" and await self._has_connector()
+                if self._transport != "inline":
+                    self._protocols = await self._connector_protocols()
             if self._transport == "connector" and not self.uses_connector:
                 raise IncompatibleError(
                     f"{name} must be started with an --ec-transfer-config that loads "
@@ -146,11 +158,11 @@ class Server:
                     f"{self.connection.name} takes text alone; start it with --enable-mm-embeds"
                 ) from None
 
-    async def _has_connector(self) -> bool:
+    async def _connector_protocols(self) -> Collection[int]:
         # A prompt of one token ends the engine of a Qwen3.5 on a CPU.
         reply = await self._generate(token_ids=[0, 0], ec_transfer_params={PARAMETER: {}})
         greeting = (reply.get("ec_transfer_params") or {}).get(PARAMETER, {})
-        return PROTOCOL in greeting.get("protocols", ())
+        return tuple(greeting.get("protocols", ()))
 
     async def _generate(self, **fields: object) -> Body:
         request = {"model": self.catalogue.model, "sampling_params": {"max_tokens": 1}, **fields}

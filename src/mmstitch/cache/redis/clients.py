@@ -4,19 +4,23 @@ Timeouts, retries and pool sizes are all set here, because redis-py's defaults d
 and by constructor.
 """
 
-from dataclasses import dataclass, field
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from redis.asyncio import ConnectionPool, Redis, RedisCluster, Sentinel
-from redis.asyncio.cluster import ClusterNode
-from redis.asyncio.connection import parse_url
-from redis.asyncio.retry import Retry
+from redis import ConnectionPool, Redis, RedisCluster, Sentinel
 from redis.backoff import NoBackoff
+from redis.cluster import ClusterNode
+from redis.connection import parse_url
+from redis.exceptions import RedisClusterException
+from redis.retry import Retry
 
 from mmstitch.errors import SetupError
 
-CONNECTIONS = 32  # operations at once; more wait their turn
+MAX_CONNECTIONS = 128  # to one server
 _TLS_OPTIONS = {
     "ssl_ca_certs",
     "ssl_certfile",
@@ -31,17 +35,52 @@ _FORMS = (
 )
 
 
-@dataclass(frozen=True)
-class Connection:
-    client: Any  # Redis or RedisCluster, which share their commands and no usable base class
-    helpers: list[Redis] = field(default_factory=list)
+class RedisClient:
+    """A blocking client of any of the three set-ups. Thread-safe."""
 
-    async def close(self) -> None:
-        for client in (self.client, *self.helpers):
-            await client.aclose()
+    def __init__(self, create: Callable[[], Any], sentinels: Sequence[Redis] = ()) -> None:
+        self._create = create
+        self._sentinels = sentinels
+        self._client: Any = None
+        self._lock = threading.Lock()
+
+    @property
+    def commands(self) -> Any:
+        """A Redis or a RedisCluster. They share their commands, and no usable base class."""
+        # Made at its first use, because a RedisCluster dials its nodes when it is made.
+        with self._lock:
+            if self._client is None:
+                self._client = self._create()
+            return self._client
+
+    def server_of(self, key: str) -> Any:
+        """The client of the one server that holds `key`."""
+        client = self.commands
+        if isinstance(client, RedisCluster):
+            return client.get_redis_connection(client.get_node_from_key(key))
+        return client
+
+    def primaries(self) -> list[Any]:
+        """A client of each server that takes writes."""
+        client = self.commands
+        if isinstance(client, RedisCluster):
+            return [client.get_redis_connection(node) for node in client.get_primaries()]
+        return [client]
+
+    def node_name(self, key: str) -> str | None:
+        """In a cluster, the node that was last known to hold `key`. It does no I/O."""
+        if isinstance(self._client, RedisCluster):
+            with suppress(RedisClusterException, LookupError):
+                if node := self._client.get_node_from_key(key):
+                    return str(node.name)
+        return None
+
+    def close(self) -> None:
+        for client in filter(None, (self._client, *self._sentinels)):
+            client.close()
 
 
-def connect(url: str, password: str | None, timeout_seconds: float) -> Connection:
+def connect(url: str, password: str | None, timeout_seconds: float) -> RedisClient:
     """Nothing is dialled until the first command."""
     try:
         return _connect(url.strip(), password, timeout_seconds)
@@ -49,7 +88,7 @@ def connect(url: str, password: str | None, timeout_seconds: float) -> Connectio
         raise SetupError(_FORMS) from None  # the library's own message may quote the password
 
 
-def _connect(url: str, password: str | None, timeout_seconds: float) -> Connection:
+def _connect(url: str, password: str | None, timeout_seconds: float) -> RedisClient:
     scheme, _, rest = url.partition("://")
     transport, _, topology = scheme.lower().partition("+")
     parts = urlsplit(f"{transport}://{rest}")
@@ -69,26 +108,22 @@ def _connect(url: str, password: str | None, timeout_seconds: float) -> Connecti
         "socket_connect_timeout": timeout_seconds,
         # One retry replaces a pooled connection that a restart or a failover has closed.
         "retry": Retry(NoBackoff(), 1),
-        "max_connections": 2 * CONNECTIONS,
+        "max_connections": MAX_CONNECTIONS,
         "protocol": 2,
     }
     if not topology and (hosts or transport == "unix"):
         pool = ConnectionPool.from_url(f"{transport}://{hosts}{parts.path}", **options)
-        return Connection(Redis.from_pool(pool))
+        return RedisClient(partial(Redis.from_pool, pool))
     if transport not in ("redis", "rediss"):
         raise ValueError
 
     options["ssl"] = transport == "rediss"
     if topology == "cluster":
-        nodes = [ClusterNode(*_address(host, 6379)) for host in hosts.split(",")]
+        seeds = [_address(host, 6379) for host in hosts.split(",")]
         # The seeds are kept, so that a cluster whose nodes all moved is found again by name.
-        return Connection(
-            RedisCluster(
-                startup_nodes=nodes,
-                dynamic_startup_nodes=False,
-                require_full_coverage=False,
-                **options,
-            )
+        options |= {"dynamic_startup_nodes": False, "require_full_coverage": False}
+        return RedisClient(
+            lambda: RedisCluster(startup_nodes=[ClusterNode(*seed) for seed in seeds], **options)
         )
     name, _, database = parts.path.strip("/").partition("/")
     if topology != "sentinel" or not name:
@@ -100,7 +135,7 @@ def _connect(url: str, password: str | None, timeout_seconds: float) -> Connecti
     sentinel |= {"socket_timeout": patience, "socket_connect_timeout": patience}
     group: Any = Sentinel(addresses, sentinel_kwargs=sentinel | {"retry": Retry(NoBackoff(), 0)})
     options.setdefault("db", int(database or 0))
-    return Connection(group.master_for(unquote(name), **options), group.sentinels)
+    return RedisClient(partial(group.master_for, unquote(name), **options), group.sentinels)
 
 
 def _address(text: str, default_port: int) -> tuple[str, int]:

@@ -18,7 +18,7 @@ import torch
 from mmstitch.stopwatch import Stopwatch
 from mmstitch.telemetry.tracing import span
 from mmstitch_encoder.metrics import BATCH_FILL, TOWER_SECONDS
-from mmstitch_encoder.priority import Priority
+from mmstitch_encoder.scheduling.priority import Priority
 from mmstitch_encoder.towers.base import Piece
 from mmstitch_encoder.towers.transfers import device_fault, use_own_stream
 

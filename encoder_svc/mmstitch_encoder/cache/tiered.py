@@ -1,0 +1,172 @@
+"""The encoder's tiers as one cache: its own memory, then the tier that the fleet shares."""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from mmstitch.cache.entry import CorruptEntryError, Entry, EntryHeader
+from mmstitch.cache.keys import Key
+from mmstitch.cache.memory import MemoryTier
+from mmstitch.cache.redis.tier import open_redis
+from mmstitch.cache.tier import Tier, TierError, Ttl
+from mmstitch.errors import UnavailableError, UnsupportedError
+from mmstitch.results import EmbeddingHeader
+from mmstitch.runtime.arena import Allocate
+from mmstitch.settings import CacheSettings
+from mmstitch_encoder.cache.policy import WritePolicy
+from mmstitch_encoder.cache.warming import WarmingWriter
+from mmstitch_encoder.cache.writer import Writer
+from mmstitch_encoder.metrics import CORRUPT_ENTRIES, MEMORY_BYTES, REDIS_ERRORS
+from mmstitch_encoder.scheduling.single_flight import SingleFlight
+
+logger = logging.getLogger(__name__)
+
+_NOTHING_TO_WARM = "the encoder has no Redis to warm (--redis-url)"
+
+# Whether an entry has the dtype and shape that this model gives its image or tile.
+Fits = Callable[[EmbeddingHeader], bool]
+
+
+class TieredCache:
+    """For live traffic, a failure of the shared tier is a miss. For warming, it is an error."""
+
+    def __init__(
+        self, memory: Tier, shared: Tier | None, max_pending_write_bytes: int, allocate: Allocate
+    ) -> None:
+        """`allocate` gives the buffers for the entries that are read from the shared tier."""
+        self._allocate = allocate
+        self.memory = memory
+        self.shared = shared
+        self.corrupt_entries = 0
+        self._writer = Writer(shared, max_pending_write_bytes) if shared else None
+        self._warming_writer = WarmingWriter(shared) if shared else None
+        self._reads: SingleFlight[Entry | None] = SingleFlight()
+
+    @property
+    def warming(self) -> WarmingWriter:
+        """Raises UnsupportedError if there is no shared tier."""
+        if self._warming_writer is None:
+            raise UnsupportedError(_NOTHING_TO_WARM)
+        return self._warming_writer
+
+    async def get_local(self, key: Key) -> Entry | None:
+        """From the memory tier, or from the queue of writes. It never waits."""
+        entry = await self.memory.get(key)
+        if entry is None and self._writer:
+            return self._writer.get(key)
+        return entry
+
+    async def get_shared(self, key: Key, fits: Fits) -> Entry | None:
+        """From the shared tier. A hit is copied into the memory tier."""
+        if (shared := self.shared) is None:
+            return None
+        return await self._reads.run(key, lambda: self._read(shared, key, fits))
+
+    async def renew_shared(self, key: Key, policy: WritePolicy) -> EntryHeader | None:
+        """The header of an entry that the shared tier has. Its TTL starts again."""
+        if self.shared is None:
+            if policy.is_live:
+                return None
+            raise UnsupportedError(_NOTHING_TO_WARM)
+        try:
+            return await self.shared.header(key, renew=True)
+        except TierError as error:
+            if policy.is_live:
+                return None
+            raise UnavailableError(str(error)) from None
+
+    async def put(self, key: Key, entry: Entry) -> None:
+        """Into memory at once, and into the shared tier in the background."""
+        await self._put_in_memory(key, entry)
+        if self._writer:
+            self._writer.add(key, entry)
+
+    async def write_through(self, key: Key, entry: Entry) -> bool:
+        """Write to the shared tier, and wait. Returns whether it took the entry."""
+        return await self._writer.write(key, entry) if self._writer else False
+
+    async def evict(self, keys: Iterable[Key]) -> tuple[list[str], list[str]]:
+        """Remove entries and their tiles. Returns the hashes of the images found, and of the tiles.
+
+        Memory is cleared even if the shared tier fails, which then raises.
+        """
+        removed_images: list[str] = []
+        removed_tiles: list[str] = []
+        failure = None
+        queue = deque(keys)
+        while queue:
+            key = queue.popleft()
+            copies: list[tuple[str, ...]] = []  # for each copy of the entry, the tiles it names
+            if self._writer and (unwritten := await self._writer.withdraw(key)):
+                copies.append(unwritten.header.tiles)
+            if self.shared:
+                try:
+                    copies += await _remove(self.shared, key)
+                except TierError as error:
+                    failure = error
+            if key in self._reads:  # it would put the entry back into memory
+                await self._reads.join(key)
+            copies += await _remove(self.memory, key)
+            if copies and not key.is_tile:
+                tiles = set[str]().union(*copies)
+                removed_images.append(key.sha256)
+                removed_tiles += tiles
+                queue.extend(map(key.tile, tiles))
+        await self._report_memory()
+        if failure:
+            raise UnavailableError(f"its memory is cleared, but {failure}")
+        return removed_images, removed_tiles
+
+    async def close(self) -> None:
+        """Finish the writes that are waiting."""
+        if self.shared and self._writer:
+            await self._writer.drain()
+            await self.shared.close()
+
+    async def _read(self, shared: Tier, key: Key, fits: Fits) -> Entry | None:
+        try:
+            entry = await shared.get(key, self._allocate)
+            if entry and not fits(entry.header.embedding):
+                raise CorruptEntryError("it has the wrong dtype or shape")
+        except TierError:
+            return None
+        except CorruptEntryError as error:
+            self.corrupt_entries += 1
+            CORRUPT_ENTRIES.inc()
+            logger.warning("ignoring the entry %s: %s", key, error)
+            # Or its header would go on telling lookups and warming that the image is cached.
+            with suppress(TierError):
+                await shared.remove(key)
+            return None
+        if entry:
+            await self._put_in_memory(key, entry)
+        return entry
+
+    async def _put_in_memory(self, key: Key, entry: Entry) -> None:
+        await self.memory.put(key, entry)
+        await self._report_memory()
+
+    async def _report_memory(self) -> None:
+        usage = await self.memory.usage()
+        MEMORY_BYTES.set(usage.used_bytes)
+
+
+def open_cache(settings: CacheSettings, allocate: Allocate) -> TieredCache:
+    """The tiers that the settings name."""
+
+    def ttl(for_images: int) -> Ttl:
+        for_tiles = min(settings.tile_ttl_seconds, for_images)
+        return lambda key: for_tiles if key.is_tile else for_images
+
+    memory = MemoryTier(settings.memory_cache_bytes, ttl(settings.memory_cache_ttl_seconds))
+    redis = open_redis(settings, ttl(settings.cache_ttl_seconds), REDIS_ERRORS.inc)
+    return TieredCache(memory, redis, settings.max_pending_write_bytes, allocate)
+
+
+async def _remove(tier: Tier, key: Key) -> list[tuple[str, ...]]:
+    """Remove an entry from one tier. Returns a list of its tiles, or no list if it was absent."""
+    header = None if key.is_tile else await tier.header(key)
+    if not await tier.remove(key):
+        return []
+    return [header.tiles if header else ()]

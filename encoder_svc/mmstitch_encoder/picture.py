@@ -1,0 +1,47 @@
+"""The decoded picture that a tower cuts into pieces."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import torch
+from PIL.Image import Resampling
+
+from mmstitch.images.pixels import BYTES_PER_PIXEL, Pixels, size_of, to_rgb
+from mmstitch.layout import Size
+from mmstitch_encoder.resizing.base import Resize
+from mmstitch_encoder.resizing.pillow import resize_with_pillow
+
+
+@dataclass(frozen=True, eq=False)
+class Picture:
+    """An upright 8-bit RGB picture. Crops and transposes are views of the same memory."""
+
+    pixels: Pixels
+    resizer: Resize = resize_with_pillow
+
+    @property
+    def size(self) -> Size:
+        return size_of(self.pixels)
+
+    def resize(self, size: Size, resample: Resampling) -> Self:
+        return replace(self, pixels=self.resizer(self.pixels, size, resample))
+
+    def crop(self, left: int, top: int, right: int, bottom: int) -> Self:
+        return replace(self, pixels=self.pixels[top:bottom, left:right])
+
+    def transpose(self) -> Self:
+        return replace(self, pixels=self.pixels.swapaxes(0, 1))
+
+    def centre_on(self, canvas: Size, shade: int, round_to_even: bool = False) -> Self:
+        """Pad it with grey. Half a spare pixel rounds down, or to even."""
+        width, height = self.size
+        margins = ((canvas.width - width) / 2, (canvas.height - height) / 2)
+        left, top = (round(margin) if round_to_even else int(margin) for margin in margins)
+        padded = np.full((canvas.height, canvas.width, BYTES_PER_PIXEL), shade, np.uint8)
+        padded[top : top + height, left : left + width] = self.pixels
+        return replace(self, pixels=padded)
+
+    def to_tensor(self) -> torch.Tensor:
+        """A copy: (height, width, 3) in uint8."""
+        return torch.from_numpy(to_rgb(self.pixels))

@@ -1,0 +1,1 @@
+"""Resizing with exactly Pillow 13's values, on the CPU or on the tower's device."""

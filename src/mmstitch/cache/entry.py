@@ -1,0 +1,27 @@
+"""What the cache holds under a key, in any tier."""
+
+from dataclasses import dataclass, field
+
+from mmstitch.errors import MmstitchError
+from mmstitch.results import EmbeddingHeader
+
+
+class CorruptEntryError(MmstitchError):
+    """What is stored under a key is not a whole entry for that key."""
+
+
+@dataclass(frozen=True)
+class EntryHeader:
+    """All of an entry but its values."""
+
+    embedding: EmbeddingHeader
+    has_more_frames: bool = False
+    tiles: tuple[str, ...] = ()  # the hashes of its tiles, so that removing it can remove them
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The rows of one image or tile. Tiers and callers share `data`, and none of them writes it."""
+
+    header: EntryHeader
+    data: memoryview = field(repr=False)  # row-major, little-endian values

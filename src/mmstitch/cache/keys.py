@@ -1,0 +1,34 @@
+"""The cache's keys. docs/cache.md is the specification."""
+
+from dataclasses import dataclass
+from urllib.parse import quote, unquote
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Key:
+    """Names the rows of one image or tile, for one tenant and one tower."""
+
+    namespace: str
+    fingerprint: str
+    sha256: str  # of an image's file, or of a tile's pixels
+    is_tile: bool = False
+
+    def __str__(self) -> str:
+        # Quoted, so that no namespace can pose as another part, a pattern or a cluster hash tag.
+        namespace = quote(self.namespace, safe="")
+        name = f"tile:{self.sha256}" if self.is_tile else self.sha256
+        return f"mmstitch:v{FORMAT_VERSION}:{namespace}:{self.fingerprint}:{name}"
+
+    @classmethod
+    def parse(cls, text: str) -> "Key":
+        """An image's key, from its text. Raises ValueError for any other text."""
+        _, _, namespace, fingerprint, sha256 = text.split(":")
+        key = cls(unquote(namespace), fingerprint, sha256)
+        if str(key) != text:
+            raise ValueError(f"not a key of format {FORMAT_VERSION}")
+        return key
+
+    def tile(self, sha256: str) -> "Key":
+        return Key(self.namespace, self.fingerprint, sha256, is_tile=True)

@@ -1,0 +1,39 @@
+"""The memory tier, inside each encoder. It needs the package `cachetools`."""
+
+from cachetools import TLRUCache
+
+from mmstitch.cache.entry import Entry, EntryHeader
+from mmstitch.cache.keys import Key
+from mmstitch.cache.tier import Tier, Ttl, Usage
+from mmstitch.runtime.arena import Allocate, allocate_on_heap
+
+
+class MemoryTier(Tier):
+    """Old entries expire, and the least recently used make room. No method waits or fails."""
+
+    def __init__(self, limit_bytes: int, ttl: Ttl) -> None:
+        self._limit_bytes = limit_bytes
+        self._entries: TLRUCache[Key, Entry] = TLRUCache(
+            limit_bytes,
+            ttu=lambda key, _, now: now + ttl(key),
+            getsizeof=lambda entry: len(entry.data),
+        )
+
+    async def get(self, key: Key, allocate: Allocate = allocate_on_heap) -> Entry | None:
+        return self._entries.get(key)
+
+    async def header(self, key: Key, *, renew: bool = False) -> EntryHeader | None:
+        entry = self._entries.get(key)
+        if entry and renew:
+            self._entries[key] = entry
+        return entry.header if entry else None
+
+    async def put(self, key: Key, entry: Entry) -> None:
+        if len(entry.data) <= self._limit_bytes:
+            self._entries[key] = entry
+
+    async def remove(self, key: Key) -> bool:
+        return self._entries.pop(key, None) is not None
+
+    async def usage(self, key: Key | None = None) -> Usage:
+        return Usage(len(self._entries), int(self._entries.currsize), self._limit_bytes)

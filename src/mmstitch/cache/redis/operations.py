@@ -1,0 +1,125 @@
+"""Runs blocking Redis operations for an event loop: on threads, by a deadline, behind a breaker."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from redis import exceptions
+
+from mmstitch.cache.breaker import Breaker
+from mmstitch.cache.entry import CorruptEntryError
+from mmstitch.cache.keys import Key
+from mmstitch.cache.redis.clients import MAX_CONNECTIONS, RedisClient
+from mmstitch.cache.redis.transfer import Deadline
+from mmstitch.cache.tier import TierError, transfer_seconds
+
+logger = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
+
+_CONCURRENT_COMMANDS = 32
+_CONCURRENT_TRANSFERS = 8  # more would only share the link, and all end later
+_SLOW_TRANSFERS_TO_TRIP = 3  # in a row: then it is the link that is slow, and not one entry
+_TIMEOUTS = (TimeoutError, exceptions.TimeoutError)
+
+
+class Operations:
+    """Turns every failure into a TierError, and decides whether it counts against the server."""
+
+    def __init__(
+        self, client: RedisClient, timeout_seconds: float, on_failure: Callable[[], None]
+    ) -> None:
+        """`on_failure` hears of each operation that fails, or that the breaker skips."""
+        self._client = client
+        self._timeout_seconds = timeout_seconds
+        self._on_failure = on_failure
+        # There are more threads than slots, because one may outlast the call that gave up on it.
+        self._threads = ThreadPoolExecutor(MAX_CONNECTIONS, "redis")
+        self._command_slots = asyncio.Semaphore(_CONCURRENT_COMMANDS)
+        self._transfer_slots = asyncio.Semaphore(_CONCURRENT_TRANSFERS)
+        self._breaker = Breaker()
+        self._slow_transfers: Counter[str] = Counter()  # in a row, by server
+        self.errors = 0
+
+    async def close(self) -> None:
+        await self._breaker.close()
+        self._threads.shutdown(wait=False)
+        await asyncio.to_thread(self._client.close)
+
+    async def command(self, key: Key | None, work: Callable[[], _T]) -> _T:
+        """Run a small operation. If it times out, the server counts as hung."""
+        async with self._command_slots:
+            server = self._available_server(key)
+            try:
+                return await self._on_thread(work, self._timeout_seconds)
+            except Exception as error:  # redis-py's cluster errors share no base class
+                raise self._failure(error, key, server, trips=not _is_refusal(error)) from None
+
+    async def transfer(self, key: Key, size: int, work: Callable[[Deadline], _T]) -> _T:
+        """Run an operation that moves `size` bytes. If it times out, it fails alone."""
+        async with self._transfer_slots:
+            server = self._available_server(key)
+            deadline = Deadline(transfer_seconds(self._timeout_seconds, size))
+            try:
+                result = await self._on_thread(lambda: work(deadline), deadline.seconds)
+            except _TIMEOUTS as error:
+                self._slow_transfers[server] += 1
+                trips = self._slow_transfers[server] >= _SLOW_TRANSFERS_TO_TRIP
+                raise self._failure(error, key, server, trips) from None
+            except Exception as error:
+                raise self._failure(error, key, server, trips=not _is_refusal(error)) from None
+            finally:
+                deadline.expire()
+            del self._slow_transfers[server]
+            return result
+
+    async def _on_thread(self, work: Callable[[], _T], seconds: float) -> _T:
+        async with asyncio.timeout(seconds):
+            return await asyncio.wrap_future(self._threads.submit(work))
+
+    def _available_server(self, key: Key | None) -> str:
+        """The breaker's name for the key's server. A cluster's nodes fail one by one."""
+        node = self._client.node_name(str(key)) if key else None
+        server = f"the Redis node {node}" if node else "Redis"
+        if cause := self._breaker.cause(server):
+            self._on_failure()
+            raise TierError(f"Redis is unavailable: {cause}")
+        return server
+
+    def _failure(self, error: Exception, key: Key | None, server: str, trips: bool) -> Exception:
+        """Count and log a failure. Returns the error to raise."""
+        if isinstance(error, CorruptEntryError):
+            return error
+        if "WRONGTYPE" in str(error):
+            return CorruptEntryError("it is not a hash")
+        self.errors += 1
+        self._on_failure()
+        cause = _describe(error)
+        if trips:
+            self._breaker.trip(server, cause, lambda: self._probe(key))
+        else:
+            logger.warning("a Redis operation failed for %s: %s", key or "no key", cause)
+        return TierError(f"Redis failed: {cause}")
+
+    async def _probe(self, key: Key | None) -> None:
+        def ask() -> object:
+            commands = self._client.commands
+            return commands.exists(str(key)) if key else commands.ping()
+
+        await self._on_thread(ask, self._timeout_seconds)
+
+
+def _is_refusal(error: Exception) -> bool:
+    """The server has said no: it is full, or takes no writes. It still serves reads."""
+    is_reply = isinstance(error, exceptions.ResponseError)
+    return is_reply and not isinstance(error, exceptions.ClusterError)
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, _TIMEOUTS):
+        return "no answer in time (--redis-timeout-seconds)"
+    # A pipeline's message quotes the command, with its values, before the cause.
+    return f"{type(error).__name__}: {str(error).rpartition('caused error: ')[2][:200]}"

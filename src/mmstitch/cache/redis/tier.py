@@ -1,0 +1,168 @@
+"""The Redis tier. An entry is one hash, so that eviction takes all of it or none."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from mmstitch.cache.entry import CorruptEntryError, Entry, EntryHeader
+from mmstitch.cache.keys import Key
+from mmstitch.cache.redis import fields, transfer
+from mmstitch.cache.redis.clients import RedisClient, connect
+from mmstitch.cache.redis.fields import CHECKSUM_FIELD, CHUNK_BYTES, HEADER_FIELD, chunk_field
+from mmstitch.cache.redis.operations import Operations
+from mmstitch.cache.tier import Tier, Ttl, Usage
+from mmstitch.runtime.arena import Allocate, allocate_on_heap
+from mmstitch.settings import RedisSettings
+
+_Command = tuple[Any, ...]
+
+
+class RedisTier(Tier):
+    """The tier that a fleet shares."""
+
+    def __init__(
+        self,
+        client: RedisClient,
+        timeout_seconds: float,
+        ttl: Ttl | None = None,
+        on_failure: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Without `ttl` it neither sets nor renews TTLs."""
+        self._client = client
+        self._ttl = ttl
+        self._operations = Operations(client, timeout_seconds, on_failure)
+
+    @property
+    def errors(self) -> int:
+        return self._operations.errors
+
+    async def close(self) -> None:
+        await self._operations.close()
+
+    async def get(self, key: Key, allocate: Allocate = allocate_on_heap) -> Entry | None:
+        """Reading an entry also renews its TTL."""
+        first_fields = ("HMGET", str(key), HEADER_FIELD, CHECKSUM_FIELD, chunk_field(0))
+        replies = await self._run(key, first_fields, ("HLEN", str(key)), *self._renewal(key))
+        (header_field, checksum, first_chunk), field_count, *_ = replies
+        if header_field is None and checksum is None:
+            return None
+        try:
+            header = fields.parse_header(key, header_field, field_count)
+            data = allocate(header.embedding.byte_count)
+            if await self._read_values(key, data, header_field, first_chunk) != checksum:
+                raise CorruptEntryError("its checksum does not match")
+        except CorruptEntryError:
+            # The read takes several commands. Between them, an entry may be evicted or replaced.
+            (checksum_now,) = await self._run(key, ("HGET", str(key), CHECKSUM_FIELD))
+            if checksum_now != checksum:
+                return None
+            raise
+        return Entry(header, data)
+
+    async def header(self, key: Key, *, renew: bool = False) -> EntryHeader | None:
+        """None unless all of the entry's fields are there. Their checksum is not checked."""
+        commands: list[_Command] = [("HGET", str(key), HEADER_FIELD), ("HLEN", str(key))]
+        if renew:
+            commands += self._renewal(key)
+        try:
+            header_field, field_count, *_ = await self._run(key, *commands)
+            return fields.parse_header(key, header_field, field_count) if field_count else None
+        except CorruptEntryError:
+            return None
+
+    async def put(self, key: Key, entry: Entry) -> None:
+        packed = await asyncio.to_thread(fields.pack, entry)
+        write = ("HSET", str(key), *chain.from_iterable(packed.items()))
+        commands = [("UNLINK", str(key)), write, *self._renewal(key)]
+        if len(entry.data) <= CHUNK_BYTES:
+            await self._run(key, *commands, atomic=True)
+            return
+
+        def send(deadline: transfer.Deadline) -> None:
+            transfer.write_transaction(self._client.server_of(str(key)), commands, deadline)
+
+        await self._operations.transfer(key, len(entry.data), send)
+
+    async def remove(self, key: Key) -> bool:
+        (removed,) = await self._run(key, ("UNLINK", str(key)))
+        return bool(removed)
+
+    async def usage(self, key: Key | None = None) -> Usage:
+        def ask() -> list[dict[str, Any]]:
+            servers = [self._client.server_of(str(key))] if key else self._client.primaries()
+            return [server.info() for server in servers]
+
+        infos = await self._operations.command(key, ask)
+        limits = [info.get("maxmemory", 0) for info in infos]
+        return Usage(
+            entries=sum(map(_key_count, infos)),
+            used_bytes=sum(info["used_memory"] for info in infos),
+            limit_bytes=sum(limits) if all(limits) else 0,
+            eviction_policy=infos[0].get("maxmemory_policy", ""),
+            evictions=sum(info.get("evicted_keys", 0) for info in infos),
+        )
+
+    def footprint(self, data_bytes: int) -> int:
+        return fields.redis_bytes(data_bytes)
+
+    async def _read_values(
+        self, key: Key, data: memoryview, header_field: bytes, first_chunk: bytes | None
+    ) -> bytes:
+        """Fill `data`, and return the entry's checksum. The first chunk came with the header."""
+        size = len(data)
+        if first_chunk is None or len(first_chunk) != min(size, CHUNK_BYTES):
+            raise CorruptEntryError("its length does not match its shape")
+        data[:CHUNK_BYTES] = first_chunk
+        checksum = fields.start_checksum(header_field)
+        checksum.update(first_chunk)
+
+        _, *other_chunks = fields.split_chunks(data)
+        buffers = {chunk_field(index): chunk for index, chunk in enumerate(other_chunks, start=1)}
+
+        def receive(deadline: transfer.Deadline) -> None:
+            server = self._client.server_of(str(key))
+            transfer.read_chunks(server, str(key), buffers, checksum, deadline)
+
+        if buffers:
+            await self._operations.transfer(key, size, receive)
+        return checksum.hexdigest().encode()
+
+    def _renewal(self, key: Key) -> list[_Command]:
+        return [("EXPIRE", str(key), self._ttl(key))] if self._ttl else []
+
+    async def _run(self, key: Key, *commands: _Command, atomic: bool = False) -> list[Any]:
+        """The replies to some small commands on one key, in one round trip."""
+        return await self._operations.command(key, partial(self._execute, commands, atomic))
+
+    def _execute(self, commands: tuple[_Command, ...], atomic: bool) -> list[Any]:
+        with self._client.commands.pipeline(transaction=atomic) as pipeline:
+            for command in commands:
+                pipeline.execute_command(*command)
+            replies = list(pipeline.execute(raise_on_error=False))
+        for (name, *_), reply in zip(commands, replies, strict=True):
+            # A Redis that takes no writes cannot renew an entry, but has still read it.
+            if isinstance(reply, Exception) and (atomic or name != "EXPIRE"):
+                raise reply
+        return replies
+
+
+def open_redis(
+    settings: RedisSettings,
+    ttl: Ttl | None = None,
+    on_failure: Callable[[], None] = lambda: None,
+) -> RedisTier | None:
+    """The tier that the settings name, if they name one. Nothing is dialled yet."""
+    if not settings.redis_url:
+        return None
+    password = settings.redis_password.get_secret_value() if settings.redis_password else None
+    timeout_seconds = settings.redis_timeout_seconds
+    client = connect(settings.redis_url.get_secret_value(), password, timeout_seconds)
+    return RedisTier(client, timeout_seconds, ttl, on_failure)
+
+
+def _key_count(info: dict[str, Any]) -> int:
+    """Over all of a server's databases, which INFO lists as db0, db1 and so on."""
+    databases = [value for name, value in info.items() if name.removeprefix("db").isdecimal()]
+    return sum(database["keys"] for database in databases)

@@ -1,0 +1,76 @@
+"""The interface of a cache tier."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from mmstitch.cache.entry import Entry, EntryHeader
+from mmstitch.cache.keys import Key
+from mmstitch.runtime.arena import Allocate, allocate_on_heap
+
+Ttl = Callable[[Key], int]  # how many seconds an entry lives
+
+
+_BYTES_PER_TIMEOUT = 32 * 2**20
+
+
+def transfer_seconds(timeout_seconds: float, size: int) -> float:
+    """How long moving an entry may take: the timeout, and as long again for each 32 MiB."""
+    return timeout_seconds * (1 + size / _BYTES_PER_TIMEOUT)
+
+
+class TierError(Exception):
+    """A tier is down, slow or full. This may cost speed, never a request that has its image."""
+
+
+@dataclass(frozen=True)
+class Usage:
+    """How full a tier is."""
+
+    entries: int
+    used_bytes: int
+    limit_bytes: int  # 0 means no limit
+    eviction_policy: str = ""
+    evictions: int = 0
+
+
+class Tier(ABC):
+    """A place that holds entries, and may drop any of them at any time.
+
+    It is used from one event loop. Any method but `footprint` may raise TierError.
+    """
+
+    @property
+    def errors(self) -> int:
+        """How many operations have failed."""
+        return 0
+
+    @abstractmethod
+    async def get(self, key: Key, allocate: Allocate = allocate_on_heap) -> Entry | None:
+        """The whole entry. Raises CorruptEntryError if it fails the tier's checks.
+
+        A tier that must copy the values reads them into one buffer from `allocate`.
+        """
+
+    @abstractmethod
+    async def header(self, key: Key, *, renew: bool = False) -> EntryHeader | None:
+        """An entry's header, without reading its values. With `renew`, its TTL starts again."""
+
+    @abstractmethod
+    async def put(self, key: Key, entry: Entry) -> None:
+        """Write all of the entry or none of it, in place of what the key held."""
+
+    @abstractmethod
+    async def remove(self, key: Key) -> bool:
+        """Returns whether there was anything to remove."""
+
+    @abstractmethod
+    async def usage(self, key: Key | None = None) -> Usage:
+        """Of the whole tier, or of the shard that would hold `key`."""
+
+    def footprint(self, data_bytes: int) -> int:
+        """About how much of the tier an entry with that many bytes of values takes."""
+        return data_bytes
+
+    async def close(self) -> None:
+        return
