@@ -38,9 +38,10 @@ STORED = {
 
 def seen(data, **limits):
     header = inspect(Input(data), Limits(**limits)).upload.header
-    picture = decode(data, header)
-    assert (picture.size, picture.mode) == (header.size, "RGB")
-    return np.asarray(picture, float)
+    pixels = decode(data, header)
+    assert pixels.shape == (header.size.height, header.size.width, 4)
+    assert pixels.dtype == np.uint8
+    return pixels[..., :3].astype(float)
 
 
 def exif(orientation):

@@ -21,7 +21,7 @@ def test_a_sample_gives_its_size_without_decoding_and_then_its_twins_pixels(name
     header = read_header(data)
     assert header.size == (sample["width"], sample["height"])
     assert decodes == []
-    pixels = np.asarray(decode(data, header), float)
+    pixels = decode(data, header)[..., :3].astype(float)
     twin = np.asarray(Image.open(SAMPLES / sample["twin"]).convert("RGB"), float)
     assert np.abs(pixels - twin).mean() <= sample["tolerance"]
 

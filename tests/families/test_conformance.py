@@ -13,6 +13,8 @@ from tokenizers import Tokenizer
 from mmstitch import Chat, ImagePart, Message, RawText, Size, TokenIds
 from mmstitch.errors import InvalidImageError, SetupError
 from mmstitch.families import FAMILIES
+from mmstitch.images.pixels import from_pillow
+from mmstitch_encoder.picture import Picture
 from tests.support.checkpoints import BUILDERS, QWEN, altered, with_tensors
 from tests.support.pictures import picture, png
 from tests.support.reference import FLOAT32_PARITY, relative_error
@@ -100,7 +102,7 @@ async def test_the_tokenizers_count_is_the_towers_rows(folder, options, tokenize
         assert positions == [i for i, other in enumerate(result.token_ids) if other == token]
 
         layout = embed.model.family.geometry.layout(size)
-        pieces = embed.pipeline.tower.split(picture(*size), layout)
+        pieces = embed.pipeline.tower.split(Picture(from_pillow(picture(*size))), layout)
         assert (layout.pieces, layout.patches) == (len(pieces), sum(p.patches for p in pieces))
 
 

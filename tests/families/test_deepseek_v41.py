@@ -9,6 +9,8 @@ from safetensors.torch import load_file
 
 from mmstitch import Chat, Grid, ImagePart, Message, RawText, Size, ToolCall
 from mmstitch.errors import InvalidRequestError, SetupError
+from mmstitch.images.pixels import from_pillow
+from mmstitch_encoder.picture import Picture
 from mmstitch_encoder.towers.base import Piece
 from mmstitch_encoder.towers.patches import PatchProjection, PixelConfig
 from tests.support import checkpoints
@@ -47,7 +49,7 @@ def test_a_picture_is_padded_as_pillow_pads_or_at_the_ratio_cap_stretched(cap):
             expected = image.resize(layout.canvas, Image.Resampling.BICUBIC)
         else:
             expected = ImageOps.pad(image, layout.canvas, color=(127, 127, 127))
-        (piece,) = embedder.pipeline.tower.split(image, layout)
+        (piece,) = embedder.pipeline.tower.split(Picture(from_pillow(image)), layout)
         np.testing.assert_array_equal(piece.pixels, expected)
 
 

@@ -13,10 +13,11 @@ import transformers
 from PIL import Image
 
 from mmstitch import Image as ImageFile
-from mmstitch import Size
 from mmstitch.images.intake import inspect
+from mmstitch.images.pixels import from_pillow
 from mmstitch.model import Model
 from mmstitch.settings import EmbedSettings
+from mmstitch_encoder.picture import Picture
 from mmstitch_encoder.pipeline import Pipeline
 from tests.support.real_sizes import RandomTensors, has_class, vision_shapes, write_configs
 
@@ -62,8 +63,8 @@ class Ours:
     def in_one_batch(self, files):
         """Past the batcher, which may run them apart, and would halve a batch that fails."""
         tower, geometry = self.pipeline.tower, self.pipeline.model.family.geometry
-        pictures = list(map(_decoded, files))
-        layouts = [geometry.layout(Size(*picture.size)) for picture in pictures]
+        pictures = [Picture(from_pillow(_decoded(data)), self.pipeline.resize) for data in files]
+        layouts = [geometry.layout(picture.size) for picture in pictures]
         pieces = list(map(tower.split, pictures, layouts))
         rows = iter(tower.encode([piece for own in pieces for piece in own]))
         return [tower.assemble(x, list(islice(rows, x.pieces))) for x in layouts]

@@ -60,8 +60,8 @@ def check(stack, client, reference):
     """Both services, given the bytes, treat them as the reference treats the upright picture."""
 
     def check(data, size, expected, tolerance):
-        pixels = decode(data, read_header(data))
-        assert np.abs(np.asarray(pixels, float) - expected).mean() <= tolerance
+        pixels = decode(data, read_header(data))[..., :3]
+        assert np.abs(pixels.astype(float) - expected).mean() <= tolerance
         prompt = prompt_to_proto(Chat.question("", 1))
         with grpc.insecure_channel(f"127.0.0.1:{stack.port + 2}") as channel:
             request = tokenizer_pb2.TokenizeRequest(prompt=prompt, images=[{"data": data}])
@@ -70,7 +70,7 @@ def check(stack, client, reference):
         assert tokenized.token_ids == reference.token_ids("", [Image.new("RGB", size)])
         (embedding,) = client.prepare("", [data]).embeddings
         assert embedding.image_size == size
-        plain = Image.fromarray(np.asarray(pixels))
+        plain = Image.fromarray(pixels)
         assert relative_error(embedding.numpy(), reference.embedding(plain)) < FLOAT32_PARITY
 
     return check
