@@ -1,6 +1,6 @@
 import asyncio
 
-from mmstitch.store.breaker import Breaker
+from mmstitch.cache.breaker import Breaker
 
 
 async def test_a_server_that_answers_probes_and_fails_again_rests_longer_each_time(monkeypatch):

@@ -8,7 +8,6 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 
-from mmstitch.prompt import Image
 from mmstitch.wire.calls import open_channel
 from mmstitch_cli.warm.ledger import Ledger
 from mmstitch_gateway.peers.encoder import EncoderPeer
@@ -29,9 +28,8 @@ async def test_a_version_1_entry_is_found_under_its_key_and_read(services, redis
     encoder = await services.encoder(model, redis_url=redis_server.url)
     peer = EncoderPeer(encoder.address, open_channel(encoder.address), open_model(model).identity)
     services.push_async_callback(peer.close)
-    embedding, report = await peer.encode(
-        "", Image(sha256=sha256((model / "wide.png").read_bytes()))
-    )
+    image_hash = sha256((model / "wide.png").read_bytes())
+    embedding, report = await peer.encode("", image_hash, None)
     assert report.cache == "redis"
     expected = load_file(model / "expected.safetensors")["wide.embeds"]
     np.testing.assert_allclose(embedding.numpy(), expected, atol=1e-4, rtol=0)

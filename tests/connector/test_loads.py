@@ -8,12 +8,16 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from mmstitch.entry import Entry, Key, pack
 
 from mmstitch import Size
+from mmstitch.cache.entry import Entry, EntryHeader
+from mmstitch.cache.keys import Key
+from mmstitch.cache.redis.fields import pack
 from mmstitch.references import Reference
-from mmstitch.results import Dtype, Embedding
+from mmstitch.results import Dtype, EmbeddingHeader
+from mmstitch.runtime.arena import Arena
 from mmstitch.settings import RedisSettings
+from mmstitch_vllm.host_cache import HostCache
 from mmstitch_vllm.loads import Loads, Need
 from mmstitch_vllm.reader import Reader
 from tests.support.processes import run, wait_until
@@ -25,15 +29,17 @@ VALUES = np.arange(40, dtype=np.float32).reshape(10, 4)
 def loads(redis_server):
     settings = RedisSettings(redis_url=redis_server.url, redis_timeout_seconds=60)
     with closing(Reader(settings)) as reader:
-        yield Loads(reader.read, limit_bytes=2 * VALUES.nbytes)
+        cache = HostCache(reader.read, Arena.private(2**20))
+        yield Loads(cache, limit_bytes=2 * VALUES.nbytes)
 
 
 @pytest.fixture
 def stored(redis_server):
     def store(name, first_row=0, length=10):
         key = Key("a:b/é", "f", name)
-        embedding = Embedding(name, Size(1, 1), Dtype.FLOAT32, (10, 4), str(key), VALUES.tobytes())
-        redis_server.client.hset(str(key), mapping=pack(Entry(embedding)))
+        embedding = EmbeddingHeader(name, Size(1, 1), Dtype.FLOAT32, (10, 4), str(key))
+        entry = Entry(EntryHeader(embedding), memoryview(VALUES.tobytes()))
+        redis_server.client.hset(str(key), mapping=pack(entry))
         return Need(f"{name}{first_row}", 0, length, Reference.to(embedding, first_row))
 
     return store
@@ -49,7 +55,7 @@ def outcome(loads, request, needs):
 def test_rows_that_have_arrived_outlast_their_eviction(loads, stored, redis_server):
     needs = [stored("a", 0, 3), stored("a", 3, 7)]
     assert outcome(loads, "one", needs) == "ready"
-    assert redis_server.client.info("commandstats")["cmdstat_hgetall"]["calls"] == 1
+    assert redis_server.client.info("commandstats")["cmdstat_hmget"]["calls"] == 1
     redis_server.client.flushall()
     assert loads.ensure("one", needs[1:])
     assert loads.ensure("two", needs[1:])
@@ -83,8 +89,8 @@ def test_an_enclosed_entry_needs_no_redis_and_is_checked(loads, stored, redis_se
     need = stored("a", 3, 7)
     redis_server.process.stop()
     short, whole = (base64.b64encode(values).decode() for values in (VALUES[1:], VALUES))
-    assert outcome(loads, "one", [replace(need, enclosed=short)]) == "failed"
-    assert outcome(loads, "two", [replace(need, enclosed=whole)]) == "ready"
+    assert outcome(loads, "one", [replace(need, source=short)]) == "failed"
+    assert outcome(loads, "two", [replace(need, source=whole)]) == "ready"
     assert loads.rows("a3").data == VALUES[3:].tobytes()
 
 

@@ -3,45 +3,63 @@ import random
 import numpy as np
 import pytest
 import torch
-from mmstitch.entry import CorruptEntryError, Entry, Key, pack, unpack
 
 from mmstitch import Embedding, Size
-from mmstitch.results import Dtype
+from mmstitch.cache.entry import CorruptEntryError, Entry, EntryHeader
+from mmstitch.cache.keys import Key
+from mmstitch.cache.redis.fields import pack
+from mmstitch.cache.redis.tier import open_redis
+from mmstitch.results import Dtype, EmbeddingHeader
+from mmstitch.settings import RedisSettings
 
 KEY = Key("default", "f" * 32, "a" * 64)
 
 
 def entry(rows=700, width=1000):
     data = random.Random(0).randbytes(rows * width * 4)
-    embedding = Embedding(KEY.sha256, Size(64, 48), Dtype.FLOAT32, (rows, width), str(KEY), data)
-    return Entry(embedding, has_more_frames=True)
+    embedding = EmbeddingHeader(KEY.sha256, Size(64, 48), Dtype.FLOAT32, (rows, width), str(KEY))
+    return Entry(EntryHeader(embedding, has_more_frames=True), memoryview(data))
 
 
 def stored(entry):
     return {name: bytes(value) for name, value in pack(entry).items()}
 
 
-def test_an_entry_survives_in_fields_under_one_mebibyte():
+@pytest.fixture
+async def read_back(redis_server):
+    """Puts the fields into Redis as they are, and reads the entry through the tier."""
+    tier = open_redis(RedisSettings(redis_url=redis_server.url, redis_timeout_seconds=60))
+
+    async def read_back(key, fields):
+        redis_server.client.delete(str(key))
+        redis_server.client.hset(str(key), mapping=fields)
+        return await tier.get(key)
+
+    yield read_back
+    await tier.close()
+
+
+async def test_an_entry_survives_in_fields_under_one_mebibyte(read_back):
     fields = stored(entry())
-    assert unpack(KEY, fields) == entry()
+    assert await read_back(KEY, fields) == entry()
     assert max(map(len, fields.values())) < 2**20
 
 
-def test_any_flipped_bit_or_lost_field_is_noticed():
+async def test_any_flipped_bit_or_lost_field_is_noticed(read_back):
     fields, choose = stored(entry()), random.Random(1)
     for name, value in fields.items():
         with pytest.raises(CorruptEntryError):
-            unpack(KEY, {other: v for other, v in fields.items() if other != name})
+            await read_back(KEY, {other: v for other, v in fields.items() if other != name})
         for _ in range(20):
             damaged = bytearray(value)
             damaged[choose.randrange(len(value))] ^= 1 << choose.randrange(8)
             with pytest.raises(CorruptEntryError):
-                unpack(KEY, fields | {name: bytes(damaged)})
+                await read_back(KEY, fields | {name: bytes(damaged)})
 
 
-def test_an_entry_copied_under_another_images_key_is_corrupt():
+async def test_an_entry_copied_under_another_images_key_is_corrupt(read_back):
     with pytest.raises(CorruptEntryError, match="another image"):
-        unpack(Key("default", KEY.fingerprint, "b" * 64), stored(entry(2, 2)))
+        await read_back(Key("default", KEY.fingerprint, "b" * 64), stored(entry(2, 2)))
 
 
 def test_a_namespace_cannot_add_parts_or_patterns_to_a_key():

@@ -58,7 +58,7 @@ def test_a_malformed_prompt_names_its_fault(fields, cause):
 def test_an_embedding_needs_all_its_chunks_in_order():
     data = bytes(range(256)) * 10000
     embedding = Embedding("a" * 64, Size(2, 1), Dtype.FLOAT16, (1280, 1000), "key", data)
-    first, second, third = chunks_of(embedding)
+    first, second, third = chunks_of(embedding.sha256, data)
     receiver = Receiver(header_of(embedding))
     receiver.add(first)
     with pytest.raises(MmstitchError, match="out of order"):

@@ -3,11 +3,11 @@ import threading
 
 import pytest
 import torch
-from mmstitch_encoder.batcher import Batcher
-from mmstitch_encoder.priority import Priority, Turns
 
 from mmstitch import Grid
 from mmstitch.stopwatch import Stopwatch
+from mmstitch_encoder.scheduling.batcher import Batcher
+from mmstitch_encoder.scheduling.priority import Priority, PrioritySemaphore
 from mmstitch_encoder.towers.base import Piece
 from tests.support.services import eventually
 
@@ -130,13 +130,13 @@ async def test_warming_waits_for_live_work_until_its_priority_is_raised():
 
 
 async def test_live_work_gets_the_next_turn_to_decode_and_a_leaver_takes_none():
-    turns, order = Turns(1), []
+    slots, order = PrioritySemaphore(1), []
 
     async def work(name, is_live):
-        async with turns.take(Priority(is_live)):
+        async with slots.take(Priority(is_live)):
             order.append(name)
 
-    async with turns.take(Priority()):
+    async with slots.take(Priority()):
         waiters = [("warming", False), ("leaver", True), ("live", True)]
         tasks = [asyncio.create_task(work(*waiter)) for waiter in waiters]
         await asyncio.sleep(0)

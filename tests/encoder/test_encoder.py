@@ -2,15 +2,19 @@ import asyncio
 from dataclasses import replace
 
 import pytest
-from mmstitch.entry import Entry, Key, pack
 from PIL import Image as Pillow
 
 from mmstitch import Image, Size
+from mmstitch.cache.entry import Entry, EntryHeader
+from mmstitch.cache.keys import Key
+from mmstitch.cache.redis.fields import pack
 from mmstitch.errors import InvalidImageError, NotStoredError, OverloadedError, UnknownImageError
 from mmstitch.images.intake import inspect
 from mmstitch.settings import EncoderSettings, Limits
+from mmstitch_encoder.cache.policy import WritePolicy
 from mmstitch_encoder.encoder import Encoder
-from tests.support.pictures import as_file, opened, png, sha256
+from mmstitch_encoder.scheduling.priority import Priority
+from tests.support.pictures import as_file, png, sha256
 from tests.support.processes import free_ports
 from tests.support.reference import FLOAT32_PARITY, relative_error
 from tests.support.services import Embedder, eventually
@@ -32,12 +36,24 @@ async def start(tiny, tower):
         await encoder.cache.close()
 
 
-async def embed(encoder, data=IMAGE, namespace="default"):
-    return await encoder.embed(key(encoder, data, namespace), upload(data))
+async def ask(encoder, policy, data=IMAGE, namespace="default", has_file=True):
+    async def fetch_upload():
+        return upload(data) if has_file else None
+
+    return await encoder.get_or_encode(key(encoder, data, namespace), policy, fetch_upload)
 
 
-async def warm(encoder, data=IMAGE):
-    return await encoder.warm(key(encoder, data), upload(data), allow_eviction=False)
+async def embed(encoder, data=IMAGE, **options):
+    result = await ask(encoder, WritePolicy.LIVE, data, **options)
+    return result.header.with_data(bytes(result.rows)), result.report
+
+
+async def warm(encoder, data=IMAGE, **options):
+    return (await ask(encoder, WritePolicy.WARM, data, **options)).report
+
+
+async def entries_in_memory(encoder):
+    return (await encoder.cache.memory.usage()).entries
 
 
 def key(encoder, data=IMAGE, namespace="default"):
@@ -68,7 +84,7 @@ async def test_an_encode_outlives_the_caller_that_began_it_while_another_waits(s
         first = asyncio.create_task(embed(encoder))
         await eventually(lambda: tower.batches)
         assert (await encoder.lookup(key(encoder), None, False)).size == (90, 90)
-        second = asyncio.create_task(encoder.embed(key(encoder), None))
+        second = asyncio.create_task(embed(encoder, has_file=False))
         await asyncio.sleep(0)
         first.cancel()
     assert (await second)[1].cache == "joined"
@@ -106,7 +122,7 @@ async def test_a_broken_file_fails_alone_and_is_not_cached(start):
     )
     assert (type(bad), good) == (InvalidImageError, "miss")
     with pytest.raises(UnknownImageError):
-        await encoder.embed(key(encoder, broken), None)
+        await embed(encoder, broken, has_file=False)
 
 
 async def test_memory_holds_no_more_than_its_size(start):
@@ -131,7 +147,7 @@ async def test_an_entry_is_one_redis_hash_that_expires_and_serves_another_encode
     assert 0 < redis.ttl(name) <= 500
 
     second = start(redis_url=redis_server.url, cache_ttl_seconds=9000)
-    again, report = await second.embed(key(second), None)
+    again, report = await embed(second, has_file=False)
     assert (again, report.cache, await source(second)) == (embedding, "redis", "memory")
     assert redis.ttl(name) > 500
 
@@ -161,21 +177,20 @@ async def test_without_its_redis_an_encoder_serves_from_memory(start):
     assert [await source(encoder), await source(encoder)] == ["miss", "memory"]
 
 
-async def test_limits_that_the_largest_entry_may_not_pass_are_named_at_start_up(
+async def test_a_limit_that_the_largest_entry_may_not_pass_is_named_at_start_up(
     start, redis_server, caplog
 ):
     start(redis_url=redis_server.url)
     assert "may not reach Redis" not in caplog.text
     start(redis_url=redis_server.url, max_pending_write_bytes=1000)
     assert caplog.messages[-1].endswith("raise --max-pending-write-bytes")
-    start(redis_url=redis_server.url, redis_timeout_seconds=1e-5)
-    assert caplog.messages[-1].endswith("raise --redis-timeout-seconds")
 
 
 async def test_a_sound_entry_of_the_wrong_shape_is_a_miss(start, redis_server):
     embedding, _ = await embed(start())
     halved = replace(embedding, shape=(80, 32), data=embedding.data[:10240])
-    redis_server.client.hset(embedding.cache_key, mapping=pack(Entry(halved)))
+    entry = Entry(EntryHeader(halved), memoryview(halved.data))
+    redis_server.client.hset(embedding.cache_key, mapping=pack(entry))
     encoder = start(redis_url=redis_server.url)
     assert ((await embed(encoder))[0], encoder.cache.corrupt_entries) == (embedding, 1)
 
@@ -183,9 +198,13 @@ async def test_a_sound_entry_of_the_wrong_shape_is_a_miss(start, redis_server):
 async def test_entries_leave_memory_with_age_and_tiles_first(start):
     encoder = start(memory_cache_ttl_seconds=2, tile_ttl_seconds=1)
     await embed(encoder)
-    assert len(encoder.cache.memory) == 11
-    await eventually(lambda: len(encoder.cache.memory) <= 1)
-    await eventually(lambda: len(encoder.cache.memory) == 0)
+    assert await entries_in_memory(encoder) == 11
+
+    async def has_at_most(count):
+        return await entries_in_memory(encoder) <= count
+
+    await eventually(lambda: has_at_most(1))
+    await eventually(lambda: has_at_most(0))
     assert await source(encoder) == "miss"
 
 
@@ -200,7 +219,7 @@ async def test_warming_writes_one_entry_to_redis_and_nothing_to_memory(start, re
     encoder = start(redis_url=redis_server.url, tile_ttl_seconds=60)
     assert (await warm(encoder)).cache == "miss"
     assert redis_server.client.keys() == [str(key(encoder)).encode()]
-    assert len(encoder.cache.memory) == 0
+    assert await entries_in_memory(encoder) == 0
     assert [(await warm(encoder)).cache, await source(encoder)] == ["redis", "redis"]
 
 
@@ -209,7 +228,7 @@ async def test_warming_copies_what_only_memory_has(start, redis_server, tower):
     await embed(encoder)
     await eventually(redis_server.client.dbsize)
     redis_server.client.flushall()
-    assert (await encoder.warm(key(encoder), None, allow_eviction=False)).cache == "memory"
+    assert (await warm(encoder, has_file=False)).cache == "memory"
     assert (redis_server.client.dbsize(), tower.pieces) == (1, 10)
 
 
@@ -228,7 +247,7 @@ async def test_a_live_request_that_joins_warming_takes_it_past_other_warming(
     await asyncio.gather(ahead, behind)
     assert (await live, await source(encoder, second)) == ("joined", "memory")
     layout = encoder.pipeline.model.family.geometry.layout(Size(90, 90))
-    wanted = encoder.pipeline.tower.split(opened(second), layout)
+    wanted = await encoder.pipeline.split(upload(second), layout, Priority())
     ran = [piece for (piece,) in tower.batches]
     assert len(ran) == 20
     assert all(a.pixels.equal(b.pixels) for a, b in zip(ran[1:11], wanted, strict=True))

@@ -51,7 +51,7 @@ class RedisTier(Tier):
         try:
             header = fields.parse_header(key, header_field, field_count)
             data = allocate(header.embedding.byte_count)
-            if await self._read_values(key, data, header_field, first_chunk) != checksum:
+            if await self._read_values(key, data, header_field, first_chunk or b"") != checksum:
                 raise CorruptEntryError("its checksum does not match")
         except CorruptEntryError:
             # The read takes several commands. Between them, an entry may be evicted or replaced.
@@ -108,17 +108,17 @@ class RedisTier(Tier):
         return fields.redis_bytes(data_bytes)
 
     async def _read_values(
-        self, key: Key, data: memoryview, header_field: bytes, first_chunk: bytes | None
+        self, key: Key, data: memoryview, header_field: bytes, first_chunk: bytes
     ) -> bytes:
         """Fill `data`, and return the entry's checksum. The first chunk came with the header."""
         size = len(data)
-        if first_chunk is None or len(first_chunk) != min(size, CHUNK_BYTES):
+        if len(first_chunk) != min(size, CHUNK_BYTES):
             raise CorruptEntryError("its length does not match its shape")
         data[:CHUNK_BYTES] = first_chunk
         checksum = fields.start_checksum(header_field)
         checksum.update(first_chunk)
 
-        _, *other_chunks = fields.split_chunks(data)
+        other_chunks = fields.split_chunks(data)[1:]
         buffers = {chunk_field(index): chunk for index, chunk in enumerate(other_chunks, start=1)}
 
         def receive(deadline: transfer.Deadline) -> None:

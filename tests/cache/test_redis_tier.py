@@ -1,39 +1,31 @@
 """One suite over Redis in each topology."""
 
 import asyncio
-import random
 import signal
 from contextlib import asynccontextmanager, suppress
 
 import pytest
-from mmstitch.entry import CorruptEntryError, Entry, Key, redis_bytes
-from mmstitch.store.redis_clients import connect
-from mmstitch.store.redis_store import RedisStore, StoreError
 
-from mmstitch import Embedding, Size
+from mmstitch.cache.entry import CorruptEntryError
+from mmstitch.cache.redis.clients import connect
+from mmstitch.cache.redis.fields import redis_bytes
+from mmstitch.cache.redis.tier import RedisTier
+from mmstitch.cache.tier import TierError
 from mmstitch.errors import SetupError
-from mmstitch.results import Dtype
 from tests.support import redis_groups
-from tests.support.pictures import sha256
+from tests.support.entries import item
 from tests.support.services import eventually
-
-
-def item(seed, size=4096, is_tile=False):
-    key = Key("a {b} é", "f" * 32, sha256(str(seed).encode()), is_tile)
-    data = random.Random(seed).randbytes(size)
-    embedding = Embedding(key.sha256, Size(4, 3), Dtype.FLOAT16, (size // 64, 32), str(key), data)
-    return key, Entry(embedding, tiles=("a" * 64,))
 
 
 @asynccontextmanager
 async def opened(url, password=None, timeout=10):
-    store = RedisStore(
+    tier = RedisTier(
         connect(url, password, timeout), timeout, lambda key: 60 if key.is_tile else 600
     )
     try:
-        yield store
+        yield tier
     finally:
-        await store.close()
+        await tier.close()
 
 
 def raw(group, key):
@@ -47,7 +39,7 @@ def raw(group, key):
 
 
 async def succeeds(work):
-    with suppress(StoreError):
+    with suppress(TierError):
         return await work() or True
 
 
@@ -63,102 +55,104 @@ def group(request, redis_program, tmp_path_factory):
 
 
 @pytest.fixture
-async def store(group):
-    async with opened(group.url) as store:
-        yield store
+async def tier(group):
+    async with opened(group.url) as tier:
+        yield tier
 
 
-@pytest.mark.parametrize("size", [64, 2**20 - 64, 2**20, 42 * 2**20])
-async def test_an_entry_comes_back_whole_and_takes_the_memory_foretold(store, group, size):
+@pytest.mark.parametrize("size", [0, 64, 2**20 - 64, 2**20, 42 * 2**20])
+async def test_an_entry_comes_back_whole_and_takes_the_memory_foretold(tier, group, size):
     key, entry = item(size, size)
-    assert await store.get(key) is None
-    await store.put(key, entry)
-    assert await store.get(key) == entry
+    assert await tier.get(key) is None
+    await tier.put(key, entry)
+    assert await tier.get(key) == entry
     used = raw(group, key).memory_usage(str(key), samples=0)
     assert abs(used - redis_bytes(size)) <= 1024 + 0.03 * used
-    assert (await store.remove(key), await store.remove(key), await store.get(key)) == (
+    assert (await tier.remove(key), await tier.remove(key), await tier.get(key)) == (
         True,
         False,
         None,
     )
 
 
-async def test_many_entries_at_once_reach_every_server(store, group):
+async def test_many_entries_at_once_reach_every_server(tier, group):
     items = [item(seed) for seed in range(200)]
-    await asyncio.gather(*(store.put(*pair) for pair in items))
-    assert await asyncio.gather(*(store.get(key) for key, _ in items)) == [e for _, e in items]
+    await asyncio.gather(*(tier.put(*pair) for pair in items))
+    assert await asyncio.gather(*(tier.get(key) for key, _ in items)) == [e for _, e in items]
     assert {raw(group, key) for key, _ in items[:40]} == {server.client for server in group.servers}
-    assert (await store.stats()).keys >= 200
-    assert store.errors == 0
+    assert (await tier.usage()).entries >= 200
+    assert tier.errors == 0
 
 
-async def test_reading_renews_an_entrys_life_and_looking_does_not(store, group):
+async def test_reading_renews_an_entrys_ttl_and_looking_does_not(tier, group):
     (key, entry), (tile, tile_entry) = item("life"), item("life", is_tile=True)
-    await store.put(key, entry)
-    await store.put(tile, tile_entry)
+    await tier.put(key, entry)
+    await tier.put(tile, tile_entry)
     assert 0 < raw(group, tile).ttl(str(tile)) <= 60
     server = raw(group, key)
     assert 60 < server.ttl(str(key)) <= 600
     server.expire(str(key), 50)
-    assert (await store.header(key)).tiles == entry.tiles
+    assert await tier.header(key) == entry.header
     assert server.ttl(str(key)) <= 50
-    await store.get(key)
+    await tier.get(key)
     assert server.ttl(str(key)) > 50
 
 
 @pytest.mark.parametrize(
     "damage", [lambda r, key: r.hdel(key, "1"), lambda r, key: r.set(key, "a string")]
 )
-async def test_a_damaged_entry_is_noticed_and_can_be_replaced(store, group, damage):
+async def test_a_damaged_entry_is_noticed_and_can_be_replaced(tier, group, damage):
     key, entry = item("damage", 3 * 2**20)
-    await store.put(key, entry)
+    await tier.put(key, entry)
     damage(raw(group, key), str(key))
-    assert await store.header(key) is None
+    assert await tier.header(key) is None
     with pytest.raises(CorruptEntryError):
-        await store.get(key)
-    await store.put(key, entry)
-    assert await store.get(key) == entry
+        await tier.get(key)
+    await tier.put(key, entry)
+    assert await tier.get(key) == entry
 
 
-async def test_a_full_server_refuses_a_write_whole_and_goes_on_serving_reads(store, group):
-    (key, entry), (other, other_entry) = item("kept"), item("refused")
-    await store.put(key, entry)
+@pytest.mark.parametrize("size", [4096, 3 * 2**20])
+async def test_a_full_server_refuses_a_write_whole_and_goes_on_serving_reads(tier, group, size):
+    (key, entry), (other, other_entry) = item("kept", size), item("refused", size)
+    await tier.put(key, entry)
     for server in group.servers:
         server.client.config_set("maxmemory", 1)
     try:
-        with pytest.raises(StoreError, match=r"(?i)memory"):
-            await store.put(other, other_entry)
-        assert (await store.get(key), await store.get(other)) == (entry, None)
-        assert (await store.stats(key)).room_bytes == 0
+        with pytest.raises(TierError, match=r"(?i)memory"):
+            await tier.put(other, other_entry)
+        assert (await tier.get(key), await tier.get(other)) == (entry, None)
+        usage = await tier.usage(key)
+        assert usage.used_bytes > usage.limit_bytes == 1
     finally:
         for server in group.servers:
             server.client.config_set("maxmemory", 0)
 
 
-async def test_one_store_keeps_its_entries_across_a_sentinel_failover(redis_program, tmp_path):
-    (before, entry), (after, later_entry) = item(1), item(2)
+async def test_one_tier_keeps_its_entries_across_a_sentinel_failover(redis_program, tmp_path):
+    (before, entry), (after, later_entry) = item(1, 3 * 2**20), item(2, 3 * 2**20)
     with redis_groups.sentinel(redis_program, tmp_path) as group:
-        async with opened(group.url) as store:
-            await store.put(before, entry)
+        async with opened(group.url) as tier:
+            await tier.put(before, entry)
             group.fail_over()
-            await eventually(lambda: succeeds(lambda: store.put(after, later_entry)))
-            assert (await store.get(before), await store.get(after)) == (entry, later_entry)
+            await eventually(lambda: succeeds(lambda: tier.put(after, later_entry)))
+            assert (await tier.get(before), await tier.get(after)) == (entry, later_entry)
 
 
 async def test_a_hung_cluster_node_leaves_the_others_in_use_and_comes_back(redis_program, tmp_path):
     items = [item(seed) for seed in range(30)]
     with redis_groups.cluster(redis_program, tmp_path) as group:
-        async with opened(group.url, timeout=2) as store:
+        async with opened(group.url, timeout=2) as tier:
             for pair in items:
-                await store.put(*pair)
+                await tier.put(*pair)
             hung = group.servers[2]
             theirs = [key for key, _ in items if raw(group, key) is hung.client]
             hung.process.popen.send_signal(signal.SIGSTOP)
-            assert not await succeeds(lambda: store.get(theirs[0]))
-            served = [key for key, _ in items if await succeeds(lambda key=key: store.get(key))]
-            assert (served, store.errors) == ([key for key, _ in items if key not in theirs], 1)
+            assert not await succeeds(lambda: tier.get(theirs[0]))
+            served = [key for key, _ in items if await succeeds(lambda key=key: tier.get(key))]
+            assert (served, tier.errors) == ([key for key, _ in items if key not in theirs], 1)
             hung.process.popen.send_signal(signal.SIGCONT)
-            await eventually(lambda: succeeds(lambda: store.get(theirs[0])))
+            await eventually(lambda: succeeds(lambda: tier.get(theirs[0])))
 
 
 async def test_the_password_may_be_given_apart_and_an_unknown_authority_is_refused(
@@ -166,15 +160,15 @@ async def test_the_password_may_be_given_apart_and_an_unknown_authority_is_refus
 ):
     with redis_groups.with_tls(redis_program, tmp_path) as group:
         url = "rediss://" + group.url.partition("@")[2]
-        async with opened(url, redis_groups.PASSWORD) as store:
-            assert await store.get(item(0)[0]) is None
+        async with opened(url, redis_groups.PASSWORD) as tier:
+            assert await tier.get(item(0)[0]) is None
         for bad, password, cause in [
             (url, "wrong", "AuthenticationError"),
             (url.partition("?")[0], redis_groups.PASSWORD, "certificate verify failed"),
         ]:
-            async with opened(bad, password) as store:
-                with pytest.raises(StoreError, match=cause):
-                    await store.get(item(0)[0])
+            async with opened(bad, password) as tier:
+                with pytest.raises(TierError, match=cause):
+                    await tier.get(item(0)[0])
 
 
 @pytest.mark.parametrize(
