@@ -16,6 +16,7 @@ from mmstitch.images.intake import inspect
 from mmstitch.prompt import Image as Input
 from mmstitch.settings import Limits
 from tests.support.pictures import as_file, damaged_samples, png_over_white
+from tests.support.resizing import IS_PILLOW_13
 
 UPRIGHT = np.kron(
     np.array(
@@ -149,6 +150,7 @@ def test_a_png_with_megabytes_of_editing_history_is_read():
     np.testing.assert_array_equal(seen(as_file(Image.fromarray(UPRIGHT), pnginfo=history)), UPRIGHT)
 
 
+@pytest.mark.skipif(not IS_PILLOW_13, reason="an older Pillow has no reader for it")
 def test_premultiplied_grey_is_blended_over_white():
     data = as_file(Image.new("LA", (4, 4), (50, 100)), "TIFF")
     premultiplied = data.replace(*(struct.pack("<HHIH", 338, 3, 1, kind) for kind in (2, 1)))
@@ -171,6 +173,21 @@ def test_a_file_cut_short_is_refused_in_our_words(format):
     data = as_file(Image.fromarray(noise), format)
     with pytest.raises(InvalidImageError, match=f"^the {format} file is damaged or cut short"):
         seen(data[: len(data) * 3 // 4])
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA"])
+def test_a_png_without_pixel_data_is_refused_and_not_taken_for_blank(mode):
+    data = as_file(Image.new(mode, (8, 8)))
+    signature_and_header, end = data[:33], data[-12:]
+    with pytest.raises(InvalidImageError, match=r"^the PNG file is damaged or cut short"):
+        seen(signature_and_header + end)
+
+
+def test_a_jpeg_without_a_scan_is_refused_and_not_taken_for_black():
+    data = as_file(Image.fromarray(UPRIGHT), "JPEG")
+    headers, _, _ = data.partition(b"\xff\xda")
+    with pytest.raises(InvalidImageError, match=r"^the JPEG file is damaged or cut short"):
+        seen(headers + b"\xff\xd9")
 
 
 def test_a_damaged_sample_gives_a_picture_of_its_headers_size_or_a_client_error():

@@ -75,7 +75,9 @@ def _as_stored(buffer: memoryview, header: Header) -> Pixels:
 def _load(image: ImageFile.ImageFile, target: Pixels) -> bool:
     """Decode the image, into `target` if it can be. Returns whether that needs nothing more."""
     fits = image.mode in ("RGB", "RGBA") and image.size == size_of(target)
-    if not (fits and image.format in _DECODE_IN_PLACE):
+    # Pillow refuses a file without pixel data, but not if the image has memory already.
+    has_pixel_data = bool(image.tile)
+    if not (fits and has_pixel_data and image.format in _DECODE_IN_PLACE):
         image.load()
         return False
     # A PNG may end before its last row, and the buffer may still hold someone else's picture.
