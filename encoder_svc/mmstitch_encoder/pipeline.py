@@ -1,6 +1,7 @@
 """From an image file to its rows: decode, split, batch, assemble. It knows of no cache."""
 
 import asyncio
+import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +10,7 @@ import torch
 
 from mmstitch.budget import Budget
 from mmstitch.errors import MmstitchError, SetupError
-from mmstitch.hardware import choose_hardware
+from mmstitch.hardware import choose_device, choose_dtype, describe_device
 from mmstitch.images.decode import decode, decoded_bytes
 from mmstitch.images.intake import Upload
 from mmstitch.images.pixels import BYTES_PER_PIXEL
@@ -29,6 +30,8 @@ from mmstitch_encoder.towers import load_tower
 from mmstitch_encoder.towers.base import Piece
 from mmstitch_encoder.weights import SafetensorsFiles, TensorSource, Weights
 
+logger = logging.getLogger(__name__)
+
 # A CPU is fastest when a batch's activations stay in its caches; a GPU, when it is kept full.
 _BATCH_TOKENS = {"cpu": 1024, "cuda": 32768}
 _LANES = {"cpu": 1, "cuda": 2}
@@ -43,7 +46,9 @@ class Pipeline:
         self, model: Model, settings: PipelineSettings, source: TensorSource | None = None
     ) -> None:
         self.model = model
-        self.device, self.dtype = choose_hardware(torch, settings.dtype)
+        self.device = choose_device(torch, settings.device)
+        self.dtype = choose_dtype(torch, settings.dtype, self.device)
+        logger.info("the tower runs on %s in %s", describe_device(torch, self.device), self.dtype)
         weights = Weights(
             source or SafetensorsFiles(model.checkpoint),
             torch.device(self.device),

@@ -148,6 +148,11 @@ class DtypeSettings(Settings):
 
 
 class PipelineSettings(DtypeSettings):
+    device: Literal["auto", "cpu", "cuda"] = Field(
+        "auto",
+        description="Where the tower runs. auto takes a usable GPU, or else the CPU. "
+        "cuda refuses to start without one.",
+    )
     batch_tokens: PositiveInt | None = Field(
         None, description="Most tower tokens in a batch. Default: 32768 on a GPU, 1024 on a CPU."
     )

@@ -151,6 +151,7 @@ def test_who_may_reach_whom(render):
         ("gateway", "grpc"): anyone,
         ("tokenizer", "grpc"): {"gateway"},
         ("encoder", "grpc"): {"gateway"},
+        ("encoder", "connector"): {"vllm"},
         ("vllm", "http"): {"gateway"},
         ("redis", "redis"): {"encoder", "vllm"},
     }

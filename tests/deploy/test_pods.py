@@ -87,7 +87,7 @@ def test_the_vllm_overlays_answer_by_connector(render, checkpoint, redis_program
     vllm = ["env", f"PYTHONPATH={plugin}", *shlex.split(os.environ["VLLM_COMMAND"])]
     vllm += ["--dtype=float32"]  # a random model's answer turns on the last bits
     programs = {"redis-server": [redis_program], "vllm serve": vllm}
-    programs["mmstitch"] = ["env", "MMSTITCH_DTYPE=float32", MMSTITCH]
+    programs["mmstitch"] = ["env", "MMSTITCH_DTYPE=float32", "MMSTITCH_DEVICE=cpu", MMSTITCH]
     with Pods(render("overlays/autoscaling"), programs, {"MMSTITCH_MODEL": model}) as pods:
         pods.address["vllm"] = "127.0.0.1"  # the command may be a wrapper that binds no other
         started = [pods.start(name) for name in (*BEHIND, "vllm", "gateway")]
@@ -98,3 +98,4 @@ def test_the_vllm_overlays_answer_by_connector(render, checkpoint, redis_program
             answer = client.generate("What?", [IMAGE], Sampling(6, temperature=0))
         assert answer.token_ids == Reference(model).greedy("What?", [IMAGE], 6)[0]
         assert "repeating" not in started[-1].output
+        assert "cannot fetch" not in started[-2].output

@@ -191,7 +191,7 @@ _TINY = {
     **dict.fromkeys(["num_attention_heads", "num_heads"], 1),
     **dict.fromkeys(["num_hidden_layers", "depth"], 2),
     **dict.fromkeys(["fullatt_block_indexes", "deepstack_visual_indexes"], (0,)),
-    "intermediate_size": 64,
+    "intermediate_size": 60,  # unaligned, as Qwen2.5-VL's is, so that it is padded
 }
 
 

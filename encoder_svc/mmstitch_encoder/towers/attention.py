@@ -32,7 +32,11 @@ class Segments:
         from torch.nn.attention.varlen import varlen_attn
 
         (q, k, v), bounds, longest = qkv.unbind(1), self._bounds, self._longest
-        attended = varlen_attn(q, k, v, bounds, bounds, longest, longest)
+        # From torch 2.14 on this call may go to cuDNN, which plans for about 50 ms for each new
+        # shape, and nearly every batch has a new one. cuDNN takes no window, so naming one selects
+        # FlashAttention, for which a window as long as the longest segment is no window at all.
+        window = (longest, longest)
+        attended = varlen_attn(q, k, v, bounds, bounds, longest, longest, window_size=window)
         assert isinstance(attended, torch.Tensor)
         return attended.flatten(1)
 

@@ -7,12 +7,16 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch.nn import functional
 
 from mmstitch.errors import SetupError
 from mmstitch_encoder.towers.attention import Segments
-from mmstitch_encoder.towers.layers import Linear, Norm, NormKind, activation
+from mmstitch_encoder.towers.layers import Linear, Norm, NormKind, activation, take_linear
 from mmstitch_encoder.towers.transfers import to_device
 from mmstitch_encoder.weights import Weights
+
+# Tensor cores need rows of a multiple of 16 bytes. Qwen2.5-VL's MLP, 3420 wide, misses that.
+_MLP_ALIGNMENT = 8
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ class BlockShape:
 
 class Block:
     def __init__(self, weights: Weights, names: BlockNames, shape: BlockShape) -> None:
-        width, mlp_width = shape.width, shape.mlp_width
+        width = shape.width
         if width % shape.heads:
             raise SetupError(f"the tower's width {width} does not divide into {shape.heads} heads")
         self._shape = shape
@@ -57,9 +61,7 @@ class Block:
         self._out = Linear.load(
             weights, names.attention_out, inputs=width, outputs=width, bias=bias
         )
-        bias, wide = shape.mlp_bias, mlp_width * (2 if shape.gated else 1)
-        self._up = Linear.load(weights, *names.mlp_in, inputs=width, outputs=wide, bias=bias)
-        self._down = Linear.load(weights, names.mlp_out, inputs=mlp_width, outputs=width, bias=bias)
+        self._up, self._down = _load_mlp(weights, names, shape)
 
     def __call__(
         self, x: torch.Tensor, segments: Segments, turn: "_Rotation | None"
@@ -76,6 +78,26 @@ class Block:
         else:
             hidden = self._up(self._mlp_norm(x), self._activation)
         return self._down(hidden).add_(x)
+
+
+def _load_mlp(weights: Weights, names: BlockNames, shape: BlockShape) -> tuple[Linear, Linear]:
+    """Its two layers, widened to the alignment by units whose weights are all zero."""
+    halves = 2 if shape.gated else 1
+    up, up_bias = take_linear(
+        weights,
+        *names.mlp_in,
+        inputs=shape.width,
+        outputs=halves * shape.mlp_width,
+        bias=shape.mlp_bias,
+    )
+    down, down_bias = take_linear(
+        weights, names.mlp_out, inputs=shape.mlp_width, outputs=shape.width, bias=shape.mlp_bias
+    )
+    extra = -shape.mlp_width % _MLP_ALIGNMENT
+    up = torch.cat([functional.pad(half, (0, 0, 0, extra)) for half in up.chunk(halves)])
+    if up_bias is not None:
+        up_bias = torch.cat([functional.pad(half, (0, extra)) for half in up_bias.chunk(halves)])
+    return Linear(up, up_bias), Linear(functional.pad(down, (0, extra)), down_bias)
 
 
 class BlockStack:
@@ -125,13 +147,16 @@ class BlockStack:
 
 
 class _Rotation:
-    """Angle t turns the components t and t + half of each head, in float32."""
+    """Rotary positions: angle t turns the components t and t + half of each head, in float32."""
 
     def __init__(self, angles: torch.Tensor) -> None:
-        self._cos, self._sin = angles.cos()[:, None, None], angles.sin()[:, None, None]
+        # (tokens, half) -> (tokens, 1, 1, 1 or 2, half), to broadcast over q and k, and the heads
+        angles = angles[:, None, None, None]
+        self._cos = angles.cos()
+        self._signed_sin = torch.cat([-angles.sin(), angles.sin()], dim=3)
 
     def apply(self, qk: torch.Tensor) -> None:
-        first, second = qk.chunk(2, dim=-1)
-        turned_first = first * self._cos - second * self._sin
-        second.copy_(second * self._cos + first * self._sin)
-        first.copy_(turned_first)
+        """Turn (tokens, 2, heads, head width) in place, with three kernels."""
+        halves = qk.unflatten(3, (2, -1))
+        swapped = halves.flip(3)
+        torch.addcmul(halves * self._cos, swapped, self._signed_sin, out=halves)

@@ -45,6 +45,17 @@ def activation(name: str) -> Activation:
     return _ACTIVATIONS[name]
 
 
+def take_linear(
+    weights: Weights, *names: str, inputs: int, outputs: int, bias: bool
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """A weight and a bias. Layers that read the same input are fused, with `outputs` in all."""
+    each = outputs // len(names)
+    weight = torch.cat([weights.take(f"{name}.weight", each, inputs) for name in names])
+    if not bias:
+        return weight, None
+    return weight, torch.cat([weights.take(f"{name}.bias", each) for name in names])
+
+
 class Linear:
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         """`weight` is (outputs, inputs)."""
@@ -53,12 +64,7 @@ class Linear:
 
     @classmethod
     def load(cls, weights: Weights, *names: str, inputs: int, outputs: int, bias: bool) -> "Linear":
-        """Layers that read the same input are fused into one, with `outputs` in all."""
-        each = outputs // len(names)
-        return cls(
-            torch.cat([weights.take(f"{name}.weight", each, inputs) for name in names]),
-            torch.cat([weights.take(f"{name}.bias", each) for name in names]) if bias else None,
-        )
+        return cls(*take_linear(weights, *names, inputs=inputs, outputs=outputs, bias=bias))
 
     def __call__(self, x: torch.Tensor, then: Activation | None = None) -> torch.Tensor:
         if not self.weight.is_mkldnn:

@@ -14,7 +14,13 @@ def to_host(tensor: torch.Tensor) -> torch.Tensor:
     """torch keeps pinned blocks for reuse, so only the first copy of a size pays for pinning."""
     if not tensor.is_cuda:
         return tensor
-    return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
+    on_host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    on_host.copy_(tensor, non_blocking=True)
+    # A blocking event puts the thread to sleep. Any other wait for the device spins a core.
+    copied = torch.cuda.Event(blocking=True)
+    copied.record()
+    copied.synchronize()
+    return on_host
 
 
 def use_own_stream() -> None:

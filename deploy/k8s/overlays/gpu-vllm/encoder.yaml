@@ -12,7 +12,12 @@ spec:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       containers:
         - name: service
+          env:
+            - {name: MMSTITCH_DEVICE, value: cuda}
+            - {name: MMSTITCH_CONNECTOR_PORT, value: "8004"}
+          ports:
+            - {name: connector, containerPort: 8004}
           resources:
-            # Decoding and resizing run on the CPU, and are what keeps a GPU fed.
+            # Decoding runs on the CPU, and is what keeps a GPU fed.
             requests: {cpu: "6", memory: 8Gi}
             limits: {memory: 20Gi, nvidia.com/gpu: 1}

@@ -8,6 +8,7 @@ labels:
 resources:
   - ../../base
   - vllm.yaml
+  - network-policy.yaml
 configMapGenerator:
   - name: mmstitch
     behavior: merge

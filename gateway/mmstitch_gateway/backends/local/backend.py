@@ -14,7 +14,7 @@ import torch
 from transformers import AutoModelForImageTextToText, StoppingCriteriaList
 
 from mmstitch.errors import UnknownModelError
-from mmstitch.hardware import choose_hardware
+from mmstitch.hardware import choose_device, choose_dtype
 from mmstitch.model import Model
 from mmstitch.prompt import Sampling
 from mmstitch.results import FinishReason, PreparedPrompt, TextDelta
@@ -37,7 +37,8 @@ class LocalBackend(Backend):
 
     def __init__(self, model: Model, dtype: str) -> None:
         self._context_length = model.family.context_length
-        device, chosen = choose_hardware(torch, dtype)
+        device = choose_device(torch, "auto")
+        chosen = choose_dtype(torch, dtype, device)
         self._model = _load(model, getattr(torch, chosen)).to(device)
         self._tokenizer = load_tokenizer(model.checkpoint)
         self._defaults = self._model.generation_config
