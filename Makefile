@@ -5,7 +5,7 @@ BIN := .venv/bin
 FROM_SOURCE := PYTHONPATH=src:encoder_svc$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON)
 
 .PHONY: install any-torch demo test test-deploy test-real-sizes test-vllm test-gpu lint format proto docs freeze lock
-.PHONY: bench bench-gpu bench-warm bench-limits bench-overload soak
+.PHONY: bench bench-cpu bench-gpu bench-warm bench-limits bench-overload soak
 
 install: .venv/installed
 
@@ -78,7 +78,11 @@ lock:
 
 bench: install
 	-scripts/ensure-tool redis-server
-	$(BIN)/python -m bench $(ARGS)
+	VLLM_COMMAND='$(VLLM)' $(BIN)/python -m bench $(ARGS)
+
+bench-cpu: install
+	-scripts/ensure-tool redis-server
+	$(BIN)/python -m bench encoding slow_tower $(ARGS)
 
 bench-gpu: any-torch
 	$(FROM_SOURCE) -m bench.gpu $(ARGS)

@@ -14,10 +14,12 @@ from bench.measure import interleaved
 from bench.options import Options
 from bench.report import Report, verdict
 from mmstitch import CacheResult, Chat, Client, Image, PreparedPrompt, Size
+from mmstitch.images.pixels import from_pillow
 from mmstitch.v1.tokenizer_pb2 import TokenizeRequest
 from mmstitch.v1.tokenizer_pb2_grpc import TokenizerServiceStub
 from mmstitch.wire.prompts import prompt_to_proto
 from mmstitch_cli.bench.photos import photo
+from mmstitch_encoder.picture import Picture
 from tests.support.pictures import opened, sha256
 from tests.support.processes import Process
 from tests.support.reference import FLOAT32_PARITY, Reference, relative_error
@@ -96,7 +98,7 @@ def _cold_encode(
     pipeline, picture = Embedder(options.model).pipeline, opened(photos[0])
     layout = pipeline.model.family.geometry.layout(size := Size(*picture.size))
     with counting_operations() as counts, torch.inference_mode():
-        for piece in pipeline.tower.split(picture, layout):
+        for piece in pipeline.tower.split(Picture(from_pillow(picture)), layout):
             pipeline.tower.encode([piece])
     rate = sorted(rates)[len(rates) // 2]
     share = sum(counts) / (times["ours"] / 1000) / rate

@@ -1,84 +1,72 @@
-"""The time to a first token through mmstitch, beside the chat route of the same vLLM server."""
+"""The time to a first token with a fast tower, beside the same vLLM server's own chat route."""
 
+import statistics
+import time
+from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
-from bench.inputs import CHAT, QUESTION, chat_body, post, screenshot
-from bench.measure import interleaved
+from bench.fast_fleet import FastFleet, can_start_vllm, fast_fleet, question_about
+from bench.inputs import screenshot
 from bench.options import Options
 from bench.report import Report
-from mmstitch import Client
+from mmstitch import Size
 from mmstitch_cli.bench.photos import photo
-from tests.support.vllm import user
 
-# Five tiles a screenshot, so that ten fit in SmolVLM's context.
-CHAT_EDGE = 1024
+NEW, IN_REDIS, SEEN = "new", "in Redis", "seen by this vLLM"
+IMAGES = {
+    "1280x720 PNG": (
+        partial(screenshot, size=Size(1280, 720)),
+        {NEW: 0.9, IN_REDIS: 1.6, SEEN: 0.95},
+    ),
+    "12 MP JPEG": (photo, {NEW: 1.0, IN_REDIS: 2.5, SEEN: 1.0}),
+}
+# Enough to fill Redis and the encoder's memory tier, as they are on a server that has been up.
+WARM_UP_IMAGES = 40
+REDIS_BYTES = 2**29
+# Or one side's background work, such as our write to Redis, would count against the other.
+PAUSE_SECONDS = 0.15
 
 
 def run(options: Options, report: Report) -> None:
-    if not options.vllm_url:
-        print("First token: not measured, because no --vllm-url was given")
-        return
-    _one_image(options, report)
-    _tenth_turn(options, report)
+    if can_start_vllm("First token"):
+        with fast_fleet(servers=1, redis_bytes=REDIS_BYTES) as fleet:
+            compare(fleet, options, report)
 
 
-def history(images: list[bytes]) -> list[dict[str, Any]]:
-    """A chat with a new image in each of the user's turns."""
-    answer = {"role": "assistant", "content": "A page of text."}
-    return [turn for image in images for turn in (user(image, QUESTION), answer)][:-1]
+def compare(fleet: FastFleet, options: Options, report: Report) -> None:
+    for seed in range(options.seed + 10_000, options.seed + 10_000 + WARM_UP_IMAGES):
+        body = question_about([photo(seed, 1280, 720)])
+        lengths = {ask(body)["usage"]["prompt_tokens"] for ask in _sides(fleet).values()}
+        if len(lengths) > 1:
+            raise SystemExit(f"the two sides' prompts differ in length: {lengths}")
+    for name, (make_image, targets) in IMAGES.items():
+        times = _measure(fleet, make_image, options)
+        for case, target in targets.items():
+            ours, stock = (statistics.median(times[case, side]) for side in ("ours", "stock"))
+            report.row(f"First token, {name}, {case}", ours, "stock vLLM", stock, target)
 
 
-def _asking(url: str, bodies: list[bytes], source: str | None = None) -> Callable[[int], int]:
-    def ask(index: int) -> int:
-        reply = post(url + CHAT, bodies[index])
-        if source and (found := reply["mmstitch"]["images"][-1]["cache"]) != source:
-            raise SystemExit(f"meant to measure a {source}, but got a {found}")
-        return reply["usage"]["prompt_tokens"]
-
-    return ask
+def _sides(fleet: FastFleet, source: str | None = None) -> dict[str, Callable[[bytes], dict]]:
+    return {"ours": partial(fleet.ask_gateway, source=source), "stock": fleet.ask_stock}
 
 
-def _compare(sides: dict[str, Callable[[int], int]], samples: int) -> dict[str, float]:
-    """The first input of each side warms it up."""
-    if len({side(0) for side in sides.values()}) > 1:
-        raise SystemExit("the prompts differ in length: vLLM has another model or image size")
-    return interleaved(sides, range(1, samples + 1))
-
-
-def _one_image(options: Options, report: Report) -> None:
-    count = options.samples + 1
-    new, seen = ([photo(options.seed + start + i) for i in range(count)] for start in (200, 300))
-    flags = ("--backend", "vllm", "--backend-url", options.vllm_url)
-    with options.up(*flags) as stack, Client(stack.gateway) as client:
-        for image in seen:  # into Redis alone, as another replica would leave it
-            client.warm(image)
-        url = stack.base_url.removesuffix("/v1")
-        new, seen = ([chat_body([user(p, QUESTION)]) for p in group] for group in (new, seen))
-        sides = {"stock": _asking(options.vllm_url, new), "new": _asking(url, new, "miss")}
-        times = _compare(sides | {"seen": _asking(url, seen, "redis")}, options.samples)
-        print(
-            "The gateway reaches vLLM",
-            "by connector" if "by connector" in stack.output else "inline",
-        )
-    report.row(
-        "First token, seen by another replica", times["seen"], "stock vLLM", times["stock"], 15
-    )
-    report.row("First token, new image", times["new"], "stock vLLM", times["stock"], 1)
-
-
-def _tenth_turn(options: Options, report: Report) -> None:
-    """The first nine turns are the same each time, so both sides' caches are warm."""
-    pages = [screenshot(options.seed + 400 + index) for index in range(10 + options.samples)]
-    chats = [history([*pages[:9], last]) for last in pages[9:]]
-    size = {"mm_processor_kwargs": {"size": {"longest_edge": CHAT_EDGE}}}
-    flags = ("--backend", "vllm", "--backend-url", options.vllm_url)
-    with options.up(*flags, "--image-options", f"longest_edge={CHAT_EDGE}") as stack:
-        sides = {
-            "stock": _asking(options.vllm_url, [chat_body(chat, **size) for chat in chats]),
-            "ours": _asking(
-                stack.base_url.removesuffix("/v1"), list(map(chat_body, chats)), "miss"
-            ),
-        }
-        times = _compare(sides, options.samples)
-    report.row("First token, turn 10", times["ours"], "stock vLLM, warm", times["stock"], 1)
+def _measure(
+    fleet: FastFleet, make_image: Callable[[int], bytes], options: Options
+) -> dict[tuple[str, str], list[float]]:
+    """Milliseconds, by case and side. The sides' order reverses with each round."""
+    times = defaultdict(list)
+    for turn in range(options.rounds):
+        first, second = (make_image(options.seed + 2 * turn + index) for index in range(2))
+        # Into Redis alone, as another replica would leave it.
+        fleet.client.warm(second, allow_eviction=True)
+        cases = [(NEW, first, "miss"), (SEEN, first, None), (IN_REDIS, second, "redis")]
+        for case, image, source in cases:
+            sides = list(_sides(fleet, source).items())
+            for side, ask in reversed(sides) if turn % 2 else sides:
+                body = question_about([image])
+                time.sleep(PAUSE_SECONDS)
+                start = time.perf_counter()
+                ask(body)
+                times[case, side].append((time.perf_counter() - start) * 1000)
+    return times

@@ -3,12 +3,12 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from bench.first_token import history
 from bench.inputs import CHAT, QUESTION, chat_body, post, screenshot
 from bench.measure import interleaved
 from bench.options import Options
 from bench.report import Report
 from bench.sink import WIDTH, cpu_seconds, stack, wide_model
+from bench.slow_tower import history
 from mmstitch import Client, Image, Sampling
 from tests.support.pictures import sha256
 from tests.support.processes import Process

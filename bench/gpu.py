@@ -18,7 +18,7 @@ from bench.arithmetic import counting_operations, matrix_rate
 from bench.measure import interleaved
 from bench.report import verdict
 from mmstitch_cli.bench.photos import photo
-from mmstitch_encoder import batcher
+from mmstitch_encoder.scheduling import batcher
 from tests.support.real_sizes import TOWERS
 from tests.support.towers import DEVICE, FLOAT32_PARITY, RandomTower, error
 

@@ -10,7 +10,8 @@ from tests.support.processes import Process, up
 @dataclass(frozen=True)
 class Options:
     model: str
-    samples: int  # of the slow comparisons, on each side
+    rounds: int  # of the comparisons with a fast tower
+    samples: int  # of those with a slow one
     redis_url: str
     vllm_url: str | None
     render_url: str | None

@@ -1,42 +1,68 @@
-"""Reading an entry from Redis, as the encoder and the connector do, beside a bare read of it."""
+"""Reading and checking an entry, as the encoder and the connector do, beside a bare read of it."""
 
 import asyncio
 import os
-
-import redis
-from mmstitch.entry import Entry, Key
-from mmstitch.store.redis_store import open_store
+import socket
+from collections.abc import Callable, Sequence
+from urllib.parse import urlsplit
 
 from bench.measure import interleaved
 from bench.options import Options
 from bench.report import Report
-from mmstitch import Dtype, Embedding, Size
+from mmstitch import Dtype, Size
+from mmstitch.cache.entry import Entry, EntryHeader
+from mmstitch.cache.keys import Key
+from mmstitch.cache.redis.fields import split_chunks
+from mmstitch.cache.redis.tier import open_redis
+from mmstitch.results import EmbeddingHeader
+from mmstitch.runtime.arena import Arena
 from mmstitch.settings import RedisSettings
+
+ROW_BYTES = 2**15
+TARGETS = {30: None, 880: 1 / 1.5, 3072: None}  # by the entry's rows
+ROUNDS = 41
+WINDOWS = (1, 4, 1000)  # how many chunks a bare read asks for ahead; the fastest counts
 
 
 def run(options: Options, report: Report) -> None:
-    store = open_store(RedisSettings(redis_url=options.redis_url))
+    tier = open_redis(RedisSettings(redis_url=options.redis_url))
+    arena = Arena.private(2 * max(TARGETS) * ROW_BYTES)
     key = Key("bench", "bench", f"{options.seed:064x}")
-    with asyncio.Runner() as loop, redis.Redis.from_url(options.redis_url, protocol=2) as bare:
-
-        def bare_read(chunks: int) -> bytes:
-            return b"".join(bare.hmget(str(key), range(chunks)))
-
-        for megabytes in (1, 14, 42):
-            data, shape = os.urandom(megabytes * 10**6), (100 * megabytes, 5000)
-            embedding = Embedding(key.sha256, Size(1, 1), Dtype.BFLOAT16, shape, str(key), data)
-            loop.run(store.put(key, Entry(embedding)))
+    url = urlsplit(options.redis_url)
+    with asyncio.Runner() as loop, socket.create_connection((url.hostname, url.port)) as bare:
+        bare.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        for rows, target in TARGETS.items():
+            data = memoryview(os.urandom(rows * ROW_BYTES))
+            shape = (rows, ROW_BYTES // Dtype.BFLOAT16.itemsize)
+            embedding = EmbeddingHeader(key.sha256, Size(1, 1), Dtype.BFLOAT16, shape, str(key))
+            loop.run(tier.put(key, Entry(EntryHeader(embedding), data)))
 
             async def read() -> int:
-                return len((await store.get(key)).embedding.data)
+                return len((await tier.get(key, arena.allocate)).data)
 
-            chunks = loop.run(store.header(key)).chunks
-            if not loop.run(read()) == len(bare_read(chunks)) == len(data):
-                raise SystemExit("Redis gave another length")
-            times = interleaved(
-                {"ours": lambda _: loop.run(read()), "bare": bare_read}, [chunks] * 21
-            )
-            work = f"Read and verify {megabytes} MB from Redis"
-            report.row(work, times["ours"], "a bare chunked read", times["bare"], 0.5)
-        loop.run(store.remove(key))
-        loop.run(store.close())
+            if loop.run(tier.get(key, arena.allocate)).data != data:
+                raise SystemExit("Redis gave other bytes")
+            sides = {f"bare {n}": _bare_read(bare, key, split_chunks(data), n) for n in WINDOWS}
+            times = interleaved(sides | {"ours": lambda _: loop.run(read())}, range(ROUNDS))
+            ours = times.pop("ours")
+            work = f"Read and check {len(data) / 1e6:.0f} MB from Redis"
+            report.row(work, ours, "a bare read", min(times.values()), target)
+        loop.run(tier.remove(key))
+        loop.run(tier.close())
+
+
+def _bare_read(
+    connection: socket.socket, key: Key, chunks: Sequence[memoryview], window: int
+) -> Callable[[object], None]:
+    """From the socket into reused buffers, with no parsing and no checksum."""
+    commands = [f"HGET {key} {index}\r\n".encode() for index in range(len(chunks))]
+    buffers = [bytearray(b"$%d\r\n%b\r\n" % (len(chunk), chunk)) for chunk in chunks]
+
+    def read(_: object) -> None:
+        connection.sendall(b"".join(commands[:window]))
+        for index, buffer in enumerate(buffers):
+            connection.recv_into(buffer, len(buffer), socket.MSG_WAITALL)
+            if index + window < len(commands):
+                connection.sendall(commands[index + window])
+
+    return read

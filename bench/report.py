@@ -15,10 +15,10 @@ class Report:
     def row(self, work: str, ours: float, peer: str, theirs: float, target: float | None) -> None:
         """Times are in milliseconds. `target` is how many times as fast we mean to be."""
         ratio = theirs / ours
-        line = f"{work:<42}{ours:>9.1f} ms  {peer:<24}{theirs:>9.1f} ms{ratio:>9.2f}x"
+        line = f"{work:<46}{ours:>9.1f} ms  {peer:<24}{theirs:>9.1f} ms{ratio:>9.2f}x"
         if target:
             self.ratios[f"{work}\nbeside {peer}"] = ratio, target
-            line += f"  target {target:g}x: {verdict(ratio >= target)}"
+            line += f"  target {target:.3g}x: {verdict(ratio >= target)}"
         print(line, flush=True)
 
     def plot(self, path: Path) -> None:

@@ -1,8 +1,5 @@
 import os
-import subprocess
-import sys
 from functools import cache
-from pathlib import Path
 
 import pytest
 
@@ -12,6 +9,7 @@ from tests.support import checkpoints, needs, processes
 from tests.support.reference import Reference
 from tests.support.services import Services
 from tests.support.spies import TowerSpy, count_decodes
+from tests.support.vllm import install_connector
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -52,11 +50,7 @@ def redis_program():
 
 @pytest.fixture(scope="session")
 def plugin(tmp_path_factory):
-    """The connector as docs/backends.md installs it, in a folder for vLLM's PYTHONPATH."""
-    folder = tmp_path_factory.mktemp("plugin")
-    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder]
-    subprocess.run([*install, Path(__file__).parents[1], "redis", "hiredis", "xxhash"], check=True)
-    return folder
+    return install_connector(tmp_path_factory.mktemp("plugin"))
 
 
 @pytest.fixture

@@ -3,7 +3,10 @@
 import json
 import os
 import shlex
+import subprocess
+import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import httpx
 import pytest
@@ -20,6 +23,13 @@ CONNECTOR = {
 NEAR_TIE = 1e-3  # in log-probability
 
 
+def install_connector(folder, source=Path(__file__).parents[2]):
+    """As docs/backends.md installs it, but into a folder for vLLM's PYTHONPATH."""
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder]
+    subprocess.run([*install, source, "redis", "hiredis", "xxhash"], check=True)
+    return folder
+
+
 @contextmanager
 def vllm_server(model, *flags, **variables):
     """The process gains `url` and `http`."""
@@ -34,12 +44,13 @@ def vllm_server(model, *flags, **variables):
             yield process
 
 
-def with_connector(model, plugin, redis, *flags, pillow=True, **processor):
+def with_connector(model, plugin, redis, *flags, pillow=True, variables=(), **processor):
     """Its own route resizes with Pillow, as we do: torchvision's pixels differ slightly."""
     config = ["--enable-scale-out", "--ec-transfer-config", json.dumps(CONNECTOR)]
     if pillow:
         config += ["--mm-processor-kwargs", json.dumps({"backend": "pil", **processor})]
-    return vllm_server(model, *config, *flags, PYTHONPATH=plugin, MMSTITCH_REDIS_URL=redis.url)
+    variables = {"PYTHONPATH": plugin, "MMSTITCH_REDIS_URL": redis.url, **dict(variables)}
+    return vllm_server(model, *config, *flags, **variables)
 
 
 def user(*parts):
