@@ -17,12 +17,13 @@ from mmstitch.v1 import encoder_pb2 as pb
 from mmstitch.v1 import encoder_pb2_grpc as rpc
 from mmstitch.v1 import image_pb2
 from mmstitch.wire.cache import stats_from_proto, status_from_proto
-from mmstitch.wire.calls import calling, onward, send
+from mmstitch.wire.calls import calling, onward
 from mmstitch.wire.embeddings import Receiver, dtype_from_proto, header_from_proto
 from mmstitch.wire.features import GET_OR_ENCODE
 from mmstitch.wire.models import identity_from_proto, identity_to_proto
 from mmstitch.wire.prompts import image_to_proto
 from mmstitch.wire.results import report_from_proto
+from mmstitch.wire.streams import RequestWriter
 
 # These calls go to every replica, and one that hangs must not hold up the report on the others.
 _ADMIN_TIMEOUT_SECONDS = 15
@@ -150,12 +151,15 @@ class EncoderPeer:
             return await self._in_two_calls(request, file)
         reply = _Reply()
         call = self._stub.GetOrEncode(**onward())
+        requests = RequestWriter(call)
         try:
             with calling(self._name):
-                await send(call, request)
+                await requests.write(request)
                 async for response in call:
                     if response.wants_file:
-                        await send(call, pb.GetOrEncodeRequest(image=image_to_proto(Image(file))))
+                        await requests.write(
+                            pb.GetOrEncodeRequest(image=image_to_proto(Image(file)))
+                        )
                     else:
                         reply.add(response)
         finally:

@@ -1,8 +1,7 @@
 """The calling end of a gRPC call: channels, error translation, and what passes down."""
 
-import asyncio
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import grpc
@@ -51,12 +50,6 @@ def onward(timeout: float | None = None) -> dict[str, Any]:
     call = current_call.get()
     limits = [s for s in (timeout, call.seconds_left if call else None) if s is not None]
     return {"timeout": min(limits, default=None), "metadata": tuple(onward_headers().items())}
-
-
-async def send(call: "grpc.aio.StreamStreamCall[Any, Any]", request: Any) -> None:
-    """Write to a stream. If the call has ended, reading from it then raises the cause."""
-    with suppress(asyncio.InvalidStateError, grpc.aio.AioRpcError):
-        await call.write(request)
 
 
 @contextmanager
