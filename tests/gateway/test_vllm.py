@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from mmstitch import Chat, ImagePart, Message, Sampling, Size, errors
+from mmstitch.cache import direct
 from mmstitch.families.base import VllmInput
 from mmstitch.results import Dtype, Embedding
 from mmstitch.settings import BackendSettings
@@ -17,6 +18,7 @@ from mmstitch_gateway.backends.vllm.items import Item
 from mmstitch_gateway.peers.encoder import EncoderPeer
 from tests.support.checkpoints import BUILDERS
 from tests.support.pictures import png
+from tests.support.processes import free_ports
 from tests.support.reference import FLOAT32_PARITY, Reference, relative_error
 from tests.support.services import eventually
 from tests.support.stand_in import StandIn, decode_item, error
@@ -40,8 +42,10 @@ def stand_in(services, tiny):
 
 @pytest.fixture
 def in_front(services, tiny):
-    async def start(*servers, model=tiny, redis=None, **settings):
-        encoder = await services.encoder(model, redis_url=redis and redis.url)
+    async def start(*servers, model=tiny, redis=None, connector_port=None, **settings):
+        encoder = await services.encoder(
+            model, redis_url=redis and redis.url, connector_port=connector_port
+        )
         urls = [server.url for server in servers]
         gateway = await services.gateway(
             model, None, [encoder.address], backend="vllm", backend_url=urls, **settings
@@ -184,6 +188,25 @@ async def test_by_connector_no_embedding_comes_to_the_gateway(
         if expected == "redis":
             redis_server.client.flushall()
     assert tower.pieces == reply["mmstitch"]["images"][0]["pieces"]
+
+
+@pytest.mark.parametrize("protocols", [[1], [1, 2]])
+async def test_only_a_connector_that_can_fetch_directly_is_sent_to_the_encoder(
+    stand_in, in_front, redis_server, reference, protocols
+):
+    server = await stand_in(connector=True)
+    server.protocols = protocols
+    gateway = await in_front(server, redis=redis_server, connector_port=free_ports())
+    assert (await gateway.post()).status_code == 200
+    parameters = server.generated[0]["ec_transfer_params"]
+    if protocols == [1]:
+        assert list(parameters) == ["mmstitch"]
+        return
+    ((key, offer),) = parameters["mmstitch_direct"].items()
+    expected = reference.embedding(WIDE)
+    rows, source = np.zeros(expected.shape, np.float32), direct.DirectSource(**offer)
+    assert await asyncio.to_thread(direct.fetch, source, key, rows.data.cast("B"), 60, 60)
+    assert relative_error(rows, expected) < FLOAT32_PARITY
 
 
 @STREAM

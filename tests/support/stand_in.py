@@ -41,6 +41,7 @@ class StandIn:
         self.cards = [{"id": "served", "root": str(model), "max_model_len": context}]
         self.cards += [{"id": name, "parent": "served"} for name in adapters]
         self.connector = connector
+        self.protocols = [1]  # that the connector speaks
         self.rendered, self.generated, self.headers = [], [], []
         # An answer: texts, among which a whole output, an error or an Event to wait for may stand.
         self.answer = lambda request: ["An", " answer"]
@@ -75,7 +76,7 @@ class StandIn:
     async def _generate(self, request):
         body = await request.json()
         if "output_mode" not in body:  # the gateway's handshake
-            greeting = {"mmstitch": {"protocols": [1]}} if self.connector else None
+            greeting = {"mmstitch": {"protocols": self.protocols}} if self.connector else None
             return JSONResponse({"choices": [], "ec_transfer_params": greeting})
         self.generated.append(body)
         self.headers.append(request.headers)
