@@ -35,7 +35,8 @@ def vllm_server(model, *flags, **variables):
     """The process gains `url` and `http`."""
     program, *arguments = shlex.split(os.environ["VLLM_COMMAND"])
     port = free_ports()
-    flags = ("--host", "127.0.0.1", "--port", port, "--dtype", "float32", *flags)
+    defaults = ("--dtype", "float32", "--max-model-len", "auto")
+    flags = ("--host", "127.0.0.1", "--port", port, *defaults, *flags)
     with Process(*arguments, model, *flags, program=program, **variables) as process:
         process.wait_for("Application startup complete", START_SECONDS)
         process.url = f"http://127.0.0.1:{port}"

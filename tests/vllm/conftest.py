@@ -21,10 +21,10 @@ def transport(request):
 def in_front(services, redis):
     """A gateway for a server. In its own namespace, it finds nothing in vLLM's caches."""
 
-    async def start(server, model, transport, image_options=(), **settings):
+    async def start(server, model, transport, image_options=(), encoder=(), **settings):
         shared = {"image_options": dict(image_options)}
         tokenizer = await services.tokenizer(model, **shared)
-        encoder = await services.encoder(model, redis_url=redis.url, **shared)
+        encoder = await services.encoder(model, redis_url=redis.url, **shared, **dict(encoder))
         gateway = await services.gateway(
             model,
             tokenizer.address,

@@ -7,6 +7,7 @@ from PIL import Image, ImageDraw
 
 from mmstitch import Sampling
 from mmstitch_gateway.backends.vllm import bodies
+from tests.support import needs
 from tests.support.pictures import as_file
 from tests.support.vllm import said, user, with_connector
 
@@ -56,6 +57,13 @@ async def test_two_images_of_one_size_get_their_own_answers_and_share_no_prefix(
     assert "blue" in said(blue["choices"][0])["content"].lower()
     assert blue["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
     assert again["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+
+
+@pytest.mark.parametrize("transport", ["connector"])
+async def test_a_real_photo_that_is_stored_on_its_side(both):
+    photo = needs.third_party("images/public/Landscape_6.jpg").read_bytes()
+    reply = await both.agree([user(photo, "What is in this picture?")], max_tokens=24)
+    assert "waterfall" in said(reply["choices"][0])["content"].lower()
 
 
 async def test_several_images_with_one_of_them_twice(both):
@@ -117,4 +125,5 @@ async def test_an_entry_that_goes_before_vllm_reads_it_is_sent_inline(
         return by_reference(*arguments)
 
     monkeypatch.setattr(bodies, "by_reference", too_late)
-    await both.agree([user(RED, QUESTION)], stream, cache_salt=f"evicted {stream}")
+    unseen = disc("black" if stream else "grey")  # the connector keeps those that it has read
+    await both.agree([user(unseen, QUESTION)], stream)
