@@ -45,6 +45,7 @@ class DirectServer:
             with suppress(OSError, ValueError):  # a timeout is an OSError
                 if self._connections <= _MAX_CONNECTIONS and (entry := await self._find(reader)):
                     await self._send(entry, writer)
+                    self._cache.release_write(Key.parse(entry.header.embedding.cache_key))
         finally:
             self._connections -= 1
             writer.transport.abort()

@@ -219,10 +219,10 @@ class Encoder:
             return found
         image.header = upload.header
         image.priority = Priority(policy.is_live)
-        return await self._encodes.run(key, lambda: self._encode(key, image, upload, watch))
+        return await self._encodes.run(key, lambda: self._encode(key, image, upload, policy, watch))
 
     async def _encode(
-        self, key: Key, image: _OpenImage, upload: Upload, watch: Stopwatch
+        self, key: Key, image: _OpenImage, upload: Upload, policy: WritePolicy, watch: Stopwatch
     ) -> _Found:
         layout = self._geometry.layout(upload.header.size)
         priority = image.priority
@@ -237,7 +237,7 @@ class Encoder:
         image.encoded = Entry(header, as_bytes(rows))
         # A warmed image stays out of memory, where it would take the place of one in use.
         if priority.is_live:
-            await self.cache.put(key, image.encoded)
+            await self.cache.put(key, image.encoded, hold=policy is WritePolicy.DIRECT)
             for tile_key, tile in result.new_entries:
                 await self.cache.put(tile_key, tile)
         self._count_miss(encoded=result.encoded, reused=layout.pieces - result.encoded)
@@ -248,7 +248,7 @@ class Encoder:
         if found.rows is None:
             return False
         if found.source is CacheResult.MEMORY:  # a new encode has started its write already
-            await self.cache.put(key, Entry(found.header, found.rows))
+            await self.cache.put(key, Entry(found.header, found.rows), hold=True)
         return await self.cache.get_local(key) is not None
 
     async def _write(self, key: Key, found: _Found, policy: WritePolicy) -> bool:

@@ -76,11 +76,18 @@ class TieredCache:
                 return None
             raise UnavailableError(str(error)) from None
 
-    async def put(self, key: Key, entry: Entry) -> None:
-        """Into memory at once, and into the shared tier in the background."""
+    async def put(self, key: Key, entry: Entry, hold: bool = False) -> None:
+        """Into memory at once, and into the shared tier in the background.
+
+        With `hold`, that write waits briefly for `release_write`.
+        """
         await self._put_in_memory(key, entry)
         if self._writer:
-            self._writer.add(key, entry)
+            self._writer.add(key, entry, hold)
+
+    def release_write(self, key: Key) -> None:
+        if self._writer:
+            self._writer.release(key)
 
     async def write_through(self, key: Key, entry: Entry) -> bool:
         """Write to the shared tier, and wait. Returns whether it took the entry."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass
 
@@ -14,12 +15,14 @@ from mmstitch_encoder.scheduling.priority import Priority, PrioritySemaphore
 logger = logging.getLogger(__name__)
 
 _CONCURRENT_WRITES = 4
+_LONGEST_HOLD_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
 class _Write:
     entry: Entry
     priority: Priority  # live once a request waits for it
+    may_start: asyncio.Event
     task: asyncio.Task[bool]
 
 
@@ -39,8 +42,12 @@ class Writer:
         write = self._pending.get(key)
         return write.entry if write else None
 
-    def add(self, key: Key, entry: Entry) -> None:
-        """Queue a write, or drop it if the queue is full."""
+    def add(self, key: Key, entry: Entry, hold: bool = False) -> None:
+        """Queue a write, or drop it if the queue is full.
+
+        With `hold` it waits briefly for `release`, so that it does not share the link with a
+        transfer of the same entry that a request is waiting for.
+        """
         if key in self._pending:
             return
         # Tiles may fill half of the queue, so that they cannot crowd out whole images.
@@ -51,10 +58,19 @@ class Writer:
                 DROPPED_WRITES.inc()
             return
         priority = Priority(is_live=False)
-        task = asyncio.create_task(self._write(key, entry, priority), context=Context())
+        may_start = asyncio.Event()
+        task = asyncio.create_task(self._write(key, entry, priority, may_start), context=Context())
         task.add_done_callback(lambda _: self._forget(key))
-        self._pending[key] = _Write(entry, priority, task)
+        self._pending[key] = _Write(entry, priority, may_start, task)
         self._pending_bytes += len(entry.data)
+        # A queue that is filling up cannot afford to wait.
+        if not hold or self._pending_bytes > limit // 2:
+            may_start.set()
+
+    def release(self, key: Key) -> None:
+        """Let a write start, if it is held."""
+        if write := self._pending.get(key):
+            write.may_start.set()
 
     async def write(self, key: Key, entry: Entry) -> bool:
         """Queue a write, and wait for it. Returns whether the tier took the entry."""
@@ -63,6 +79,7 @@ class Writer:
         if write is None:
             return False
         write.priority.is_live = True
+        write.may_start.set()
         await asyncio.wait([write.task])
         return not write.task.cancelled() and write.task.result()
 
@@ -80,7 +97,11 @@ class Writer:
         while self._pending:
             await asyncio.wait([write.task for write in self._pending.values()])
 
-    async def _write(self, key: Key, entry: Entry, priority: Priority) -> bool:
+    async def _write(
+        self, key: Key, entry: Entry, priority: Priority, may_start: asyncio.Event
+    ) -> bool:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(may_start.wait(), _LONGEST_HOLD_SECONDS)
         async with self._slots.take(priority):
             self._running.add(key)
             try:
