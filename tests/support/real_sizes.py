@@ -191,26 +191,28 @@ _TINY = {
     **dict.fromkeys(["num_attention_heads", "num_heads"], 1),
     **dict.fromkeys(["num_hidden_layers", "depth"], 2),
     **dict.fromkeys(["fullatt_block_indexes", "deepstack_visual_indexes"], (0,)),
-    "intermediate_size": 60,  # unaligned, as Qwen2.5-VL's is, so that it is padded
+    "intermediate_size": 64,
 }
 
 
-def write_configs(preset, folder, tiny=False):
+def write_configs(preset, folder, tiny=False, **tiny_values):
     """A tiny one has the real geometry, and a narrow tower of two blocks."""
     config, image_config = PRESETS[preset]
-    (folder / "config.json").write_text(json.dumps(_shrunk(config) if tiny else config))
+    (folder / "config.json").write_text(
+        json.dumps(_shrunk(config, _TINY | tiny_values) if tiny else config)
+    )
     if image_config:
         (folder / "preprocessor_config.json").write_text(json.dumps(image_config))
     return folder
 
 
-def _shrunk(config):
+def _shrunk(config, values):
     def shrink(name, value):
         if name == "text_config":
             return value | {"hidden_size": 64}
         if name == "vision_feature_layer" and isinstance(value, list):
             return [-2, -1]
-        return _shrunk(value) if isinstance(value, dict) else _TINY.get(name, value)
+        return _shrunk(value, values) if isinstance(value, dict) else values.get(name, value)
 
     return {name: shrink(name, value) for name, value in config.items()}
 

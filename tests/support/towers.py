@@ -109,7 +109,8 @@ class RandomTower:
     """At the released size on a GPU. On a CPU, tiny."""
 
     def __init__(self, preset, folder):
-        self._folder = write_configs(preset, folder, tiny=DEVICE == "cpu")
+        # A tiny MLP is unaligned, as Qwen2.5-VL's real one is, so that it is padded.
+        self._folder = write_configs(preset, folder, tiny=DEVICE == "cpu", intermediate_size=60)
         self._tensors = RandomTensors(vision_shapes(folder))
         self.has_reference = has_class(folder)
 
