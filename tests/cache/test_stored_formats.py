@@ -1,5 +1,6 @@
 """What users have stored must open in every later version. Never regenerate these files."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from tests.support.real_sizes import RandomTensors, vision_shapes, write_configs
 from tests.support.services import Embedder, open_model
 
 STORED = Path(__file__).parents[1] / "data" / "stored" / "v1"
+RELEASED = Path(__file__).parents[1] / "data" / "released"
 
 
 async def test_a_version_1_entry_is_found_under_its_key_and_read(services, redis_server):
@@ -46,6 +48,15 @@ def fingerprint_of(preset, folder):
 )
 def test_each_family_keeps_its_fingerprint_and_so_its_entries(preset, released, tmp_path):
     assert fingerprint_of(preset, tmp_path) == released
+
+
+@pytest.mark.parametrize(
+    ("preset", "released"), json.loads((RELEASED / "identities.json").read_text()).items()
+)
+def test_each_family_keeps_the_identity_that_release_0_1_compares(preset, released, tmp_path):
+    """Under another, old and new replicas would refuse each other during an upgrade."""
+    identity = open_model(write_configs(preset, tmp_path)).identity
+    assert dataclasses.asdict(identity) == released
 
 
 def test_a_version_1_report_is_read_whole_and_kept(tmp_path):
