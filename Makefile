@@ -2,7 +2,7 @@ PYTHON ?= python3
 SHELL := bash
 export PATH := $(CURDIR)/.venv/bin:$(PATH):$(CURDIR)/.tools/bin
 BIN := .venv/bin
-FROM_SOURCE := PYTHONPATH=src:encoder_svc$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON)
+FROM_SOURCE := PYTHONPATH=src:cli:encoder_svc$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON)
 
 .PHONY: install any-torch demo test test-deploy test-real-sizes test-vllm test-gpu lint format proto docs freeze lock
 .PHONY: bench bench-cpu bench-gpu bench-warm bench-limits bench-overload soak
@@ -69,7 +69,7 @@ docs: install
 
 # Adds what is new to the record of released names. It first checks that none has gone.
 freeze: lint
-	$(BIN)/pytest tests/core/test_released_names.py
+	$(BIN)/pytest tests/release/test_released_names.py
 	buf build --exclude-source-info --output proto/released.binpb
 	$(BIN)/python -m tests.support.interface > tests/data/released/names.txt
 

@@ -14,7 +14,7 @@ from bench.measure import interleaved
 from bench.options import Options
 from bench.report import Report, verdict
 from mmstitch import CacheResult, Chat, Client, Image, PreparedPrompt, Size
-from mmstitch.images.pixels import from_pillow
+from mmstitch.media.image.pixels import from_pillow
 from mmstitch.v1.tokenizer_pb2 import TokenizeRequest
 from mmstitch.v1.tokenizer_pb2_grpc import TokenizerServiceStub
 from mmstitch.wire.prompts import prompt_to_proto

@@ -14,7 +14,7 @@ from bench import fast_model
 from bench.options import Options
 from bench.report import Report
 from mmstitch import Image as ImageFile
-from mmstitch.images.intake import inspect
+from mmstitch.media.intake import inspect
 from mmstitch.settings import Limits
 from mmstitch_cli.bench.photos import photo
 from mmstitch_encoder.scheduling.priority import Priority
@@ -39,7 +39,7 @@ def run(options: Options, report: Report) -> None:
         return resized
 
     async def prepare(file: bytes) -> None:
-        upload = inspect(ImageFile(file), Limits()).upload
+        upload = inspect(ImageFile(file), Limits())
         layout = pipeline.model.family.geometry.layout(upload.header.size)
         await pipeline.split(upload, layout, Priority())
 

@@ -14,9 +14,9 @@ from mmstitch.cache.entry import Entry, EntryHeader
 from mmstitch.cache.keys import Key
 from mmstitch.cache.redis.fields import split_chunks
 from mmstitch.cache.redis.tier import open_redis
-from mmstitch.results import EmbeddingHeader
-from mmstitch.runtime.arena import Arena
+from mmstitch.memory.arena import Arena
 from mmstitch.settings import RedisSettings
+from mmstitch.types.results import EmbeddingHeader
 
 ROW_BYTES = 2**15
 TARGETS = {30: None, 880: 1 / 1.5, 3072: None}  # by the entry's rows

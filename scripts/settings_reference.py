@@ -3,7 +3,7 @@
 from typing import Literal, get_args, get_origin
 
 from mmstitch import settings
-from mmstitch_cli.options import as_text, flag
+from mmstitch_cli.options import as_text
 
 USERS = {
     "gateway": settings.GatewaySettings,
@@ -13,23 +13,23 @@ USERS = {
     "embed": settings.EmbedSettings,
     "tokenize": settings.TokenizeSettings,
     "ask, cache": settings.ClientSettings,
-    "bench": settings.LoadSettings,
+    "bench": settings.BenchSettings,
     "warm": settings.WarmSettings,
     "connector": settings.ConnectorSettings,
 }
 
 rows: dict[tuple[str, str, str], list[str]] = {}
 for user, kind in USERS.items():
-    for name, field in kind.model_fields.items():
+    for name, field in kind.flat_fields().items():
         default = "required" if field.is_required() else as_text(field.default)
         meaning = field.description or ""
         if get_origin(field.annotation) is Literal:
             meaning += " One of " + ", ".join(get_args(field.annotation)) + "."
-        rows.setdefault((flag(name), default, meaning), []).append(user)
+        rows.setdefault((settings.flag(name), default, meaning), []).append(user)
 
 print("""# Settings
 
-<!-- Written by `make docs` from src/mmstitch/settings.py. -->
+<!-- Written by `make docs` from src/mmstitch/settings. -->
 
 A flag such as `--redis-url` is also the variable `MMSTITCH_REDIS_URL`, and the flag wins. Give
 secrets as variables: other users can read a process's arguments. Sizes are in bytes. The connector

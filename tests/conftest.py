@@ -3,8 +3,8 @@ from functools import cache
 
 import pytest
 
-from mmstitch.checkpoint import Checkpoint
 from mmstitch.errors import SetupError
+from mmstitch.models.checkpoint import Checkpoint
 from tests.support import checkpoints, needs, processes
 from tests.support.reference import Reference
 from tests.support.services import Services

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, suppress
 from mmstitch.cache import direct
 from mmstitch.cache.entry import Entry
 from mmstitch.cache.keys import Key
-from mmstitch.serving import listen
+from mmstitch.runtime.serving import listen
 from mmstitch_encoder.cache.tiered import TieredCache
 from mmstitch_encoder.metrics import DIRECT_FETCHES
 

@@ -5,20 +5,20 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
-from mmstitch.budget import Budget
 from mmstitch.cache.entry import Entry, EntryHeader
 from mmstitch.cache.keys import Key
 from mmstitch.cache.redis.fields import redis_bytes
 from mmstitch.cache.tier import TierError
-from mmstitch.cache_reports import CacheStatus, EncoderStats, RedisStats, ReplicaStats
 from mmstitch.errors import InvalidImageError, UnknownImageError
-from mmstitch.images.header import Header
-from mmstitch.images.intake import Upload
-from mmstitch.layout import Size
-from mmstitch.results import CacheResult, EmbeddingHeader, ImageReport
-from mmstitch.runtime.arena import Arena
+from mmstitch.media.image.header import Header
+from mmstitch.media.intake import InspectedImage
+from mmstitch.memory.arena import Arena
+from mmstitch.runtime.budget import Budget
+from mmstitch.runtime.stopwatch import Stopwatch
 from mmstitch.settings import EncoderSettings
-from mmstitch.stopwatch import Stopwatch
+from mmstitch.types.cache_reports import CacheStatus, EncoderStats, RedisStats, ReplicaStats
+from mmstitch.types.layout import Size
+from mmstitch.types.results import CacheResult, EmbeddingHeader, ImageReport
 from mmstitch_encoder import metrics
 from mmstitch_encoder.cache.policy import WritePolicy
 from mmstitch_encoder.cache.tiered import open_cache
@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 _WARMING_SHARE = 0.25  # of the queue: the rest stays free for live requests
 
 # Gets the image's file from the caller, or None if the caller has only its hash.
-FetchUpload = Callable[[], Awaitable[Upload | None]]
+FetchUpload = Callable[[], Awaitable[InspectedImage | None]]
 
 
 @dataclass(frozen=True)
@@ -73,18 +73,20 @@ class Encoder:
 
     def __init__(self, pipeline: Pipeline, settings: EncoderSettings) -> None:
         self.pipeline = pipeline
-        self._arena = Arena.private(settings.memory_cache_bytes + settings.max_pending_write_bytes)
-        self.cache = open_cache(settings, self._arena.allocate)
+        self._arena = Arena.private(
+            settings.cache.memory_cache_bytes + settings.cache.max_pending_write_bytes
+        )
+        self.cache = open_cache(settings.cache, self._arena.allocate)
         self._geometry = pipeline.model.family.geometry
         self._tiles = Tiles(
-            pipeline, self.cache, self._arena.allocate, enabled=settings.tile_ttl_seconds > 0
+            pipeline, self.cache, self._arena.allocate, enabled=settings.cache.tile_ttl_seconds > 0
         )
         self._open_images: dict[Key, _OpenImage] = {}
         self._encodes: SingleFlight[_Found] = SingleFlight()
-        self._queue = Budget(settings.max_queue_tokens, "queued tokens", "queue_tokens")
+        self._queue = Budget(settings.queue.max_queue_tokens, "queued tokens", "queue_tokens")
         self._counts = EncoderStats()
         if self.cache.shared:
-            self._warn_of_large_entries(settings.max_pending_write_bytes)
+            self._warn_of_large_entries(settings.cache.max_pending_write_bytes)
 
     async def get_or_encode(
         self, key: Key, policy: WritePolicy, fetch_upload: FetchUpload
@@ -98,7 +100,7 @@ class Encoder:
                 found = await self._find_local(key, image, policy, watch)
             if found is None:
                 upload = await fetch_upload()
-                if upload is None:
+                if upload is None or upload.data is None:
                     raise UnknownImageError([key.sha256])
                 found = await self._join_or_encode(key, image, upload, policy, watch)
             if policy.is_live:
@@ -208,7 +210,12 @@ class Encoder:
         return None
 
     async def _join_or_encode(
-        self, key: Key, image: _OpenImage, upload: Upload, policy: WritePolicy, watch: Stopwatch
+        self,
+        key: Key,
+        image: _OpenImage,
+        upload: InspectedImage,
+        policy: WritePolicy,
+        watch: Stopwatch,
     ) -> _Found:
         if policy is WritePolicy.WARM:  # before the work, and again before the write
             with watch.stage("cache"):
@@ -222,7 +229,12 @@ class Encoder:
         return await self._encodes.run(key, lambda: self._encode(key, image, upload, policy, watch))
 
     async def _encode(
-        self, key: Key, image: _OpenImage, upload: Upload, policy: WritePolicy, watch: Stopwatch
+        self,
+        key: Key,
+        image: _OpenImage,
+        upload: InspectedImage,
+        policy: WritePolicy,
+        watch: Stopwatch,
     ) -> _Found:
         layout = self._geometry.layout(upload.header.size)
         priority = image.priority

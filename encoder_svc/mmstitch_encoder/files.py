@@ -8,16 +8,19 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from mmstitch.allocator import keep_freed_memory
 from mmstitch.errors import SetupError
-from mmstitch.images.intake import Upload, naming
-from mmstitch.model import Model
+from mmstitch.media.intake import InspectedImage, naming, require_hash
+from mmstitch.memory.allocator import keep_freed_memory
+from mmstitch.models.model import Model
 from mmstitch.settings import PipelineSettings
 from mmstitch_encoder.pipeline import Pipeline
 
 
 def embed_to_file(
-    model: Model, settings: PipelineSettings, images: Sequence[tuple[str, Upload]], out: Path
+    model: Model,
+    settings: PipelineSettings,
+    images: Sequence[tuple[str, InspectedImage]],
+    out: Path,
 ) -> None:
     """Write the tensors "0", "1", ... for (name, image) pairs. A failure writes nothing."""
     layouts = []
@@ -36,7 +39,7 @@ def embed_to_file(
         return await asyncio.gather(*map(embed, range(len(images))))
 
     tensors = {str(index): rows for index, rows in enumerate(asyncio.run(embed_all()))}
-    metadata = {f"sha256.{index}": upload.sha256 for index, (_, upload) in enumerate(images)}
+    metadata = {f"sha256.{index}": require_hash(upload) for index, (_, upload) in enumerate(images)}
     try:
         save_file(tensors, out, metadata | {"fingerprint": pipeline.fingerprint})
     except (SafetensorError, OSError) as error:

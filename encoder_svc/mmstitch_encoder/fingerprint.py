@@ -4,7 +4,7 @@ import hashlib
 import json
 from dataclasses import asdict
 
-from mmstitch.model import Model
+from mmstitch.models.model import Model
 from mmstitch_encoder.towers.base import Tower
 from mmstitch_encoder.weights import Weights
 

@@ -2,7 +2,7 @@
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from mmstitch.results import CacheResult
+from mmstitch.types.results import CacheResult
 
 IMAGES = Counter("mmstitch_images", "Images served or encoded, by their source.", ["cache"])
 PIECES = Counter("mmstitch_pieces", "Pieces of the images that missed.", ["source"])

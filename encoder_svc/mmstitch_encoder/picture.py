@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from PIL.Image import Resampling
 
-from mmstitch.images.pixels import BYTES_PER_PIXEL, Pixels, size_of, to_rgb
-from mmstitch.layout import Size
+from mmstitch.media.image.pixels import BYTES_PER_PIXEL, Pixels, size_of, to_rgb
+from mmstitch.types.layout import Size
 from mmstitch_encoder.resizing.base import Resize
 from mmstitch_encoder.resizing.pillow import resize_with_pillow
 

@@ -8,18 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 
-from mmstitch.budget import Budget
 from mmstitch.errors import MmstitchError, SetupError
-from mmstitch.hardware import choose_device, choose_dtype, describe_device
-from mmstitch.images.decode import decode, decoded_bytes
-from mmstitch.images.intake import Upload
-from mmstitch.images.pixels import BYTES_PER_PIXEL
-from mmstitch.layout import Layout
-from mmstitch.model import Model
-from mmstitch.results import EmbeddingHeader
-from mmstitch.runtime.arena import Allocate, Arena, allocate_on_heap
+from mmstitch.media.image.decode import decode, decoded_bytes
+from mmstitch.media.image.pixels import BYTES_PER_PIXEL
+from mmstitch.media.intake import InspectedImage
+from mmstitch.memory.arena import Allocate, Arena, allocate_on_heap
+from mmstitch.models.model import Model
+from mmstitch.runtime.budget import Budget
+from mmstitch.runtime.hardware import choose_device, choose_dtype, describe_device
+from mmstitch.runtime.stopwatch import Stopwatch
 from mmstitch.settings import PipelineSettings
-from mmstitch.stopwatch import Stopwatch
+from mmstitch.types.layout import Layout
+from mmstitch.types.results import EmbeddingHeader
 from mmstitch_encoder.fingerprint import fingerprint
 from mmstitch_encoder.picture import Picture
 from mmstitch_encoder.resizing.device import choose_resize
@@ -67,13 +67,15 @@ class Pipeline:
             settings.max_decoded_bytes, "bytes of decoded pixels", "decoded_bytes"
         )
 
-    async def embed(self, upload: Upload, layout: Layout) -> torch.Tensor:
+    async def embed(self, upload: InspectedImage, layout: Layout) -> torch.Tensor:
         """The three steps in a row. The encoder takes them singly, with its tiles between."""
         priority, watch = Priority(), Stopwatch()
         pieces = await self.split(upload, layout, priority)
         return await self.assemble(layout, await self.batcher.encode(pieces, priority, watch))
 
-    async def split(self, upload: Upload, layout: Layout, priority: Priority) -> list[Piece]:
+    async def split(
+        self, upload: InspectedImage, layout: Layout, priority: Priority
+    ) -> list[Piece]:
         pixel_bytes = decoded_bytes(layout.size)
         async with self._decode_slots.take(priority), self._decoded.wait(pixel_bytes):
             work = self._decoders.submit(self._split, upload, layout)
@@ -117,7 +119,8 @@ class Pipeline:
                 f"{self._batch_tokens} tokens (--batch-tokens) or for an image of {size}"
             ) from None
 
-    def _split(self, upload: Upload, layout: Layout) -> list[Piece]:
+    def _split(self, upload: InspectedImage, layout: Layout) -> list[Piece]:
+        assert upload.data is not None
         pixels = decode(upload.data, upload.header, self._pixel_arena.allocate)
         pieces = self.tower.split(Picture(pixels, self.resize), layout)
         return [piece.hashed() for piece in pieces] if len(pieces) > 1 else pieces

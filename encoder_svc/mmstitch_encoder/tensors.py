@@ -4,9 +4,9 @@ import torch
 
 from mmstitch.cache.entry import Entry
 from mmstitch.cache.keys import Key
-from mmstitch.layout import Size
-from mmstitch.results import Dtype, EmbeddingHeader
-from mmstitch.runtime.arena import Allocate
+from mmstitch.memory.arena import Allocate
+from mmstitch.types.layout import Size
+from mmstitch.types.results import Dtype, EmbeddingHeader
 
 
 def empty_rows(shape: tuple[int, ...], dtype: torch.dtype, allocate: Allocate) -> torch.Tensor:

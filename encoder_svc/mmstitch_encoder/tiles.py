@@ -12,9 +12,9 @@ import torch
 
 from mmstitch.cache.entry import Entry, EntryHeader
 from mmstitch.cache.keys import Key
-from mmstitch.results import EmbeddingHeader
-from mmstitch.runtime.arena import Allocate
-from mmstitch.stopwatch import Stopwatch
+from mmstitch.memory.arena import Allocate
+from mmstitch.runtime.stopwatch import Stopwatch
+from mmstitch.types.results import EmbeddingHeader
 from mmstitch_encoder.cache.tiered import TieredCache
 from mmstitch_encoder.pipeline import Pipeline
 from mmstitch_encoder.scheduling.priority import Priority

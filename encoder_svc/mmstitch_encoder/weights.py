@@ -8,8 +8,8 @@ import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
 
-from mmstitch.checkpoint import Checkpoint
 from mmstitch.errors import SetupError
+from mmstitch.models.checkpoint import Checkpoint
 
 _PLAIN_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 # What AWQ and GPTQ, compressed-tensors, and FP8 keep beside a layer's weight, or in its place.

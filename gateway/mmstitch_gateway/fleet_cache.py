@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 
-from mmstitch.cache_reports import CacheStatus, Eviction, ReplicaStats
-from mmstitch.images.intake import Upload
-from mmstitch.layout import Size
-from mmstitch.prompt import Image
-from mmstitch.results import Embedding, ImageReport
+from mmstitch.types.cache_reports import CacheStatus, Eviction, ReplicaStats
+from mmstitch.types.layout import Size
+from mmstitch.types.prompt import Image
+from mmstitch.types.results import Embedding, ImageReport
 from mmstitch_gateway.peers.encoder import EncoderPeer, StoredEmbedding
 from mmstitch_gateway.peers.replicas import Replicas
 
@@ -17,23 +16,21 @@ class FleetCache:
         self.namespace = namespace
         self.itemsize = itemsize  # of the widest dtype that a replica sends
 
-    async def embed(self, sha256: str, upload: Upload | None) -> tuple[Embedding, ImageReport]:
-        file = upload.data if upload else None
+    async def embed(self, sha256: str, file: bytes | None) -> tuple[Embedding, ImageReport]:
         return await self._fleet.ask_owner(
             sha256, lambda peer: peer.encode(self.namespace, sha256, file)
         )
 
     async def store(
-        self, sha256: str, upload: Upload | None, allow_direct: bool
+        self, sha256: str, file: bytes | None, allow_direct: bool
     ) -> tuple[StoredEmbedding | None, ImageReport]:
-        file = upload.data if upload else None
         return await self._fleet.ask_owner(
             sha256, lambda peer: peer.store(self.namespace, sha256, file, allow_direct)
         )
 
-    async def warm(self, sha256: str, upload: Upload | None, allow_eviction: bool) -> ImageReport:
+    async def warm(self, sha256: str, file: bytes | None, allow_eviction: bool) -> ImageReport:
         """Warming can wait for a full owner. Elsewhere, a live request could not join it."""
-        image = Image(upload.data) if upload else Image(sha256=sha256)
+        image = Image(file) if file else Image(sha256=sha256)
         return await self._fleet.ask_owner(
             sha256, lambda peer: peer.warm(self.namespace, image, allow_eviction), spill=False
         )

@@ -8,23 +8,28 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
-from mmstitch.budget import Budget
-from mmstitch.call import this_call
 from mmstitch.errors import (
     ContextLengthError,
     InvalidRequestError,
     UnknownImageError,
     UnsupportedError,
 )
-from mmstitch.images.intake import (
-    Inspected,
+from mmstitch.media.intake import (
+    InspectedImage,
     check_request_pixels,
     inspect_all,
     require_hash,
 )
-from mmstitch.model import Model, ModelInfo
-from mmstitch.prompt import Chat, Image, Prompt, Sampling
-from mmstitch.results import (
+from mmstitch.models.model import Model
+from mmstitch.runtime.budget import Budget
+from mmstitch.runtime.call import this_call
+from mmstitch.runtime.rpc.channels import open_channel
+from mmstitch.runtime.stopwatch import Stopwatch
+from mmstitch.runtime.tls import channel_credentials, tls_from_flags
+from mmstitch.settings import GatewaySettings
+from mmstitch.types.model_info import ModelInfo
+from mmstitch.types.prompt import Chat, Image, Prompt, Sampling
+from mmstitch.types.results import (
     Dtype,
     FinishReason,
     ImageReport,
@@ -34,10 +39,6 @@ from mmstitch.results import (
     Timings,
     TokenizedPrompt,
 )
-from mmstitch.settings import GatewaySettings
-from mmstitch.stopwatch import Stopwatch
-from mmstitch.tls import channel_credentials, tls_from_flags
-from mmstitch.wire.calls import open_channel
 from mmstitch_gateway.backends.base import Backend, Body, ChatOptions
 from mmstitch_gateway.fleet_cache import FleetCache
 from mmstitch_gateway.job import Job
@@ -62,21 +63,25 @@ class Gateway:
         self.settings = settings
         self.takes_all_fields = bool(backend and backend.takes_all_fields)
         self._info, self._backend = model.info, backend
-        self.most_prompt_bytes = settings.prompt_bytes(model.family.context_length)
-        tls = tls_from_flags(settings.peer_tls_ca, settings.peer_tls_cert, settings.peer_tls_key)
+        self.most_prompt_bytes = settings.prompt.prompt_bytes(model.family.context_length)
+        tls = tls_from_flags(
+            settings.peers.peer_tls_ca, settings.peers.peer_tls_cert, settings.peers.peer_tls_key
+        )
         if tls:
             channel_credentials(tls)  # a bad file fails now
 
         def peer(kind: type[_Peer], address: str, target: str) -> _Peer:
             return kind(address, open_channel(address, tls, target), model.identity)
 
-        self._tokenizers = Replicas("tokenizer", settings.tokenizer, partial(peer, TokenizerPeer))
-        self._encoders = Replicas("encoder", settings.encoder, partial(peer, EncoderPeer))
+        self._tokenizers = Replicas(
+            "tokenizer", settings.peers.tokenizer, partial(peer, TokenizerPeer)
+        )
+        self._encoders = Replicas("encoder", settings.peers.encoder, partial(peer, EncoderPeer))
         self._itemsize = Dtype.FLOAT32.itemsize
         self._embedding_bytes = Budget(
-            settings.max_embedding_bytes, "bytes of embeddings", "embedding_bytes"
+            settings.llm.max_embedding_bytes, "bytes of embeddings", "embedding_bytes"
         )
-        most = settings.max_generations or (backend.default_max_generations if backend else 1)
+        most = settings.llm.max_generations or (backend.default_max_generations if backend else 1)
         self._generations = Budget(most, "generations", "generations")
 
     @property
@@ -178,9 +183,9 @@ class Gateway:
 
     async def _tokenize(
         self, prompt: Prompt, images: Sequence[Image], watch: Stopwatch
-    ) -> tuple[TokenizedPrompt, list[Inspected]]:
+    ) -> tuple[TokenizedPrompt, list[InspectedImage]]:
         with watch.stage("inspect"):
-            inspected = await asyncio.to_thread(inspect_all, images, self.settings)
+            inspected = await asyncio.to_thread(inspect_all, images, self.settings.limits)
             inspected = await self._with_sizes(inspected)
         with watch.stage("tokenize"):
             tokenized = await self._tokenizers.ask_owner(
@@ -192,17 +197,17 @@ class Gateway:
         )
         return replace(tokenized, images=tuple(placed)), inspected
 
-    async def _with_sizes(self, images: list[Inspected]) -> list[Inspected]:
+    async def _with_sizes(self, images: list[InspectedImage]) -> list[InspectedImage]:
         """A bare hash gets its size from an upload in the same request, or from an encoder."""
-        uploads = {image.sha256: image for image in images if image.upload}
+        uploads = {image.sha256: image for image in images if image.data}
         images = [image if image.size else uploads.get(image.sha256, image) for image in images]
         bare = list(dict.fromkeys(i.sha256 for i in images if i.sha256 and not i.size))
         found = await all_or_none(self.cache.lookup(sha256) for sha256 in bare)
         if unknown := [status.sha256 for status in found if not status.size]:
             raise UnknownImageError(unknown)
-        known = {s.sha256: Inspected(s.sha256, s.size, s.has_more_frames) for s in found}
+        known = {s.sha256: InspectedImage(s.sha256, s.size, s.has_more_frames) for s in found}
         images = [image if image.size else known[require_hash(image)] for image in images]
-        check_request_pixels(images, self.settings)
+        check_request_pixels(images, self.settings.limits)
         return images
 
     def _check_length(self, length: int) -> None:

@@ -5,17 +5,17 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import TypeVar
 
-from mmstitch.budget import Budget
 from mmstitch.errors import UnknownImageError
-from mmstitch.images.intake import Inspected, Upload, image_label, naming, require_hash
-from mmstitch.prompt import Prompt
-from mmstitch.results import (
+from mmstitch.media.intake import InspectedImage, image_label, naming, require_hash
+from mmstitch.runtime.budget import Budget
+from mmstitch.runtime.stopwatch import Stopwatch
+from mmstitch.types.prompt import Prompt
+from mmstitch.types.results import (
     CacheResult,
     ImageReport,
     PreparedPrompt,
     TokenizedPrompt,
 )
-from mmstitch.stopwatch import Stopwatch
 from mmstitch_gateway.fleet_cache import FleetCache
 from mmstitch_gateway.peers.encoder import StoredEmbedding
 from mmstitch_gateway.stitching import reports_in_order, stitch
@@ -29,7 +29,7 @@ class Job:
         self,
         source: Prompt,
         prompt: TokenizedPrompt,
-        images: Sequence[Inspected],
+        images: Sequence[InspectedImage],
         cache: FleetCache,
         embedding_bytes: Budget,
         watch: Stopwatch,
@@ -37,7 +37,7 @@ class Job:
         self.source, self.prompt, self.watch = source, prompt, watch
         self.namespace = cache.namespace
         self._cache, self._embedding_bytes = cache, embedding_bytes
-        self._uploads = {image.sha256: image.upload for image in images if image.upload}
+        self._files = {image.sha256: image.data for image in images if image.data}
         self._first_places: dict[str, int] = {}
         for index, image in enumerate(images):
             with naming(image_label(index)):
@@ -64,14 +64,14 @@ class Job:
         return stitch(self.prompt, headers) if len(headers) == len(found) else None
 
     async def _for_each(
-        self, ask: Callable[[str, Upload | None], Awaitable[tuple[_T, ImageReport]]]
+        self, ask: Callable[[str, bytes | None], Awaitable[tuple[_T, ImageReport]]]
     ) -> Mapping[str, _T]:
         answers: dict[str, _T] = {}
 
         async def one(sha256: str) -> None:
             with naming(image_label(self._first_places[sha256])):
                 try:
-                    answers[sha256], report = await ask(sha256, self._uploads.get(sha256))
+                    answers[sha256], report = await ask(sha256, self._files.get(sha256))
                 except UnknownImageError:
                     return
             # A second attempt finds in the cache what the first had to encode.

@@ -7,9 +7,9 @@ from urllib.parse import unquote
 
 from pydantic import SecretStr
 
-from mmstitch.admission import Headers
-from mmstitch.call import NAMESPACE_HEADER, Caller
 from mmstitch.errors import PermissionDeniedError, SetupError, UnauthenticatedError
+from mmstitch.runtime.admission import Headers
+from mmstitch.runtime.call import NAMESPACE_HEADER, Caller
 from mmstitch.settings import AccessSettings
 
 _KEY = re.compile(r"[!-~]+")

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import TypeVar
 
 from mmstitch.errors import IncompatibleError, InvalidImageError
-from mmstitch.images.intake import image_label
-from mmstitch.results import CacheResult, EmbeddingHeader, ImageReport, TokenizedPrompt
+from mmstitch.media.intake import image_label
+from mmstitch.types.results import CacheResult, EmbeddingHeader, ImageReport, TokenizedPrompt
 
 _E = TypeVar("_E", bound=EmbeddingHeader)
 

@@ -3,12 +3,28 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from mmstitch.cache_reports import CacheStatus, EncoderStats, Eviction, RedisStats, ReplicaStats
 from mmstitch.errors import MmstitchError
-from mmstitch.layout import Grid, RowRole, Size
-from mmstitch.model import GatewayInfo, ModelInfo
-from mmstitch.prompt import Chat, Image, ImagePart, Message, RawText, Sampling, TokenIds, ToolCall
-from mmstitch.results import (
+from mmstitch.runtime.tls import Tls
+from mmstitch.types.cache_reports import (
+    CacheStatus,
+    EncoderStats,
+    Eviction,
+    RedisStats,
+    ReplicaStats,
+)
+from mmstitch.types.layout import Grid, RowRole, Size
+from mmstitch.types.model_info import GatewayInfo, ModelInfo
+from mmstitch.types.prompt import (
+    Chat,
+    Image,
+    ImagePart,
+    Message,
+    RawText,
+    Sampling,
+    TokenIds,
+    ToolCall,
+)
+from mmstitch.types.results import (
     Answer,
     CacheResult,
     Dtype,
@@ -23,7 +39,6 @@ from mmstitch.results import (
     TextDelta,
     TokenizedPrompt,
 )
-from mmstitch.tls import Tls
 
 if TYPE_CHECKING:
     from mmstitch.client.asynchronous import AsyncClient

@@ -11,10 +11,10 @@ import uvloop
 from mmstitch.cache import direct
 from mmstitch.cache.direct import DirectSource
 from mmstitch.cache.memory import MemoryTier
-from mmstitch.references import Reference
-from mmstitch.runtime.arena import allocate_on_heap
+from mmstitch.cache.references import Reference
+from mmstitch.memory.arena import allocate_on_heap
+from mmstitch.runtime.rpc.channels import open_channel
 from mmstitch.settings import RedisSettings
-from mmstitch.wire.calls import open_channel
 from mmstitch_encoder.cache.tiered import TieredCache
 from mmstitch_encoder.direct_server import DirectServer
 from mmstitch_gateway.peers.encoder import EncoderPeer

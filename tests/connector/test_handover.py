@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from mmstitch.results import Dtype
+from mmstitch.types.results import Dtype
 from mmstitch_vllm.handover import Receiver, Sender, SharedRows
 from mmstitch_vllm.loads import ItemRows
 

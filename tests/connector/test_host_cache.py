@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from mmstitch.cache.redis.fields import pack
-from mmstitch.references import Reference
-from mmstitch.runtime.arena import Arena
+from mmstitch.cache.references import Reference
+from mmstitch.memory.arena import Arena
 from mmstitch.settings import RedisSettings
 from mmstitch_vllm.host_cache import HostCache
 from mmstitch_vllm.reader import Reader

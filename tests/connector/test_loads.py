@@ -13,10 +13,10 @@ from mmstitch import Size
 from mmstitch.cache.entry import Entry, EntryHeader
 from mmstitch.cache.keys import Key
 from mmstitch.cache.redis.fields import pack
-from mmstitch.references import Reference
-from mmstitch.results import Dtype, EmbeddingHeader
-from mmstitch.runtime.arena import Arena
+from mmstitch.cache.references import Reference
+from mmstitch.memory.arena import Arena
 from mmstitch.settings import RedisSettings
+from mmstitch.types.results import Dtype, EmbeddingHeader
 from mmstitch_vllm.host_cache import HostCache
 from mmstitch_vllm.loads import Loads, Need
 from mmstitch_vllm.reader import Reader

@@ -47,7 +47,7 @@ def test_the_small_image_tokenizes_and_has_a_gateway_without_torch(tiny, referen
     tokenized = run("tokenize", *flags, "What?", program=mmstitch, cwd=tmp_path)
     assert tokenized.stderr == ""
     assert json.loads(tokenized.stdout)["token_ids"] == reference.token_ids("What?", [image])
-    assert run("-c", "import mmstitch_gateway.service, s3fs", program=python).returncode == 0
+    assert run("-c", "import mmstitch_gateway.app, s3fs", program=python).returncode == 0
     assert "install mmstitch[encoder]" in run("up", "--model", tiny, program=mmstitch).stderr
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from mmstitch import Grid
-from mmstitch.stopwatch import Stopwatch
+from mmstitch.runtime.stopwatch import Stopwatch
 from mmstitch_encoder.scheduling.batcher import Batcher
 from mmstitch_encoder.scheduling.priority import Priority, PrioritySemaphore
 from mmstitch_encoder.towers.base import Piece

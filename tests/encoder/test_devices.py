@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mmstitch.errors import SetupError
-from mmstitch.hardware import choose_device
+from mmstitch.runtime.hardware import choose_device
 from tests.support import processes
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")

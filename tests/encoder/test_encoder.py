@@ -9,7 +9,7 @@ from mmstitch.cache.entry import Entry, EntryHeader
 from mmstitch.cache.keys import Key
 from mmstitch.cache.redis.fields import pack
 from mmstitch.errors import InvalidImageError, NotStoredError, OverloadedError, UnknownImageError
-from mmstitch.images.intake import inspect
+from mmstitch.media.intake import inspect
 from mmstitch.settings import EncoderSettings, Limits
 from mmstitch_encoder.cache.policy import WritePolicy
 from mmstitch_encoder.encoder import Encoder
@@ -27,7 +27,9 @@ async def start(tiny, tower):
     encoders = []
 
     def start(**settings):
-        settings = EncoderSettings(model=str(tiny), port=1, **{"tile_ttl_seconds": 0} | settings)
+        settings = EncoderSettings.load(
+            model=str(tiny), port=1, **{"tile_ttl_seconds": 0} | settings
+        )
         encoders.append(Encoder(Embedder(tiny, batch_tokens=64).pipeline, settings))
         return encoders[-1]
 
@@ -61,7 +63,7 @@ def key(encoder, data=IMAGE, namespace="default"):
 
 
 def upload(data):
-    return inspect(Image(data), Limits()).upload
+    return inspect(Image(data), Limits())
 
 
 async def source(encoder, data=IMAGE, **options):

@@ -5,7 +5,7 @@ from PIL import Image, ImageOps
 from PIL.Image import Resampling, Transpose
 
 from mmstitch import Size
-from mmstitch.images.pixels import from_pillow
+from mmstitch.media.image.pixels import from_pillow
 from mmstitch_encoder.picture import Picture
 from tests.support.pictures import picture
 

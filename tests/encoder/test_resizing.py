@@ -10,8 +10,8 @@ from PIL.Image import Resampling
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mmstitch import Size
-from mmstitch.images.decode import decode
-from mmstitch.images.header import read_header
+from mmstitch.media.image.decode import decode
+from mmstitch.media.image.header import read_header
 from mmstitch_encoder.resizing import device
 from mmstitch_encoder.resizing.device import DeviceResize, choose_resize, find_difference
 from mmstitch_encoder.resizing.pillow import resize_with_pillow

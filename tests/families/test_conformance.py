@@ -12,8 +12,8 @@ from tokenizers import Tokenizer
 
 from mmstitch import Chat, ImagePart, Message, RawText, Size, TokenIds
 from mmstitch.errors import InvalidImageError, SetupError
-from mmstitch.families import FAMILIES
-from mmstitch.images.pixels import from_pillow
+from mmstitch.media.image.pixels import from_pillow
+from mmstitch.models.families import FAMILIES
 from mmstitch_encoder.picture import Picture
 from tests.support.checkpoints import BUILDERS, QWEN, altered, with_tensors
 from tests.support.pictures import picture, png

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from mmstitch import Chat, Grid, ImagePart, Message, RawText, Size, ToolCall
 from mmstitch.errors import InvalidRequestError, SetupError
-from mmstitch.images.pixels import from_pillow
+from mmstitch.media.image.pixels import from_pillow
 from mmstitch_encoder.picture import Picture
 from mmstitch_encoder.towers.base import Piece
 from mmstitch_encoder.towers.patches import PatchProjection, PixelConfig

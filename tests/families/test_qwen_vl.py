@@ -11,7 +11,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 
 from mmstitch import Chat, ImagePart, Message, Sampling, Size, TokenizedPrompt
 from mmstitch.errors import SetupError
-from mmstitch.families.qwen2_vl import QwenGeometry
+from mmstitch.models.families.qwen2_vl import QwenGeometry
 from mmstitch_gateway.backends.local import placing
 from tests.support.checkpoints import QWEN, altered, with_tensors
 from tests.support.pictures import png

@@ -14,7 +14,7 @@ from transformers.integrations.mistral import convert_tekken_tokenizer
 
 from mmstitch import Chat, RawText, Size, TokenIds
 from mmstitch.errors import InvalidImageError, InvalidRequestError
-from mmstitch.layout import Rows
+from mmstitch.types.layout import Rows
 from tests.support import needs
 from tests.support.real_sizes import write_configs
 from tests.support.services import Tokenizing, open_model

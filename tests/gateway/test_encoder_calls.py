@@ -7,11 +7,11 @@ from collections import Counter
 import pytest
 
 from mmstitch import errors
-from mmstitch.admission import Admission
+from mmstitch.runtime.admission import Admission
+from mmstitch.runtime.rpc import interceptor
+from mmstitch.runtime.rpc.channels import calling, open_channel
+from mmstitch.runtime.rpc.streams import RequestWriter
 from mmstitch.v1 import encoder_pb2, encoder_pb2_grpc
-from mmstitch.wire import guard
-from mmstitch.wire.calls import calling, open_channel
-from mmstitch.wire.streams import RequestWriter
 from mmstitch_encoder import service as encoder_service
 from mmstitch_gateway.peers.encoder import EncoderPeer
 from tests.support.fleet import Processes
@@ -42,14 +42,14 @@ def calls(monkeypatch):
 @pytest.fixture
 def uploads(monkeypatch):
     """Gains an item whenever a message with IMAGE's bytes reaches an encoder in this process."""
-    messages, check_sizes = [], guard.check_sizes
+    messages, check_sizes = [], interceptor.check_sizes
 
     def recording(data, message_type, *limits):
         if message_type.file.name.endswith("encoder.proto") and IMAGE in data:
             messages.append(message_type.name)
         return check_sizes(data, message_type, *limits)
 
-    monkeypatch.setattr(guard, "check_sizes", recording)
+    monkeypatch.setattr(interceptor, "check_sizes", recording)
     return messages
 
 

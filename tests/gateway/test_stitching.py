@@ -2,7 +2,7 @@ import pytest
 
 from mmstitch import Embedding, Size, TokenizedPrompt
 from mmstitch.errors import IncompatibleError
-from mmstitch.results import Dtype, PlacedImage
+from mmstitch.types.results import Dtype, PlacedImage
 from mmstitch_gateway.stitching import stitch
 
 

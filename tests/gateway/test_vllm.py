@@ -10,10 +10,10 @@ import pytest
 
 from mmstitch import Chat, ImagePart, Message, Sampling, Size, errors
 from mmstitch.cache import direct
-from mmstitch.families.base import VllmInput
-from mmstitch.results import Dtype, Embedding
 from mmstitch.settings import BackendSettings
+from mmstitch.types.results import Dtype, Embedding
 from mmstitch_gateway.backends.vllm import bodies
+from mmstitch_gateway.backends.vllm.families import VllmInput
 from mmstitch_gateway.backends.vllm.items import Item
 from mmstitch_gateway.peers.encoder import EncoderPeer
 from tests.support.checkpoints import BUILDERS

@@ -5,9 +5,9 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from mmstitch import AsyncClient, Image, errors
+from mmstitch.runtime.rpc.channels import open_channel
 from mmstitch.settings import AccessSettings
 from mmstitch.v1 import gateway_pb2
-from mmstitch.wire.calls import open_channel
 from mmstitch_gateway.keys import Keys
 from tests.support.pictures import png, sha256
 from tests.support.processes import run

@@ -4,10 +4,10 @@ import httpx
 import pytest
 
 from mmstitch import AsyncClient, Tls, errors
+from mmstitch.runtime.rpc.channels import calling, open_channel
 from mmstitch.settings import GatewaySettings
 from mmstitch.v1 import encoder_pb2, encoder_pb2_grpc
-from mmstitch.wire.calls import calling, open_channel
-from mmstitch_gateway.service import running
+from mmstitch_gateway.app import running
 from tests.support.certificates import issue
 from tests.support.pictures import png
 from tests.support.processes import free_ports
@@ -86,6 +86,6 @@ async def test_files_that_cannot_work_end_the_start_by_name(tiny, ours, tmp_path
         needed = {"port": free_ports(2), "tokenizer": "127.0.0.1:1", "encoder": "127.0.0.1:1"}
         with pytest.raises(errors.SetupError, match=cause):
             async with running(
-                GatewaySettings(model=str(tiny), backend="none", **needed, **settings)
+                GatewaySettings.load(model=str(tiny), backend="none", **needed, **settings)
             ):
                 pass

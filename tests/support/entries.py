@@ -5,7 +5,7 @@ import random
 from mmstitch import Size
 from mmstitch.cache.entry import Entry, EntryHeader
 from mmstitch.cache.keys import Key
-from mmstitch.results import Dtype, EmbeddingHeader
+from mmstitch.types.results import Dtype, EmbeddingHeader
 from tests.support.pictures import sha256
 
 

@@ -9,7 +9,6 @@ import typer
 import mmstitch
 from mmstitch import errors, settings
 from mmstitch_cli.main import app
-from mmstitch_cli.options import variable
 from mmstitch_gateway.openai.routes import create_app
 
 
@@ -28,7 +27,7 @@ def _commands(command, path="mmstitch"):
 def _variables():
     for _, kind in inspect.getmembers(settings, inspect.isclass):
         if issubclass(kind, settings.Settings):
-            yield from map(variable, kind.model_fields)
+            yield from map(settings.variable, kind.flat_fields())
 
 
 def _routes():

@@ -7,21 +7,21 @@ from types import SimpleNamespace
 import httpx
 
 from mmstitch import AsyncClient
-from mmstitch.images.intake import inspect, inspect_all
-from mmstitch.model import Model
-from mmstitch.prompt import Image
+from mmstitch.media.intake import inspect, inspect_all
+from mmstitch.models.model import Model
 from mmstitch.settings import (
-    EmbedSettings,
     EncoderSettings,
     GatewaySettings,
     Limits,
     ModelSettings,
+    PipelineSettings,
     TokenizerSettings,
 )
-from mmstitch_encoder import service as encoder_service
+from mmstitch.types.prompt import Image
+from mmstitch_encoder import app as encoder_app
 from mmstitch_encoder.pipeline import Pipeline
-from mmstitch_gateway import service as gateway_service
-from mmstitch_tokenizer import service as tokenizer_service
+from mmstitch_gateway import app as gateway_app
+from mmstitch_tokenizer import app as tokenizer_app
 from mmstitch_tokenizer.tokenizer import PromptTokenizer
 from tests.support.processes import PATIENCE_SECONDS, free_ports
 
@@ -56,7 +56,7 @@ class Embedder:
 
     def __init__(self, folder, dtype="float32", batch_tokens=None, source=None, **image_options):
         self.model = open_model(folder, **image_options)
-        settings = EmbedSettings(model=str(folder), dtype=dtype, batch_tokens=batch_tokens)
+        settings = PipelineSettings(dtype=dtype, batch_tokens=batch_tokens)
         self.pipeline = Pipeline(self.model, settings, source)
 
     @property
@@ -65,7 +65,7 @@ class Embedder:
         return self.pipeline.batcher.waiting
 
     async def __call__(self, data):
-        upload = inspect(Image(data), Limits()).upload
+        upload = inspect(Image(data), Limits())
         layout = self.model.family.geometry.layout(upload.header.size)
         return (await self.pipeline.embed(upload, layout)).float().numpy()
 
@@ -79,26 +79,26 @@ class Services(AsyncExitStack):
         return SimpleNamespace(address=f"127.0.0.1:{port}", port=port, stop=held.aclose)
 
     async def tokenizer(self, model, **settings):
-        settings = TokenizerSettings(**{"model": str(model), "port": free_ports()} | settings)
-        return await self._start(tokenizer_service, settings, settings.port)
+        settings = TokenizerSettings.load(**{"model": str(model), "port": free_ports()} | settings)
+        return await self._start(tokenizer_app, settings, settings.server.port)
 
     async def encoder(self, model, **settings):
         defaults = {"model": str(model), "port": free_ports(), "dtype": "float32"}
-        settings = EncoderSettings(**defaults | settings)
-        return await self._start(encoder_service, settings, settings.port)
+        settings = EncoderSettings.load(**defaults | settings)
+        return await self._start(encoder_app, settings, settings.server.port)
 
     async def gateway(self, model, tokenizer=None, encoders=None, ready=True, **settings):
         """With a `client` and `http`. Peers are addresses; those not given are started."""
-        settings = GatewaySettings(
+        settings = GatewaySettings.load(
             model=str(model),
             port=free_ports(2),
             tokenizer=tokenizer or (await self.tokenizer(model)).address,
             encoder=encoders or [(await self.encoder(model)).address],
             **{"dtype": "float32"} | settings,
         )
-        gateway = await self._start(gateway_service, settings, settings.port + 1)
+        gateway = await self._start(gateway_app, settings, settings.server.port + 1)
         gateway.client = await self.enter_async_context(AsyncClient(gateway.address))
-        gateway.url = f"http://127.0.0.1:{settings.port}"
+        gateway.url = f"http://127.0.0.1:{settings.server.port}"
         gateway.http = await self.enter_async_context(
             httpx.AsyncClient(base_url=gateway.url, timeout=PATIENCE_SECONDS, trust_env=False)
         )

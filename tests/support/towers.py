@@ -13,9 +13,9 @@ import transformers
 from PIL import Image
 
 from mmstitch import Image as ImageFile
-from mmstitch.images.intake import inspect
-from mmstitch.images.pixels import from_pillow
-from mmstitch.model import Model
+from mmstitch.media.image.pixels import from_pillow
+from mmstitch.media.intake import inspect
+from mmstitch.models.model import Model
 from mmstitch.settings import EmbedSettings
 from mmstitch_encoder.picture import Picture
 from mmstitch_encoder.pipeline import Pipeline
@@ -43,14 +43,16 @@ def _decoded(data):
 
 class Ours:
     def __init__(self, folder, tensors, dtype, **settings):
-        self._settings = EmbedSettings(model=str(folder), dtype=dtype, **settings)
-        self.pipeline = Pipeline(Model.open(self._settings), self._settings, tensors)
+        self._settings = EmbedSettings.load(model=str(folder), dtype=dtype, **settings)
+        self.pipeline = Pipeline(
+            Model.open(self._settings.checkpoint), self._settings.pipeline, tensors
+        )
 
     def __call__(self, files, return_exceptions=False):
         """From the files' bytes to their rows on the host, all at once."""
 
         async def one(data):
-            upload = (await asyncio.to_thread(inspect, ImageFile(data), self._settings)).upload
+            upload = await asyncio.to_thread(inspect, ImageFile(data), self._settings.limits)
             layout = self.pipeline.model.family.geometry.layout(upload.header.size)
             return await self.pipeline.embed(upload, layout)
 

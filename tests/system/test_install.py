@@ -10,7 +10,7 @@ import pytest
 pytestmark = pytest.mark.install
 
 ROOT = Path(__file__).parents[2]
-SOURCES = ("src", "tokenizer_svc", "encoder_svc", "gateway")
+SOURCES = ("src", "cli", "connector", "tokenizer_svc", "encoder_svc", "gateway")
 
 
 @pytest.mark.parametrize("source", ["sdist", "git"])

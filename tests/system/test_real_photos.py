@@ -11,8 +11,8 @@ from PIL import Image, ImageOps
 
 from mmstitch import Chat, Client, errors
 from mmstitch import Image as Hashed
-from mmstitch.images.decode import decode
-from mmstitch.images.header import read_header
+from mmstitch.media.image.decode import decode
+from mmstitch.media.image.header import read_header
 from mmstitch.v1 import tokenizer_pb2, tokenizer_pb2_grpc
 from mmstitch.wire.prompts import prompt_to_proto
 from tests.support import needs

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from enum import Flag, auto
 from typing import Any
 
-from mmstitch.prompt import ROLES
+from mmstitch.types.prompt import ROLES
 
 _PROBE = "probe7f3a"
 _PRINTED_LIST = re.compile(rf"""text["']: ?["']{_PROBE}""")

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import chain, repeat, takewhile
 from typing import NamedTuple
 
-from mmstitch.layout import Layout, Part, Text
+from mmstitch.types.layout import Layout, Part, Text
 from mmstitch_tokenizer.escaping import Escaper, Stretch
 from mmstitch_tokenizer.vocabulary import Vocabulary
 

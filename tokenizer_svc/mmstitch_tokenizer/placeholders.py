@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Protocol
 
 from mmstitch.errors import InvalidRequestError, SetupError
-from mmstitch.families.base import Placeholder
+from mmstitch.models.families.base import Placeholder
 from mmstitch_tokenizer.escaping import Stretch
 from mmstitch_tokenizer.vocabulary import Vocabulary
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import dropwhile, groupby
 
-from mmstitch.layout import Layout, Rows, Text, Token
-from mmstitch.results import Placement, Run
+from mmstitch.types.layout import Layout, Rows, Text, Token
+from mmstitch.types.results import Placement, Run
 from mmstitch_tokenizer.escaping import Stretch
 from mmstitch_tokenizer.placeholders import Slot, Unexpanded
 from mmstitch_tokenizer.vocabulary import Vocabulary

@@ -5,9 +5,9 @@ from typing import Any
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from mmstitch.checkpoint import Checkpoint
 from mmstitch.errors import InvalidRequestError, SetupError
-from mmstitch.prompt import Chat, ImagePart, Message
+from mmstitch.models.checkpoint import Checkpoint
+from mmstitch.types.prompt import Chat, ImagePart, Message
 from mmstitch_tokenizer.content_forms import Form, probe_forms
 from mmstitch_tokenizer.escaping import Escaper, Stretch, with_seam, without_marks
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from mmstitch.errors import InvalidRequestError, LimitExceededError
-from mmstitch.images.intake import Inspected, image_label, naming
-from mmstitch.layout import Layout
-from mmstitch.model import Model
-from mmstitch.prompt import Chat, Prompt, RawText, TokenIds
-from mmstitch.results import PlacedImage, TokenizedPrompt
+from mmstitch.media.intake import InspectedImage, image_label, naming
+from mmstitch.models.model import Model
 from mmstitch.settings import Limits
+from mmstitch.types.layout import Layout
+from mmstitch.types.prompt import Chat, Prompt, RawText, TokenIds
+from mmstitch.types.results import PlacedImage, TokenizedPrompt
 from mmstitch_tokenizer.escaping import Escaper, Stretch
 from mmstitch_tokenizer.margins import Margins, MarginWriter
 from mmstitch_tokenizer.placeholders import (
@@ -59,7 +59,7 @@ class PromptTokenizer:
         count = sum(map(len, [self._span(layout).ids, *margins]))
         self.info = replace(model.info, worst_case=replace(worst, token_count=count))
 
-    def tokenize(self, prompt: Prompt, images: Sequence[Inspected]) -> TokenizedPrompt:
+    def tokenize(self, prompt: Prompt, images: Sequence[InspectedImage]) -> TokenizedPrompt:
         layouts = [self._layout(index, image) for index, image in enumerate(images)]
         unexpanded = self._find_slots(prompt, list(map(Margins.of, layouts)))
         if (marker := self._family.placeholder.marker) and self._image_token in unexpanded:
@@ -90,7 +90,7 @@ class PromptTokenizer:
             ids, placed, self._family.embedding_width, self._family.embedding_levels
         )
 
-    def _layout(self, index: int, image: Inspected) -> Layout:
+    def _layout(self, index: int, image: InspectedImage) -> Layout:
         with naming(image_label(index)):
             if image.size is None:
                 raise InvalidRequestError("the tokenizer needs its bytes or its size")

@@ -5,9 +5,9 @@ from functools import cache
 
 from tokenizers import Tokenizer
 
-from mmstitch.checkpoint import Checkpoint
 from mmstitch.errors import InvalidRequestError, SetupError
-from mmstitch.tokenizer_file import load_tokenizer, named_tokens
+from mmstitch.models.checkpoint import Checkpoint
+from mmstitch.models.tokenizer_file import load_tokenizer, named_tokens
 from mmstitch_tokenizer.escaping import Stretch
 
 

@@ -11,9 +11,9 @@ from mmstitch.cache.memory import MemoryTier
 from mmstitch.cache.redis.tier import open_redis
 from mmstitch.cache.tier import Tier, TierError, Ttl
 from mmstitch.errors import UnavailableError, UnsupportedError
-from mmstitch.results import EmbeddingHeader
-from mmstitch.runtime.arena import Allocate
+from mmstitch.memory.arena import Allocate
 from mmstitch.settings import CacheSettings
+from mmstitch.types.results import EmbeddingHeader
 from mmstitch_encoder.cache.policy import WritePolicy
 from mmstitch_encoder.cache.warming import WarmingWriter
 from mmstitch_encoder.cache.writer import Writer
@@ -167,7 +167,7 @@ def open_cache(settings: CacheSettings, allocate: Allocate) -> TieredCache:
         return lambda key: for_tiles if key.is_tile else for_images
 
     memory = MemoryTier(settings.memory_cache_bytes, ttl(settings.memory_cache_ttl_seconds))
-    redis = open_redis(settings, ttl(settings.cache_ttl_seconds), REDIS_ERRORS.inc)
+    redis = open_redis(settings.redis, ttl(settings.cache_ttl_seconds), REDIS_ERRORS.inc)
     return TieredCache(memory, redis, settings.max_pending_write_bytes, allocate)
 
 

@@ -5,8 +5,8 @@ import asyncio
 from mmstitch.cache.entry import Entry
 from mmstitch.cache.keys import Key
 from mmstitch.cache.tier import Tier, TierError
-from mmstitch.cache_reports import room_for_warming
 from mmstitch.errors import CacheFullError, NotStoredError, UnavailableError
+from mmstitch.types.cache_reports import room_for_warming
 from mmstitch_encoder.scheduling.single_flight import SingleFlight
 
 

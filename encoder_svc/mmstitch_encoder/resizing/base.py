@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from PIL.Image import Resampling
 
-from mmstitch.images.pixels import MemoryOrder, Pixels
-from mmstitch.layout import Size
+from mmstitch.media.image.pixels import MemoryOrder, Pixels
+from mmstitch.types.layout import Size
 
 # Gives new pixels of that size, or the same pixels if they have it already. Thread-safe.
 Resize = Callable[[Pixels, Size, Resampling], Pixels]

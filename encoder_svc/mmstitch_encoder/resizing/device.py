@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from PIL.Image import Resampling
 
-from mmstitch.images.pixels import BYTES_PER_PIXEL, Pixels, in_memory_order, size_of
-from mmstitch.layout import Size
+from mmstitch.media.image.pixels import BYTES_PER_PIXEL, Pixels, in_memory_order, size_of
+from mmstitch.types.layout import Size
 from mmstitch_encoder.resizing.base import Resize, passes
 from mmstitch_encoder.resizing.pillow import resize_with_pillow
 from mmstitch_encoder.resizing.taps import FILTERS, WEIGHT_BITS, compute_taps

@@ -2,8 +2,8 @@
 
 from PIL.Image import Resampling, Transpose
 
-from mmstitch.images.pixels import Pixels, as_pillow, from_pillow, in_memory_order, size_of
-from mmstitch.layout import Size
+from mmstitch.media.image.pixels import Pixels, as_pillow, from_pillow, in_memory_order, size_of
+from mmstitch.types.layout import Size
 from mmstitch_encoder.resizing.base import passes
 
 

@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 import torch
 
-from mmstitch.stopwatch import Stopwatch
-from mmstitch.telemetry.tracing import span
+from mmstitch.runtime.stopwatch import Stopwatch
+from mmstitch.runtime.telemetry.tracing import span
 from mmstitch_encoder.metrics import BATCH_FILL, TOWER_SECONDS
 from mmstitch_encoder.scheduling.priority import Priority
 from mmstitch_encoder.towers.base import Piece

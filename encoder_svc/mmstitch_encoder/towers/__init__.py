@@ -1,8 +1,8 @@
-"""Vision towers. Each family has a module here, named as in `mmstitch.families`."""
+"""Vision towers. Each family has a module here, named as in `mmstitch.models.families`."""
 
 from importlib import import_module
 
-from mmstitch.model import Model
+from mmstitch.models.model import Model
 from mmstitch_encoder.towers.base import Tower
 from mmstitch_encoder.weights import Weights
 

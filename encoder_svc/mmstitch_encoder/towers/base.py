@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from mmstitch.checkpoint import Config
 from mmstitch.errors import MmstitchError
-from mmstitch.layout import Grid, Layout, RowRole, Rows, Size
+from mmstitch.models.checkpoint import Config
+from mmstitch.types.layout import Grid, Layout, RowRole, Rows, Size
 from mmstitch_encoder.picture import Picture
 from mmstitch_encoder.towers.transfers import to_host
 

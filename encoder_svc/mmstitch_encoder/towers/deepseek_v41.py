@@ -6,9 +6,9 @@ from typing import cast
 import torch
 from PIL import Image
 
-from mmstitch.families.deepseek_v41 import DeepseekGeometry
-from mmstitch.layout import Layout, RowRole
-from mmstitch.model import Model
+from mmstitch.models.families.deepseek_v41 import DeepseekGeometry
+from mmstitch.models.model import Model
+from mmstitch.types.layout import Layout, RowRole
 from mmstitch_encoder.picture import Picture
 from mmstitch_encoder.towers.backbones.base import BackboneConfig
 from mmstitch_encoder.towers.base import Piece, Tower

@@ -6,9 +6,9 @@ from typing import cast
 import torch
 from PIL import Image
 
-from mmstitch.families.gemma3 import Gemma3Geometry
-from mmstitch.layout import Layout
-from mmstitch.model import Model
+from mmstitch.models.families.gemma3 import Gemma3Geometry
+from mmstitch.models.model import Model
+from mmstitch.types.layout import Layout
 from mmstitch_encoder.picture import Picture
 from mmstitch_encoder.towers.backbones.vit import Siglip, SiglipConfig
 from mmstitch_encoder.towers.base import Piece, Tower

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch.nn import functional
 
-from mmstitch.layout import Grid
+from mmstitch.types.layout import Grid
 from mmstitch_encoder.towers.base import Piece
 
 

@@ -7,9 +7,9 @@ import torch
 from PIL import Image
 from pydantic import PositiveInt
 
-from mmstitch.families.idefics3 import Idefics3Geometry
-from mmstitch.layout import Layout, Size
-from mmstitch.model import Model
+from mmstitch.models.families.idefics3 import Idefics3Geometry
+from mmstitch.models.model import Model
+from mmstitch.types.layout import Layout, Size
 from mmstitch_encoder.picture import Picture
 from mmstitch_encoder.towers.backbones.vit import Siglip, SiglipConfig
 from mmstitch_encoder.towers.base import Piece, Tower

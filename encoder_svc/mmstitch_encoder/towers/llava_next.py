@@ -6,9 +6,9 @@ from typing import cast
 import torch
 
 from mmstitch.errors import SetupError
-from mmstitch.families.llava_next import LlavaNextGeometry
-from mmstitch.layout import Layout, RowRole, Size
-from mmstitch.model import Model
+from mmstitch.models.families.llava_next import LlavaNextGeometry
+from mmstitch.models.model import Model
+from mmstitch.types.layout import Layout, RowRole, Size
 from mmstitch_encoder.picture import Picture
 from mmstitch_encoder.towers.backbones.base import Backbone, BackboneConfig
 from mmstitch_encoder.towers.backbones.pixtral import Pixtral, PixtralConfig

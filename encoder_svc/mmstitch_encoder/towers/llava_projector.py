@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from mmstitch.checkpoint import Config
+from mmstitch.models.checkpoint import Config
 from mmstitch_encoder.towers.layers import Projector
 from mmstitch_encoder.weights import Weights
 

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 from pydantic import BeforeValidator, PositiveFloat
 
-from mmstitch.checkpoint import Config
+from mmstitch.models.checkpoint import Config
 from mmstitch_encoder.towers.base import Piece
 from mmstitch_encoder.towers.layers import Linear
 from mmstitch_encoder.towers.transfers import to_device

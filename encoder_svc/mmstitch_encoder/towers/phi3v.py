@@ -8,10 +8,10 @@ from PIL import Image
 from pydantic import PositiveInt
 from torch.nn import functional
 
-from mmstitch.checkpoint import Config
-from mmstitch.families.phi3v import CELLS, MERGE, PATCH, TILE
-from mmstitch.layout import Layout, RowRole, Size
-from mmstitch.model import Model
+from mmstitch.models.checkpoint import Config
+from mmstitch.models.families.phi3v import CELLS, MERGE, PATCH, TILE
+from mmstitch.models.model import Model
+from mmstitch.types.layout import Layout, RowRole, Size
 from mmstitch_encoder.picture import Picture
 from mmstitch_encoder.towers.backbones.vit import Clip, ClipConfig
 from mmstitch_encoder.towers.base import Piece, Tower

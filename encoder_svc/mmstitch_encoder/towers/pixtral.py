@@ -5,10 +5,10 @@ from typing import Literal, cast
 
 import torch
 
-from mmstitch.checkpoint import Config
-from mmstitch.families.pixtral import PixtralGeometry, merges_patches
-from mmstitch.layout import Layout
-from mmstitch.model import Model
+from mmstitch.models.checkpoint import Config
+from mmstitch.models.families.pixtral import PixtralGeometry, merges_patches
+from mmstitch.models.model import Model
+from mmstitch.types.layout import Layout
 from mmstitch_encoder.picture import Picture
 from mmstitch_encoder.towers.backbones.pixtral import Pixtral, PixtralConfig
 from mmstitch_encoder.towers.base import Piece, Tower

@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 from pydantic import NonNegativeInt, PositiveInt
 
-from mmstitch.checkpoint import Checkpoint, Config, parse_config
 from mmstitch.errors import SetupError
-from mmstitch.model import Model
+from mmstitch.models.checkpoint import Checkpoint, Config, parse_config
+from mmstitch.models.model import Model
 from mmstitch_encoder.towers.backbones.qwen import (
     NORM_EPS,
     PREFIXES,

@@ -8,9 +8,9 @@ from pydantic import Field, PositiveInt
 from torch.nn import functional
 
 from mmstitch.errors import SetupError
-from mmstitch.families.qwen3_vl import deepstack_blocks
-from mmstitch.layout import Grid
-from mmstitch.model import Model
+from mmstitch.models.families.qwen3_vl import deepstack_blocks
+from mmstitch.models.model import Model
+from mmstitch.types.layout import Grid
 from mmstitch_encoder.towers.backbones.qwen import (
     NORM_EPS,
     PREFIXES,

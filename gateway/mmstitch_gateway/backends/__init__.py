@@ -1,6 +1,6 @@
 """What runs the language model on a stitched prompt."""
 
-from mmstitch.model import Model
+from mmstitch.models.model import Model
 from mmstitch.settings import BackendSettings
 from mmstitch_gateway.backends.base import Backend
 from mmstitch_gateway.backends.vllm.backend import VllmBackend

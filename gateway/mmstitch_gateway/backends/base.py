@@ -5,8 +5,8 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mmstitch.prompt import Sampling
-from mmstitch.results import FinishReason, TextDelta
+from mmstitch.types.prompt import Sampling
+from mmstitch.types.results import FinishReason, TextDelta
 from mmstitch_gateway.job import Job
 
 Body = dict[str, Any]  # a JSON object

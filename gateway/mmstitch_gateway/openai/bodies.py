@@ -4,8 +4,8 @@ import re
 
 from starlette.requests import Request
 
-from mmstitch.call import this_call
 from mmstitch.errors import LimitExceededError
+from mmstitch.runtime.call import this_call
 from mmstitch_gateway.openai.errors import BodyTooLargeError
 
 _DATA_URL = re.compile(rb'"\s*data:', re.IGNORECASE)

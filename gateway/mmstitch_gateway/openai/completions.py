@@ -9,9 +9,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
-from mmstitch.admission import Admission
-from mmstitch.call import this_call
 from mmstitch.errors import UnavailableError
+from mmstitch.runtime.admission import Admission
+from mmstitch.runtime.call import this_call
 from mmstitch_gateway.backends.base import Body
 from mmstitch_gateway.gateway import Gateway, Outcome
 from mmstitch_gateway.openai.bodies import check_prompt_size, read_body
@@ -44,7 +44,7 @@ class Completions:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             async with self._admission.receiving():
-                limit = self._gateway.settings.max_request_bytes
+                limit = self._gateway.settings.limits.max_request_bytes
                 body = await read_body(Request(scope, receive), limit)
             answer = self._answer(body, scope, receive, _Output(send))
             await until_first(answer, _departure(receive), self._shutdown())
@@ -58,7 +58,7 @@ class Completions:
     async def _answer(self, body: bytes, scope: Scope, receive: Receive, out: "_Output") -> None:
         gateway = self._gateway
         request = await asyncio.to_thread(self._parse, body)
-        images = await load_images(request.image_urls, self._downloader, gateway.settings)
+        images = await load_images(request.image_urls, self._downloader, gateway.settings.limits)
         reply = Reply(gateway.info.name, request.include_usage)
         async with aclosing(gateway.chat(request.chat, images, request.options)) as events:
             if request.options.stream:

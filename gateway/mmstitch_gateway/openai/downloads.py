@@ -8,8 +8,8 @@ import httpx
 
 import mmstitch
 from mmstitch.errors import InvalidImageError, SetupError
-from mmstitch.images.intake import check_limit
-from mmstitch.settings import GatewaySettings
+from mmstitch.media.intake import check_limit
+from mmstitch.settings import DownloadSettings, Limits
 
 _MOST_REDIRECTS = 5
 _DEFAULT_PORTS = {"http": 80, "https": 443}
@@ -51,8 +51,9 @@ def _parse_entry(entry: str) -> tuple[bool, str, int | None]:
 
 
 class Downloader:
-    def __init__(self, settings: GatewaySettings) -> None:
+    def __init__(self, settings: DownloadSettings, limits: Limits) -> None:
         self._settings = settings
+        self._limits = limits
         self._allowed = AllowList(settings.allowed_image_hosts)
         # A bare transport follows no redirect, keeps no cookie between callers, and sends none of
         # the machine's credentials.
@@ -99,7 +100,7 @@ class Downloader:
             raise InvalidImageError(
                 f"cannot download it: its server answered {response.status_code}"
             )
-        limit = (self._settings.max_image_bytes, "--max-image-bytes")
+        limit = (self._limits.max_image_bytes, "--max-image-bytes")
         check_limit(int(response.headers.get("content-length", 0)), "bytes", *limit)
         chunks, length = [], 0
         async for chunk in response.aiter_raw():

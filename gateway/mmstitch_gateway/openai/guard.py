@@ -5,9 +5,9 @@ import json
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from mmstitch.admission import Admission, StalledError, request_id
-from mmstitch.call import REQUEST_ID_HEADER
 from mmstitch.errors import MmstitchError
+from mmstitch.runtime.admission import Admission, StalledError, request_id
+from mmstitch.runtime.call import REQUEST_ID_HEADER
 from mmstitch_gateway.openai.errors import error_body, error_response
 
 # Names for metrics. A path is the caller's text, and has no bound.

@@ -7,11 +7,11 @@ from urllib.parse import unquote_to_bytes
 
 import pybase64
 
-from mmstitch.call import this_call
 from mmstitch.errors import InvalidImageError
-from mmstitch.images.intake import check_limit, image_label, naming
-from mmstitch.prompt import Image
+from mmstitch.media.intake import check_limit, image_label, naming
+from mmstitch.runtime.call import this_call
 from mmstitch.settings import Limits
+from mmstitch.types.prompt import Image
 from mmstitch_gateway.openai.downloads import Downloader
 from mmstitch_gateway.tasks import all_or_none
 

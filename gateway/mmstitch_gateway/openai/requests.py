@@ -7,8 +7,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from mmstitch.errors import InvalidRequestError, first_problem
-from mmstitch.images.intake import naming
-from mmstitch.prompt import Chat, ImagePart, Message, Sampling, ToolCall
+from mmstitch.media.intake import naming
+from mmstitch.types.prompt import Chat, ImagePart, Message, Sampling, ToolCall
 from mmstitch.wire.prompts import parse_json_object
 from mmstitch_gateway.backends.base import ChatOptions
 from mmstitch_gateway.openai import schema

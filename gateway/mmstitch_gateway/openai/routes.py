@@ -9,13 +9,13 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 
-from mmstitch.admission import Admission
 from mmstitch.errors import (
     InvalidRequestError,
     UnavailableError,
     UnknownModelError,
 )
-from mmstitch.health import Health
+from mmstitch.runtime.admission import Admission
+from mmstitch.runtime.health import Health
 from mmstitch_gateway.gateway import Gateway
 from mmstitch_gateway.openai.completions import Completions
 from mmstitch_gateway.openai.errors import error_response

@@ -8,15 +8,15 @@ from contextlib import asynccontextmanager, contextmanager
 import uvicorn
 from fastapi import FastAPI
 
-from mmstitch.serving import listen, server_tls
+from mmstitch.runtime.serving import listen, server_tls
+from mmstitch.runtime.tls import server_context
 from mmstitch.settings import ServerSettings
-from mmstitch.tls import server_context
 
 
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # they belong to `mmstitch.serving.run_until_signal`
+        yield  # they belong to `mmstitch.runtime.serving.run_until_signal`
 
 
 @asynccontextmanager

@@ -4,7 +4,7 @@ import asyncio
 import socket
 from collections.abc import Iterable
 
-from mmstitch.serving import join_address
+from mmstitch.runtime.serving import join_address
 
 
 class Addresses:

@@ -8,22 +8,22 @@ from typing import Any
 import grpc
 
 from mmstitch.cache.direct import DirectSource
-from mmstitch.cache_reports import CacheStatus, ReplicaStats
 from mmstitch.errors import UnknownImageError
-from mmstitch.model import ModelIdentity
-from mmstitch.prompt import Image
-from mmstitch.results import Dtype, Embedding, EmbeddingHeader, ImageReport
+from mmstitch.runtime.rpc.channels import calling, onward
+from mmstitch.runtime.rpc.streams import RequestWriter
+from mmstitch.types.cache_reports import CacheStatus, ReplicaStats
+from mmstitch.types.model_info import ModelIdentity
+from mmstitch.types.prompt import Image
+from mmstitch.types.results import Dtype, Embedding, EmbeddingHeader, ImageReport
 from mmstitch.v1 import encoder_pb2 as pb
 from mmstitch.v1 import encoder_pb2_grpc as rpc
 from mmstitch.v1 import image_pb2
 from mmstitch.wire.cache import stats_from_proto, status_from_proto
-from mmstitch.wire.calls import calling, onward
 from mmstitch.wire.embeddings import Receiver, dtype_from_proto, header_from_proto
 from mmstitch.wire.features import GET_OR_ENCODE
 from mmstitch.wire.models import identity_from_proto, identity_to_proto
 from mmstitch.wire.prompts import image_to_proto
 from mmstitch.wire.results import report_from_proto
-from mmstitch.wire.streams import RequestWriter
 
 # These calls go to every replica, and one that hangs must not hold up the report on the others.
 _ADMIN_TIMEOUT_SECONDS = 15

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Generic, Protocol, TypeVar
 
 from mmstitch.errors import IncompatibleError, MmstitchError, OverloadedError, UnavailableError
-from mmstitch.wire.calls import RECONNECT_SECONDS
+from mmstitch.runtime.rpc.channels import RECONNECT_SECONDS
 from mmstitch_gateway.metrics import FAILOVERS, PEERS
 from mmstitch_gateway.peers.addresses import Addresses
 from mmstitch_gateway.peers.ranking import rank

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import grpc
 
-from mmstitch.images.intake import Inspected
-from mmstitch.model import ModelIdentity, ModelInfo
-from mmstitch.prompt import Image, Prompt
-from mmstitch.results import TokenizedPrompt
+from mmstitch.media.intake import InspectedImage
+from mmstitch.runtime.rpc.channels import calling, onward
+from mmstitch.types.model_info import ModelIdentity, ModelInfo
+from mmstitch.types.prompt import Image, Prompt
+from mmstitch.types.results import TokenizedPrompt
 from mmstitch.v1 import tokenizer_pb2 as pb
 from mmstitch.v1 import tokenizer_pb2_grpc as rpc
-from mmstitch.wire.calls import calling, onward
 from mmstitch.wire.models import identity_to_proto, info_from_proto
 from mmstitch.wire.prompts import image_to_proto, prompt_to_proto
 from mmstitch.wire.results import tokenized_from_proto
@@ -36,7 +36,7 @@ class TokenizerPeer:
         info.identity.require(self._identity, "tokenizer")
         return info
 
-    async def tokenize(self, prompt: Prompt, images: Sequence[Inspected]) -> TokenizedPrompt:
+    async def tokenize(self, prompt: Prompt, images: Sequence[InspectedImage]) -> TokenizedPrompt:
         """Only hashes and sizes travel."""
         request = pb.TokenizeRequest(
             prompt=prompt_to_proto(prompt),

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from mmstitch.errors import MmstitchError
-from mmstitch.results import EmbeddingHeader
+from mmstitch.types.results import EmbeddingHeader
 
 
 class CorruptEntryError(MmstitchError):

@@ -5,7 +5,7 @@ from cachetools import TLRUCache
 from mmstitch.cache.entry import Entry, EntryHeader
 from mmstitch.cache.keys import Key
 from mmstitch.cache.tier import Tier, Ttl, Usage
-from mmstitch.runtime.arena import Allocate, allocate_on_heap
+from mmstitch.memory.arena import Allocate, allocate_on_heap
 
 
 class MemoryTier(Tier):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from mmstitch.cache.entry import Entry, EntryHeader
 from mmstitch.cache.keys import Key
-from mmstitch.runtime.arena import Allocate, allocate_on_heap
+from mmstitch.memory.arena import Allocate, allocate_on_heap
 
 Ttl = Callable[[Key], int]  # how many seconds an entry lives
 

@@ -9,14 +9,18 @@ from urllib.parse import quote
 
 import grpc
 
-from mmstitch.cache_reports import CacheStatus, Eviction, ReplicaStats
-from mmstitch.call import NAMESPACE_HEADER
 from mmstitch.client.inputs import ImageLike, PromptLike, as_images, as_prompt
 from mmstitch.client.uploads import Uploads
 from mmstitch.errors import SetupError
-from mmstitch.model import GatewayInfo
-from mmstitch.prompt import Sampling
-from mmstitch.results import (
+from mmstitch.runtime.call import NAMESPACE_HEADER
+from mmstitch.runtime.rpc.channels import calling, open_channel
+from mmstitch.runtime.telemetry.tracing import trace_headers
+from mmstitch.runtime.tls import Tls
+from mmstitch.settings import DEFAULT_GATEWAY
+from mmstitch.types.cache_reports import CacheStatus, Eviction, ReplicaStats
+from mmstitch.types.model_info import GatewayInfo
+from mmstitch.types.prompt import Sampling
+from mmstitch.types.results import (
     Answer,
     ImageReport,
     PreparedPrompt,
@@ -24,12 +28,8 @@ from mmstitch.results import (
     TextDelta,
     TokenizedPrompt,
 )
-from mmstitch.settings import DEFAULT_GATEWAY
-from mmstitch.telemetry.tracing import trace_headers
-from mmstitch.tls import Tls
 from mmstitch.v1 import gateway_pb2, gateway_pb2_grpc, prompt_pb2
 from mmstitch.wire.cache import stats_from_proto, status_from_proto
-from mmstitch.wire.calls import calling, open_channel
 from mmstitch.wire.embeddings import Receiver
 from mmstitch.wire.models import info_from_proto
 from mmstitch.wire.prompts import image_to_proto, prompt_to_proto, sampling_to_proto

@@ -6,13 +6,15 @@ from collections.abc import Awaitable, Callable, Generator, Sequence
 from concurrent.futures import CancelledError
 from typing import Self, TypeVar
 
-from mmstitch.cache_reports import CacheStatus, Eviction, ReplicaStats
 from mmstitch.client.asynchronous import AsyncClient
 from mmstitch.client.inputs import ImageLike, PromptLike
 from mmstitch.errors import UnavailableError
-from mmstitch.model import GatewayInfo
-from mmstitch.prompt import Sampling
-from mmstitch.results import (
+from mmstitch.runtime.tls import Tls
+from mmstitch.settings import DEFAULT_GATEWAY
+from mmstitch.types.cache_reports import CacheStatus, Eviction, ReplicaStats
+from mmstitch.types.model_info import GatewayInfo
+from mmstitch.types.prompt import Sampling
+from mmstitch.types.results import (
     Answer,
     ImageReport,
     PreparedPrompt,
@@ -20,8 +22,6 @@ from mmstitch.results import (
     TextDelta,
     TokenizedPrompt,
 )
-from mmstitch.settings import DEFAULT_GATEWAY
-from mmstitch.tls import Tls
 
 _T = TypeVar("_T")
 

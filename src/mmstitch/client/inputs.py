@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mmstitch.errors import InvalidImageError, InvalidRequestError
-from mmstitch.prompt import Chat, Image, Prompt
+from mmstitch.types.prompt import Chat, Image, Prompt
 
 # A string stands for one user turn, after the images.
 PromptLike = Prompt | str

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from mmstitch.client.inputs import ImageLike, as_images
 from mmstitch.errors import InvalidImageError, UnknownImageError
-from mmstitch.prompt import Image
+from mmstitch.types.prompt import Image
 from mmstitch.v1 import image_pb2
 from mmstitch.wire.prompts import image_to_proto
 

@@ -1,1 +1,1 @@
-"""Between our dataclasses and the generated gRPC types, which stop at servicers and clients."""
+"""Conversions between our types and the protos, and nothing else."""

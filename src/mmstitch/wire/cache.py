@@ -3,7 +3,7 @@
 from dataclasses import asdict, fields
 from typing import Any, TypeVar
 
-from mmstitch.cache_reports import CacheStatus, EncoderStats, RedisStats, ReplicaStats
+from mmstitch.types.cache_reports import CacheStatus, EncoderStats, RedisStats, ReplicaStats
 from mmstitch.v1 import cache_pb2
 from mmstitch.wire.prompts import size_from_proto, size_to_proto
 

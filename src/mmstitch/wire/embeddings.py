@@ -7,7 +7,7 @@ clients accept by default.
 from collections.abc import Iterator
 
 from mmstitch.errors import MmstitchError
-from mmstitch.results import Dtype, Embedding, EmbeddingHeader
+from mmstitch.types.results import Dtype, Embedding, EmbeddingHeader
 from mmstitch.v1 import embedding_pb2
 from mmstitch.wire.prompts import size_from_proto, size_to_proto
 

@@ -1,6 +1,6 @@
 """Model descriptions on the wire."""
 
-from mmstitch.model import ModelIdentity, ModelInfo, WorstCase
+from mmstitch.types.model_info import ModelIdentity, ModelInfo, WorstCase
 from mmstitch.v1 import model_pb2
 from mmstitch.wire.prompts import size_from_proto, size_to_proto
 

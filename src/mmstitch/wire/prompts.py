@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from mmstitch.errors import InvalidRequestError
-from mmstitch.layout import Size
-from mmstitch.prompt import (
+from mmstitch.types.layout import Size
+from mmstitch.types.prompt import (
     Chat,
     Image,
     ImagePart,

@@ -1,7 +1,7 @@
 """Replies on the wire. Our enums' members are named as the protos' values, less the prefix."""
 
-from mmstitch.layout import Grid, RowRole
-from mmstitch.results import (
+from mmstitch.types.layout import Grid, RowRole
+from mmstitch.types.results import (
     CacheResult,
     FinishReason,
     ImageReport,

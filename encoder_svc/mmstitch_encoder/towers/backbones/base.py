@@ -6,8 +6,8 @@ from typing import Protocol
 import torch
 from pydantic import PositiveInt
 
-from mmstitch.checkpoint import Config
 from mmstitch.errors import SetupError
+from mmstitch.models.checkpoint import Config
 from mmstitch_encoder.towers.base import Piece
 
 

@@ -6,9 +6,9 @@ from typing import cast
 import torch
 from pydantic import AliasChoices, AliasPath, Field, PositiveInt
 
-from mmstitch.families.qwen2_vl import QwenGeometry
-from mmstitch.layout import Layout
-from mmstitch.model import Model
+from mmstitch.models.families.qwen2_vl import QwenGeometry
+from mmstitch.models.model import Model
+from mmstitch.types.layout import Layout
 from mmstitch_encoder.picture import Picture
 from mmstitch_encoder.towers.backbones.base import BackboneConfig
 from mmstitch_encoder.towers.base import Piece, Tower

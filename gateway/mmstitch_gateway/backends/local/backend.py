@@ -14,11 +14,11 @@ import torch
 from transformers import AutoModelForImageTextToText, StoppingCriteriaList
 
 from mmstitch.errors import UnknownModelError
-from mmstitch.hardware import choose_device, choose_dtype
-from mmstitch.model import Model
-from mmstitch.prompt import Sampling
-from mmstitch.results import FinishReason, PreparedPrompt, TextDelta
-from mmstitch.tokenizer_file import load_tokenizer, named_tokens
+from mmstitch.models.model import Model
+from mmstitch.models.tokenizer_file import load_tokenizer, named_tokens
+from mmstitch.runtime.hardware import choose_device, choose_dtype
+from mmstitch.types.prompt import Sampling
+from mmstitch.types.results import FinishReason, PreparedPrompt, TextDelta
 from mmstitch_gateway.backends.base import Backend, Body, ChatOptions
 from mmstitch_gateway.backends.local import adapters
 from mmstitch_gateway.backends.local.choices import as_choices

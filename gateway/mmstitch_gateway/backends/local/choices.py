@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from mmstitch.results import FinishReason, TextDelta
+from mmstitch.types.results import FinishReason, TextDelta
 from mmstitch_gateway.backends.base import Body
 
 

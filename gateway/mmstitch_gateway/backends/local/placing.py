@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from mmstitch.results import PreparedPrompt
+from mmstitch.types.results import PreparedPrompt
 
 
 @contextmanager

@@ -4,8 +4,8 @@ from typing import Any
 
 from transformers.utils import logging as transformers_logging
 
-from mmstitch.checkpoint import Checkpoint
 from mmstitch.errors import SetupError
+from mmstitch.models.checkpoint import Checkpoint
 
 
 def from_pretrained(kind: Any, checkpoint: Checkpoint, **options: Any) -> Any:

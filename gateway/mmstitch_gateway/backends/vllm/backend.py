@@ -13,17 +13,18 @@ from mmstitch.errors import (
     OverloadedError,
     UnavailableError,
 )
-from mmstitch.model import Model
-from mmstitch.prompt import Sampling
-from mmstitch.results import FinishReason, TextDelta
+from mmstitch.models.model import Model
+from mmstitch.models.tokenizer_file import load_tokenizer
 from mmstitch.settings import BackendSettings
-from mmstitch.tokenizer_file import load_tokenizer
+from mmstitch.types.prompt import Sampling
+from mmstitch.types.results import FinishReason, TextDelta
 from mmstitch_gateway.backends.base import Backend, Body, ChatOptions
 from mmstitch_gateway.backends.vllm import bodies
 from mmstitch_gateway.backends.vllm.choices import as_chat_part
 from mmstitch_gateway.backends.vllm.connection import RENDER, Connection
 from mmstitch_gateway.backends.vllm.derender import Derenderer
 from mmstitch_gateway.backends.vllm.failures import UnreachableError
+from mmstitch_gateway.backends.vllm.families import vllm_input
 from mmstitch_gateway.backends.vllm.items import Item, items_of
 from mmstitch_gateway.backends.vllm.pool import Pool
 from mmstitch_gateway.backends.vllm.requests import chat_request, conversation_key, sampling_fields
@@ -50,15 +51,16 @@ class VllmBackend(Backend):
 
     def __init__(self, model: Model, settings: BackendSettings) -> None:
         self._name, self._family = model.checkpoint.name, model.family
+        self._form = vllm_input(model.family_name)
         transport = settings.backend_transport
-        if self._family.vllm_input.needs_connector and transport == "inline":
+        if self._form.needs_connector and transport == "inline":
             logger.warning(
                 "inline, this model is exact only on vLLM 0.32 with VLLM_USE_V2_MODEL_RUNNER=0: "
                 "other servers do not attend to its images as images. Use the connector."
             )
-        elif self._family.vllm_input.needs_connector:
+        elif self._form.needs_connector:
             transport = "connector"
-        self._needs_connector = self._family.vllm_input.needs_connector and transport != "inline"
+        self._needs_connector = self._form.needs_connector and transport != "inline"
         self._pool = Pool(settings.backend_model or self._name, transport, settings)
         added = load_tokenizer(model.checkpoint).get_added_tokens_decoder()
         self._special = {number for number, token in added.items() if token.special}
@@ -159,7 +161,7 @@ class VllmBackend(Backend):
                     yield output
 
     async def _generate(self, server: Server, job: Job, request: Body) -> AsyncGenerator[Body]:
-        connection, form = server.connection, self._family.vllm_input
+        connection, form = server.connection, self._form
         begun = None
         headers = await job.stored(server.fetches_directly) if server.uses_connector else None
         # Encoding takes time, in which the server may have come back without its connector.
@@ -189,7 +191,7 @@ class VllmBackend(Backend):
         self, server: Server, request: Body, items: Sequence[Item]
     ) -> bodies.GenerateBody:
         if not (self._needs_connector and items):
-            return bodies.inline(request, items, self._family.vllm_input)
+            return bodies.inline(request, items, self._form)
         body = await asyncio.to_thread(bodies.enclosed, request, items)
         if server.problem:  # it may have come back without its connector
             raise _ServerLost(UnavailableError(str(server.problem)), had_the_request=False)

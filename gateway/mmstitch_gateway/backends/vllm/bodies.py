@@ -11,10 +11,10 @@ from functools import partial
 
 import pybase64
 
-from mmstitch.families.base import VllmInput
-from mmstitch.references import DIRECT, ENCLOSED, PARAMETER, Reference
-from mmstitch.results import Embedding
+from mmstitch.cache.references import DIRECT, ENCLOSED, PARAMETER, Reference
+from mmstitch.types.results import Embedding
 from mmstitch_gateway.backends.base import Body
+from mmstitch_gateway.backends.vllm.families import VllmInput
 from mmstitch_gateway.backends.vllm.items import (
     Item,
     Packed,

@@ -10,7 +10,7 @@ import httpx
 from pydantic import SecretStr
 
 from mmstitch.errors import IncompatibleError
-from mmstitch.telemetry.tracing import trace_headers
+from mmstitch.runtime.telemetry.tracing import trace_headers
 from mmstitch_gateway.backends.base import Body
 from mmstitch_gateway.backends.vllm import failures
 from mmstitch_gateway.backends.vllm.bodies import GenerateBody

@@ -8,8 +8,8 @@ from typing import Any
 
 import msgpack
 
-from mmstitch.families.base import VllmInput
-from mmstitch.results import Embedding, EmbeddingHeader, Placement, TokenizedPrompt
+from mmstitch.types.results import Embedding, EmbeddingHeader, Placement, TokenizedPrompt
+from mmstitch_gateway.backends.vllm.families import VllmInput
 
 Packed = Sequence[bytes | memoryview]  # one msgpack value, in pieces that are not copied together
 

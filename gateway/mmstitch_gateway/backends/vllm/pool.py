@@ -6,7 +6,7 @@ from functools import partial
 import httpx
 
 from mmstitch.errors import MmstitchError, UnavailableError
-from mmstitch.serving import join_address
+from mmstitch.runtime.serving import join_address
 from mmstitch.settings import BackendSettings
 from mmstitch_gateway.backends.vllm.connection import Connection
 from mmstitch_gateway.backends.vllm.server import Server

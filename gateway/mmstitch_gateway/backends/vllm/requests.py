@@ -5,8 +5,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from mmstitch.prompt import Chat, ImagePart, Message, Prompt, Sampling
-from mmstitch.results import TokenizedPrompt
+from mmstitch.types.prompt import Chat, ImagePart, Message, Prompt, Sampling
+from mmstitch.types.results import TokenizedPrompt
 from mmstitch_gateway.backends.base import Body
 
 _OPENING_TOKENS = 1024

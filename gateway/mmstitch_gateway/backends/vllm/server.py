@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
+from mmstitch.cache.references import DIRECT_PROTOCOL, PARAMETER, PROTOCOL
 from mmstitch.errors import (
     BackendError,
     IncompatibleError,
@@ -13,7 +14,6 @@ from mmstitch.errors import (
     MmstitchError,
     UnavailableError,
 )
-from mmstitch.references import DIRECT_PROTOCOL, PARAMETER, PROTOCOL
 from mmstitch_gateway.backends.base import Body
 from mmstitch_gateway.backends.vllm.connection import (
     GENERATE,

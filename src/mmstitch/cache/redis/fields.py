@@ -8,8 +8,8 @@ from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 
 from mmstitch.cache.entry import CorruptEntryError, Entry, EntryHeader
 from mmstitch.cache.keys import FORMAT_VERSION, Key
-from mmstitch.layout import Size
-from mmstitch.results import Dtype, EmbeddingHeader
+from mmstitch.types.layout import Size
+from mmstitch.types.results import Dtype, EmbeddingHeader
 
 HEADER_FIELD = b"header"
 CHECKSUM_FIELD = b"xxh3_128"

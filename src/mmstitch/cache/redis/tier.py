@@ -13,7 +13,7 @@ from mmstitch.cache.redis.clients import RedisClient, connect
 from mmstitch.cache.redis.fields import CHECKSUM_FIELD, CHUNK_BYTES, HEADER_FIELD, chunk_field
 from mmstitch.cache.redis.operations import Operations
 from mmstitch.cache.tier import Tier, Ttl, Usage
-from mmstitch.runtime.arena import Allocate, allocate_on_heap
+from mmstitch.memory.arena import Allocate, allocate_on_heap
 from mmstitch.settings import RedisSettings
 
 _Command = tuple[Any, ...]

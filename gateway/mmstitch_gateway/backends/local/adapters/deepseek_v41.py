@@ -5,7 +5,7 @@ from typing import NoReturn
 import torch
 
 from mmstitch.errors import SetupError
-from mmstitch.model import Model
+from mmstitch.models.model import Model
 
 
 def load(model: Model, dtype: torch.dtype) -> NoReturn:

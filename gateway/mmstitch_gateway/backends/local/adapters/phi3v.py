@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from transformers import Phi3Config, Phi3ForCausalLM
 
-from mmstitch.model import Model
-from mmstitch.tokenizer_file import load_tokenizer
+from mmstitch.models.model import Model
+from mmstitch.models.tokenizer_file import load_tokenizer
 from mmstitch_gateway.backends.local.pretrained import from_pretrained
 
 # These name the remote code, the vision side, and an attention kernel that only some GPUs have.

@@ -1,0 +1,107 @@
+"""`mmstitch cache`."""
+
+import hashlib
+import json
+import re
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mmstitch import Image, MmstitchError
+from mmstitch.client.inputs import as_image
+from mmstitch.errors import UnavailableError
+from mmstitch.settings import ClientSettings
+from mmstitch.types.cache_reports import CacheStatus, EncoderStats, RedisStats
+from mmstitch.types.prompt import parse_sha256
+from mmstitch_cli.clients import connect
+from mmstitch_cli.units import readable_bytes
+
+Images = Annotated[
+    list[str], typer.Argument(metavar="FILE|HASH...", help="Image files, or their SHA-256.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def stats(settings: ClientSettings, as_json: AsJson = False) -> None:
+    """Show each encoder's counts and the state of Redis."""
+    with connect(settings) as client:
+        replicas = client.cache_stats()
+    if as_json:
+        print(json.dumps({"replicas": list(map(asdict, replicas))}))
+    else:
+        for replica in replicas:
+            if replica.encoder:
+                print(f"encoder {replica.address}\n{_encoder_lines(replica.encoder)}")
+        if redis := next((replica.redis for replica in replicas if replica.redis), None):
+            print(f"redis\n{_redis_line(redis)}")
+    if problems := [f"{replica.address}: {replica.error}" for replica in replicas if replica.error]:
+        raise UnavailableError("; ".join(problems))
+
+
+def has(settings: ClientSettings, images: Images, as_json: AsJson = False) -> None:
+    """Say where images are cached. The exit status is 1 if any is not."""
+    with connect(settings) as client:
+        statuses = [client.lookup([Image(sha256=_hash(name))])[0] for name in images]
+    if as_json:
+        found = [
+            {"sha256": s.sha256, "in_memory": s.in_memory, "in_redis": s.in_redis} for s in statuses
+        ]
+        print(json.dumps({"images": found}))
+    else:
+        for name, status in zip(images, statuses, strict=True):
+            print(f"{name}: {_where(status)}")
+    if absent := sum(not (status.in_memory or status.in_redis) for status in statuses):
+        raise MmstitchError(f"{absent} of {len(statuses)} image(s) are not cached")
+
+
+def rm(settings: ClientSettings, images: Images, as_json: AsJson = False) -> None:
+    """Remove images, with their tiles, from Redis and from every encoder's memory."""
+    hashes = list(map(_hash, images))
+    removed: list[str] = []
+    failures: dict[str, str] = {}
+    with connect(settings) as client:
+        for sha256 in dict.fromkeys(hashes):
+            eviction = client.evict([Image(sha256=sha256)])
+            removed += eviction.removed
+            failures |= eviction.failures
+    if as_json:
+        print(json.dumps({"removed": removed, "failures": failures}))
+    else:
+        for name, sha256 in zip(images, hashes, strict=True):
+            print(f"{name}: {'removed' if sha256 in removed else 'not found'}")
+    if failures:
+        listed = "; ".join(f"{address} ({error})" for address, error in failures.items())
+        raise UnavailableError(f"the images may remain at {listed}")
+
+
+def _hash(name: str) -> str:
+    match = re.fullmatch(r"sha256:(.{0,99})|([0-9a-f]{64})", name, re.IGNORECASE)
+    if match and not Path(name).is_file():
+        return parse_sha256(match[1] or match[2] or "")
+    return hashlib.sha256(as_image(name).data or b"").hexdigest()
+
+
+def _where(status: CacheStatus) -> str:
+    tiers = ["memory"] * status.in_memory + ["redis"] * bool(status.in_redis)
+    unknown = " (no answer from a Redis)" if status.in_redis is None else ""
+    return (", ".join(tiers) or "not cached") + unknown
+
+
+def _encoder_lines(s: EncoderStats) -> str:
+    return (
+        f"  images  {s.memory_hits} from memory, {s.redis_hits} from Redis, {s.joins} joined, "
+        f"{s.misses} encoded\n"
+        f"  pieces  {s.pieces_encoded} encoded, {s.pieces_reused} reused; "
+        f"{s.queue_tokens} tokens queued\n"
+        f"  memory  {s.memory_entries} entries, {readable_bytes(s.memory_bytes)} of "
+        f"{readable_bytes(s.memory_limit_bytes)}\n"
+        f"  faults  {s.redis_errors} Redis errors, {s.corrupt_entries} corrupt entries"
+    )
+
+
+def _redis_line(s: RedisStats) -> str:
+    limit = f"of {readable_bytes(s.limit_bytes)}" if s.limit_bytes else "with no limit"
+    memory = f"{readable_bytes(s.used_bytes)} {limit}"
+    return f"  {s.keys} keys, {memory}, {s.eviction_policy}, {s.evicted_keys} evicted"

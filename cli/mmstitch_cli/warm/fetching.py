@@ -1,0 +1,134 @@
+"""Reads one file: from disk, from an object store, or over HTTP."""
+
+import io
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import PurePosixPath
+from typing import IO, Any
+
+import httpx
+
+from mmstitch.errors import InvalidImageError, InvalidRequestError, LimitExceededError
+from mmstitch.media.image.header import claimed_format
+from mmstitch_cli.warm.items import Content, NotAnImageError
+from mmstitch_cli.warm.names import is_image_name
+
+_HEAD_BYTES = 16
+_APPLE_DOUBLE = "._"  # macOS keeps a file's attributes beside it, under its name and ending
+_HTTP_TIMEOUT_SECONDS = 30
+
+
+def stamp_of(info: Mapping[str, Any]) -> str | None:
+    """From what fsspec says of a file. None if that could not show a change."""
+    mark = info.get("ETag") or info.get("etag") or info.get("mtime")
+    return f"{info['size']} {mark}" if mark else None
+
+
+class Fetcher:
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
+
+    def read(self, name: str, size: int, read: Callable[[int], bytes], optional: bool) -> bytes:
+        """`read` gives a file's first bytes. An `optional` file was found, not asked for.
+
+        That one is skipped unless its name or its first bytes say that it is an image.
+        """
+        trusted_name = is_image_name(name) and not PurePosixPath(name).name.startswith(
+            _APPLE_DOUBLE
+        )
+        if optional and not trusted_name and not (size and claimed_format(read(_HEAD_BYTES))):
+            raise NotAnImageError("it is not an image")
+        self._check_size(size)
+        if size == 0:
+            raise InvalidImageError("the file is empty")
+        return read(size)
+
+    def from_filesystem(
+        self, fs: Any, path: str, info: Mapping[str, Any] | None, optional: bool, known: str | None
+    ) -> Content:
+        info = info or fs.info(path)  # of a link's target
+        stamp = stamp_of(info)
+        if known and stamp == known:
+            return Content(stamp, None)
+        data = self.read(
+            path, info["size"], lambda end: fs.cat_file(path, start=0, end=end), optional
+        )
+        return Content(stamp, data)
+
+    def from_http(self, url: str, known: str | None) -> Content:
+        # A stamp is the header that asks whether the file has changed. HEAD would not do:
+        # signed URLs are signed for GET.
+        condition = dict([known.split(": ", 1)]) if known and ": " in known else {}
+        with self.http_get(url, condition) as response:
+            if response.status_code == httpx.codes.NOT_MODIFIED:
+                return Content(known, None)
+            data = self._collect(response.iter_bytes())
+        if not data:
+            raise InvalidImageError("the file is empty")
+        return Content(_stamp(response), data)
+
+    def http_stamp(self, url: str) -> str | None:
+        """Without a download: by HEAD or, where that is refused, from a GET that is not read."""
+        with suppress(httpx.HTTPError, httpx.InvalidURL):
+            if (response := self._http.head(url)).is_success:
+                return _stamp(response)
+        with self.http_get(url, {}) as response:
+            return _stamp(response)
+
+    @contextmanager
+    def http_get(self, url: str, headers: Mapping[str, str]) -> Iterator[httpx.Response]:
+        try:
+            with self._http.stream("GET", url, headers=headers) as response:
+                if response.is_error:
+                    raise InvalidRequestError(f"the server answered {response.status_code}")
+                yield response
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            raise InvalidRequestError(
+                f"cannot download it: {error or type(error).__name__}"
+            ) from None
+
+    @cached_property
+    def _http(self) -> httpx.Client:
+        transport_limits = httpx.Limits(max_connections=None)  # --concurrency bounds them
+        return httpx.Client(
+            follow_redirects=True, timeout=_HTTP_TIMEOUT_SECONDS, limits=transport_limits
+        )
+
+    def _collect(self, chunks: Iterable[bytes]) -> bytes:
+        data = bytearray()
+        for chunk in chunks:
+            data += chunk
+            self._check_size(len(data))
+        return bytes(data)
+
+    def _check_size(self, size: int) -> None:
+        if size > self._max_bytes:
+            raise LimitExceededError(
+                f"it is over the limit of {self._max_bytes} bytes (--max-image-bytes)"
+            )
+
+
+def _stamp(response: httpx.Response) -> str | None:
+    for header, condition in (("ETag", "If-None-Match"), ("Last-Modified", "If-Modified-Since")):
+        if header in response.headers:
+            return f"{condition}: {response.headers[header]}"
+    return None
+
+
+def as_file(response: httpx.Response) -> IO[bytes]:
+    return io.BufferedReader(_Body(response.iter_bytes()))
+
+
+class _Body(io.RawIOBase):
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks, self._rest = chunks, b""
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._rest or next(self._chunks, b"")
+        count = min(len(buffer), len(data))
+        buffer[:count], self._rest = data[:count], data[count:]
+        return count

@@ -1,0 +1,161 @@
+"""A whole run: the threads that work through the items, and the summary."""
+
+import json
+import re
+import threading
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import webencodings
+
+from mmstitch import MmstitchError
+from mmstitch.errors import PermissionDeniedError, SetupError, UnavailableError, UnsupportedError
+from mmstitch.settings import WarmSettings
+from mmstitch.types.cache_reports import RedisStats, ReplicaStats
+from mmstitch_cli.clients import connect
+from mmstitch_cli.units import readable_bytes
+from mmstitch_cli.warm.fetching import Fetcher
+from mmstitch_cli.warm.items import Item, Status
+from mmstitch_cli.warm.ledger import Ledger
+from mmstitch_cli.warm.progress import Progress
+from mmstitch_cli.warm.sources import Shard, Sources
+from mmstitch_cli.warm.warmer import Warmer
+
+
+@dataclass(frozen=True)
+class Job:
+    sources: Sequence[str]
+    report: Path | None
+    shard: str
+    column: str | None
+    encoding: str
+    dry_run: bool
+    allow_eviction: bool
+
+
+def run(settings: WarmSettings, job: Job, as_json: bool) -> None:
+    shard = _parse_shard(job.shard)
+    if webencodings.lookup(job.encoding) is None:
+        raise SetupError(f"--encoding: {job.encoding!r} is not known; try windows-1252")
+    with Ledger(job.report) as ledger, connect(settings.client) as client:
+        try:
+            replicas = client.cache_stats()  # which also fails at once on a wrong address
+            redis = _redis(replicas) if job.dry_run or not job.allow_eviction else None
+        except PermissionDeniedError:
+            if job.dry_run or job.allow_eviction or settings.client.namespace:
+                raise
+            redis = None  # any key may warm its own namespace
+        warmer = Warmer(
+            client,
+            ledger,
+            job.dry_run,
+            job.allow_eviction,
+            settings.patience_seconds,
+            threading.Event(),
+        )
+        sources = Sources(
+            Fetcher(settings.max_image_bytes),
+            shard,
+            job.column,
+            job.encoding,
+            warmer.replay,
+            ledger.forget_failures,
+        )
+        progress = Progress(partial(_count, sources, job.sources))
+        try:
+            _work(sources.items(job.sources), warmer, settings.concurrency, progress)
+        finally:
+            warmer.stopping.set()
+            progress.close()
+            _summarise(progress, client.uploaded_bytes, redis if job.dry_run else None, as_json)
+    if failed := progress.statuses[Status.FAILED]:
+        raise MmstitchError(f"{failed} source(s) failed; each is listed above")
+
+
+def _parse_shard(text: str) -> Shard:
+    match = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text)
+    if not match or not int(match[1]) <= int(match[2]) > 0:
+        raise SetupError(f"--shard is I/N, with I from 0 to N-1 or from 1 to N, not {text!r}")
+    # N/N is 0/N, so both ways of counting cover everything once.
+    return Shard(int(match[1]) % int(match[2]), int(match[2]))
+
+
+def _redis(replicas: Sequence[ReplicaStats]) -> RedisStats:
+    if stats := next((replica.redis for replica in replicas if replica.redis), None):
+        return stats
+    if problem := next((replica.error for replica in replicas if replica.error), None):
+        raise UnavailableError(problem)
+    raise UnsupportedError("the encoders have no Redis to warm (--redis-url)")
+
+
+def _work(
+    items: Iterable[Item],
+    warmer: Warmer,
+    width: int,
+    progress: Progress,
+) -> None:
+    """At most `width` items are held at once. The first fatal error lets those finish."""
+    places, lock = threading.Semaphore(width), threading.Lock()
+    fatal: list[BaseException] = []
+
+    def work_on(item: Item) -> None:
+        try:
+            outcome = warmer.process(item)
+            with lock:
+                warmer.ledger.record(outcome.line)
+                progress.add(outcome)
+        except Exception as error:
+            fatal.append(error)
+            warmer.stopping.set()
+        finally:
+            places.release()
+
+    for item in items:
+        places.acquire()
+        if fatal:
+            places.release()
+            break
+        # A daemon, so that Ctrl-C need not wait for a download that has stalled.
+        threading.Thread(target=work_on, args=[item], daemon=True).start()
+    for _ in range(width):
+        places.acquire()
+    if fatal:
+        raise fatal[0]
+
+
+def _count(sources: Sources, names: Sequence[str]) -> int | None:
+    """A second walk. Standard input cannot be read twice, and an archive is not worth it."""
+    archives: list[str] = []
+
+    def note_archive(name: str, stamp: str | None) -> list[Item]:
+        archives.append(name)
+        return []
+
+    if "-" in names or any(Path(name).is_fifo() for name in names if len(name) < 255):
+        return None
+    count = sum(
+        1 for _ in replace(sources, replay=note_archive, on_opening=lambda name: None).items(names)
+    )
+    return None if archives else count
+
+
+def _summarise(
+    progress: Progress, uploaded_bytes: int, redis: RedisStats | None, as_json: bool
+) -> None:
+    """`redis` is given for a dry run."""
+    shown = [status for status in Status if redis or status is not Status.MISSING]
+    counts: dict[str, int | None] = {status: progress.statuses[status] for status in shown}
+    text = ", ".join(f"{count} {status}" for status, count in counts.items())
+    if redis:
+        counts |= {"needed_bytes": progress.needed_bytes, "room_bytes": redis.room_bytes}
+        text += f"; the missing need {readable_bytes(progress.needed_bytes)} of Redis memory, and "
+        room = redis.room_bytes
+        text += (
+            "Redis has no limit" if room is None else f"there is room for {readable_bytes(room)}"
+        )
+    else:
+        counts["uploaded_bytes"] = uploaded_bytes
+        text += f"; {readable_bytes(uploaded_bytes)} uploaded"
+    print(json.dumps(counts) if as_json else text, flush=True)

@@ -1,0 +1,190 @@
+"""vLLM's encoder-cache connector. vLLM makes one in its scheduler, and one in each worker."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.distributed.ec_transfer.ec_connector.base import (
+    ECConnectorBase,
+    ECConnectorMetadata,
+    ECConnectorRole,
+    ECConnectorWorkerMetadata,
+)
+
+from mmstitch.cache.direct import DirectSource
+from mmstitch.cache.references import (
+    DIRECT,
+    DIRECT_PROTOCOL,
+    ENCLOSED,
+    PARAMETER,
+    PROTOCOL,
+    Reference,
+)
+from mmstitch.settings import ConnectorSettings
+from mmstitch_vllm.handover import Parcel, Receiver, Sender
+from mmstitch_vllm.host_cache import HostCache
+from mmstitch_vllm.loads import Loads, Need
+from mmstitch_vllm.reader import Reader, Source
+
+logger = logging.getLogger(__name__)
+
+_REST_SECONDS = 0.005  # the longest that a request which arrives at an idle engine waits for it
+
+
+@dataclass
+class Delivery(ECConnectorMetadata):  # type: ignore[misc]
+    """From the scheduler to the workers, for one step."""
+
+    shared_path: str | None
+    parcels: dict[str, Parcel]  # by their identifier in vLLM's encoder cache
+
+
+@dataclass
+class Receipt(ECConnectorWorkerMetadata):  # type: ignore[misc]
+    """From the workers to the scheduler: the leases that they have finished with."""
+
+    leases: list[int]
+
+    def aggregate(self, other: "Receipt") -> "Receipt":
+        return Receipt(self.leases + other.leases)
+
+
+class MmstitchConnector(ECConnectorBase):  # type: ignore[misc]
+    """Gives vLLM the rows that a gateway's request refers to, in place of its own tower."""
+
+    def __init__(self, vllm_config: Any, role: ECConnectorRole) -> None:
+        super().__init__(vllm_config, role)
+        if self.is_producer:
+            raise ValueError('the mmstitch connector needs "ec_role": "ec_consumer"')
+        self._reader: Reader | None = None
+        if role is ECConnectorRole.WORKER:
+            device = torch.device(vllm_config.device_config.device)
+            self._receiver = Receiver(device, vllm_config.model_config.dtype)
+            return
+        settings = ConnectorSettings.load(
+            **vllm_config.ec_transfer_config.ec_connector_extra_config
+        )
+        limit_bytes = settings.max_connector_bytes
+        self._reader = Reader(settings.redis)
+        self._sender = Sender(limit_bytes, _local_workers(vllm_config.parallel_config))
+        self._host_cache = HostCache(self._reader.read, self._sender.arena)
+        self._loads = Loads(self._host_cache, limit_bytes)
+        self._empty_steps = 0  # in a row
+        self._batches_in_flight = vllm_config.parallel_config.pipeline_parallel_size + 1
+        self._needs: dict[str, list[Need]] = {}  # by request
+        self._parcels: dict[str, Parcel] = {}  # for the step that is being scheduled
+
+    def shutdown(self) -> None:
+        reader, self._reader = self._reader, None
+        if reader:
+            reader.close()
+
+    # In the scheduler
+
+    def ensure_cache_available(self, request: Any, num_computed_tokens: int) -> bool:
+        """Called at each step. What the prefix cache covers is never read from Redis."""
+        name = request.request_id
+        if name not in self._needs:
+            try:
+                self._needs[name] = _needs_of(request)
+            except (TypeError, ValueError) as error:
+                logger.warning("failing the request %s: %s", name, error)
+                self._loads.fail(name)
+                return False
+        ahead = [n for n in self._needs[name] if n.offset + n.length > num_computed_tokens]
+        return self._loads.ensure(name, ahead)
+
+    def has_cache_item(self, identifier: str) -> bool:
+        return self._loads.has(identifier)
+
+    def update_state_after_alloc(self, request: Any, index: int) -> None:
+        """vLLM calls it only for an item that its encoder cache lacks."""
+        identifier = request.mm_features[index].identifier
+        # A second parcel would replace the first, whose lease would then never come back.
+        if self._loads.has(identifier) and identifier not in self._parcels:
+            self._parcels[identifier] = self._sender.pack(self._loads.rows(identifier))
+
+    def build_connector_meta(self, scheduler_output: Any) -> Delivery:
+        self._rest_if_idle(scheduler_output)
+        parcels, self._parcels = self._parcels, {}
+        return Delivery(self._sender.shared_path, parcels)
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        if receipt := connector_output.ec_connector_worker_meta:
+            self._sender.take_back(receipt.leases)
+
+    def take_unavailable_requests(self) -> set[str]:
+        return self._loads.take_failed()
+
+    def request_finished(self, request: Any) -> tuple[bool, dict[str, Any] | None]:
+        self._needs.pop(request.request_id, None)
+        self._loads.release(request.request_id)
+        is_greeting = _references(request) == {}
+        greeting = {PARAMETER: {"protocols": [PROTOCOL, DIRECT_PROTOCOL]}}
+        return False, greeting if is_greeting else None
+
+    def _rest_if_idle(self, scheduler_output: Any) -> None:
+        """An engine whose requests all wait for rows would spin, and take the GIL from the reader.
+
+        It rests only when no step has anything to run, so that no stream is held up.
+        """
+        is_empty = scheduler_output.total_num_scheduled_tokens == 0
+        self._empty_steps = self._empty_steps + 1 if is_empty else 0
+        if self._empty_steps > self._batches_in_flight:
+            self._host_cache.wait_for_a_read(_REST_SECONDS)
+
+    # In a worker
+
+    def start_load_caches(self, encoder_cache: dict[str, torch.Tensor], **_: Any) -> None:
+        delivery = self._get_connector_metadata()
+        if delivery.shared_path:
+            self._receiver.attach(delivery.shared_path)
+        for identifier, parcel in delivery.parcels.items():
+            encoder_cache[identifier] = self._receiver.unpack(parcel)
+
+    def build_connector_worker_meta(self) -> Receipt | None:
+        leases = self._receiver.take_finished_leases()
+        return Receipt(leases) if leases else None
+
+    def save_caches(self, encoder_cache: dict[str, torch.Tensor], mm_hash: str, **_: Any) -> None:
+        """Only the encoders write entries."""
+
+
+def _local_workers(parallel: Any) -> int | None:
+    """How many workers take each item, if they are all processes beside the scheduler."""
+    is_local = parallel.distributed_executor_backend in ("uni", "mp")
+    is_local &= parallel.nnodes_within_dp == 1
+    # Of a pipeline's stages only the first takes items, so the others would return no lease.
+    if is_local and parallel.pipeline_parallel_size == 1:
+        return int(parallel.world_size)
+    return None
+
+
+def _references(request: Any) -> Mapping[str, Any] | None:
+    """None for a request that brings its images or rows with it."""
+    parameters = request.ec_transfer_params
+    references = parameters.get(PARAMETER) if isinstance(parameters, dict) else None
+    return references if isinstance(references, dict) else None
+
+
+def _needs_of(request: Any) -> list[Need]:
+    if (references := _references(request)) is None:
+        return []
+    parameters = request.ec_transfer_params
+    sources: dict[str, Source] = dict(parameters.get(ENCLOSED) or {})
+    for key, direct in dict(parameters.get(DIRECT) or {}).items():
+        sources[key] = DirectSource.model_validate(direct)
+    needs = []
+    for feature in request.mm_features:
+        reference = Reference.model_validate(references.get(feature.mm_hash))
+        need = Need(
+            identifier=feature.identifier,
+            offset=feature.mm_position.offset,
+            length=feature.mm_position.length,
+            reference=reference,
+            source=sources.get(reference.key),
+        )
+        needs.append(need)
+    return needs

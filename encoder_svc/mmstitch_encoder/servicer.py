@@ -1,0 +1,142 @@
+"""EncoderService over gRPC."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from functools import partial
+
+import mmstitch
+from mmstitch.cache.keys import Key
+from mmstitch.media.intake import InspectedImage, inspect, inspect_all, require_hash
+from mmstitch.runtime.rpc.interceptor import Context
+from mmstitch.settings import DEFAULT_NAMESPACE, Limits
+from mmstitch.types.prompt import Image, parse_sha256
+from mmstitch.v1 import embedding_pb2
+from mmstitch.v1 import encoder_pb2 as pb
+from mmstitch.v1 import encoder_pb2_grpc as rpc
+from mmstitch.wire.cache import stats_to_proto, status_to_proto
+from mmstitch.wire.embeddings import chunks_of, dtype_to_proto, header_of
+from mmstitch.wire.features import GET_OR_ENCODE
+from mmstitch.wire.models import info_to_proto, require_expected
+from mmstitch.wire.prompts import image_from_proto
+from mmstitch.wire.results import report_to_proto
+from mmstitch_encoder.cache.policy import WritePolicy
+from mmstitch_encoder.direct_server import DirectServer
+from mmstitch_encoder.encoder import Encoder, Result
+
+_ImageRequest = pb.EncodeRequest | pb.StoreRequest | pb.EncoderServiceWarmRequest
+
+
+class EncoderServicer(rpc.EncoderServiceServicer):
+    def __init__(self, encoder: Encoder, limits: Limits, direct: DirectServer | None) -> None:
+        self._encoder = encoder
+        self._direct = direct
+        self._info = encoder.pipeline.model.info
+        self._limits = limits
+
+    async def GetOrEncode(  # type: ignore[override]
+        self, request: pb.GetOrEncodeRequest, context: Context
+    ) -> None:
+        """The guard gives it the stream's first request. `context` reads the second."""
+        key = self._keys(request)(parse_sha256(request.image.sha256))
+
+        async def fetch_upload() -> InspectedImage | None:
+            if not request.has_file:
+                return None
+            await context.write(pb.GetOrEncodeResponse(wants_file=True))
+            second: pb.GetOrEncodeRequest = await context.read()
+            file = Image(second.image.data, sha256=key.sha256)
+            return await asyncio.to_thread(inspect, file, self._limits)
+
+        policy = WritePolicy.LIVE
+        if request.leave_in_redis:
+            is_direct = request.allow_direct_fetch and self._direct
+            policy = WritePolicy.DIRECT if is_direct else WritePolicy.CONNECTOR
+        result = await self._encoder.get_or_encode(key, policy, fetch_upload)
+        response = pb.GetOrEncodeResponse(
+            report=report_to_proto(result.report), header=_header_of(result)
+        )
+        if self._direct and result.is_only_here:
+            response.direct_fetch.port = self._direct.port
+            response.direct_fetch.token = self._direct.token_for(str(key))
+        await context.write(response)
+        for chunk in _chunks_of(result):
+            await context.write(pb.GetOrEncodeResponse(chunk=chunk))
+
+    async def Encode(  # type: ignore[override]
+        self, request: pb.EncodeRequest, context: Context
+    ) -> None:
+        result = await self._get_or_encode(request, WritePolicy.LIVE)
+        await context.write(pb.EncodeResponse(report=report_to_proto(result.report)))
+        await context.write(pb.EncodeResponse(header=_header_of(result)))
+        for chunk in _chunks_of(result):
+            await context.write(pb.EncodeResponse(chunk=chunk))
+
+    async def Store(self, request: pb.StoreRequest, context: Context) -> pb.StoreResponse:
+        result = await self._get_or_encode(request, WritePolicy.CONNECTOR)
+        return pb.StoreResponse(report=report_to_proto(result.report), header=_header_of(result))
+
+    async def Warm(
+        self, request: pb.EncoderServiceWarmRequest, context: Context
+    ) -> pb.EncoderServiceWarmResponse:
+        policy = WritePolicy.WARM_EVICTING if request.allow_eviction else WritePolicy.WARM
+        result = await self._get_or_encode(request, policy)
+        return pb.EncoderServiceWarmResponse(report=report_to_proto(result.report))
+
+    async def Lookup(self, request: pb.LookupRequest, context: Context) -> pb.LookupResponse:
+        key = self._keys(request)
+        sent = list(map(image_from_proto, request.images))
+        images = await asyncio.to_thread(inspect_all, sent, self._limits)
+        statuses = [
+            await self._encoder.lookup(key(require_hash(i)), i.size, request.always_ask_redis)
+            for i in images
+        ]
+        return pb.LookupResponse(images=map(status_to_proto, statuses))
+
+    async def Evict(self, request: pb.EvictRequest, context: Context) -> pb.EvictResponse:
+        key = self._keys(request)
+        images = [key(parse_sha256(sha256)) for sha256 in request.sha256]
+        tiles = [key(parse_sha256(sha256), is_tile=True) for sha256 in request.tile_sha256]
+        removed, their_tiles = await self._encoder.evict([*images, *tiles])
+        return pb.EvictResponse(removed_sha256=removed, tile_sha256=their_tiles)
+
+    async def GetStats(self, request: pb.GetStatsRequest, context: Context) -> pb.GetStatsResponse:
+        return pb.GetStatsResponse(stats=stats_to_proto(await self._encoder.stats()))
+
+    async def GetInfo(
+        self, request: pb.EncoderServiceGetInfoRequest, context: Context
+    ) -> pb.EncoderServiceGetInfoResponse:
+        pipeline = self._encoder.pipeline
+        return pb.EncoderServiceGetInfoResponse(
+            version=mmstitch.__version__,
+            model=info_to_proto(self._info),
+            fingerprint=pipeline.fingerprint,
+            dtype=dtype_to_proto(pipeline.dtype),
+            device=pipeline.device,
+            features=[GET_OR_ENCODE],
+        )
+
+    def _keys(
+        self, request: pb.GetOrEncodeRequest | pb.LookupRequest | pb.EvictRequest | _ImageRequest
+    ) -> Callable[..., Key]:
+        """Makes the keys of a request, once it is known to be for our model."""
+        require_expected(self._info.identity, request.expected_model, "encoder")
+        namespace = request.namespace or DEFAULT_NAMESPACE
+        return partial(Key, namespace, self._encoder.pipeline.fingerprint)
+
+    async def _get_or_encode(self, request: _ImageRequest, policy: WritePolicy) -> Result:
+        """For the calls whose one request holds the file, if the caller has it."""
+        key = self._keys(request)
+        image = await asyncio.to_thread(inspect, image_from_proto(request.image), self._limits)
+
+        async def fetch_upload() -> InspectedImage | None:
+            return image
+
+        return await self._encoder.get_or_encode(key(require_hash(image)), policy, fetch_upload)
+
+
+def _header_of(result: Result) -> embedding_pb2.EmbeddingHeader | None:
+    return header_of(result.header) if result.header else None
+
+
+def _chunks_of(result: Result) -> Iterable[embedding_pb2.EmbeddingChunk]:
+    return () if result.rows is None else chunks_of(result.report.sha256, result.rows)

@@ -1,0 +1,45 @@
+"""What the gateway and the connector inside vLLM say to each other, in `ec_transfer_params`.
+
+A request has {PARAMETER: {an item's key: a Reference}}. When that is empty, the connector answers
+{PARAMETER: {"protocols": [...]}}: so the gateway learns that a server has the connector, before it
+sends a request that a server without one could not survive.
+
+A request may also have {ENCLOSED: {an entry's key: its values in base64}}, in place of Redis.
+
+From protocol 2 on, it may have {DIRECT: {an entry's key: a DirectSource}}, for entries that their
+encoder is still writing to Redis.
+"""
+
+from typing import Self
+
+from pydantic import BaseModel, NonNegativeInt, PositiveInt
+
+from mmstitch.types.results import Dtype, EmbeddingHeader
+
+PARAMETER = "mmstitch"
+ENCLOSED = "mmstitch_enclosed"
+DIRECT = "mmstitch_direct"
+PROTOCOL = 1
+DIRECT_PROTOCOL = 2
+
+
+class Reference(BaseModel, frozen=True):
+    """An item's rows, in an entry that must have this dtype and shape."""
+
+    key: str
+    dtype: Dtype
+    shape: tuple[PositiveInt, PositiveInt]
+    first_row: NonNegativeInt
+
+    @classmethod
+    def to(cls, embedding: EmbeddingHeader, first_row: int) -> Self:
+        key, dtype, shape = embedding.cache_key, embedding.dtype, embedding.shape
+        return cls(key=key, dtype=dtype, shape=shape, first_row=first_row)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.shape[1] * self.dtype.itemsize
+
+    @property
+    def entry_bytes(self) -> int:
+        return self.shape[0] * self.row_bytes

@@ -1,0 +1,1 @@
+"""Reading callers' files: the limits and the hashes in `intake`, and the formats in `image`."""

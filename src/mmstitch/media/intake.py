@@ -1,0 +1,108 @@
+"""Hashes a request's images and reads their headers, within the limits."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from mmstitch.errors import InvalidImageError, InvalidRequestError, LimitExceededError
+from mmstitch.media.image.header import Header, read_header
+from mmstitch.settings import Limits
+from mmstitch.types.layout import Size
+from mmstitch.types.prompt import Image, parse_sha256
+
+
+@dataclass(frozen=True)
+class InspectedImage:
+    """An image that has passed the limits.
+
+    With `data`, all of it was read from the file. Without, it is what the caller or the cache said.
+    """
+
+    sha256: str | None
+    size: Size | None
+    has_more_frames: bool = False
+    orientation: int = 1
+    data: bytes | None = field(default=None, repr=False)
+
+    @property
+    def header(self) -> Header:
+        """Only for an image that came with its file."""
+        assert self.data is not None
+        assert self.size is not None
+        return Header(self.size, self.orientation, self.has_more_frames)
+
+
+@contextmanager
+def naming(label: str) -> Iterator[None]:
+    """Say which image a client error is about."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        raise type(error)(f"{label}: {error}") from error
+
+
+def image_label(index: int) -> str:
+    return f"image {index + 1}"
+
+
+def inspect(image: Image, limits: Limits) -> InspectedImage:
+    claimed_hash = None if image.sha256 is None else parse_sha256(image.sha256)
+    if image.data is None:
+        if image.size is not None:
+            _check_size(image.size, limits)
+        elif claimed_hash is None:
+            raise InvalidImageError("it is empty: it has no bytes, hash or size")
+        return InspectedImage(claimed_hash, image.size)
+
+    check_limit(len(image.data), "bytes", limits.max_image_bytes, "--max-image-bytes")
+    header = read_header(image.data)
+    _check_size(header.size, limits)
+    sha256 = hashlib.sha256(image.data).hexdigest()
+    if claimed_hash not in (None, sha256):
+        raise InvalidImageError(f"its bytes hash to {sha256}, not {claimed_hash}")
+    if image.size not in (None, header.size):
+        raise InvalidImageError(f"it is displayed at {header.size}, not {image.size}")
+    return InspectedImage(
+        sha256=sha256,
+        size=header.size,
+        has_more_frames=header.has_more_frames,
+        orientation=header.orientation,
+        data=image.data,
+    )
+
+
+def require_hash(image: InspectedImage) -> str:
+    if image.sha256 is None:
+        raise InvalidRequestError("a size alone names no image: give its bytes or its hash")
+    return image.sha256
+
+
+def inspect_all(
+    images: Sequence[Image], limits: Limits, names: Sequence[str] = ()
+) -> list[InspectedImage]:
+    check_limit(len(images), "images", limits.max_request_images, "--max-request-images")
+    inspected = []
+    for index, image in enumerate(images):
+        with naming(names[index] if names else image_label(index)):
+            inspected.append(inspect(image, limits))
+    check_request_pixels(inspected, limits)
+    return inspected
+
+
+def check_request_pixels(images: Sequence[InspectedImage], limits: Limits) -> None:
+    pixels = sum(image.size.pixels for image in images if image.size)
+    check_limit(pixels, "pixels in all", limits.max_request_pixels, "--max-request-pixels")
+
+
+def _check_size(size: Size, limits: Limits) -> None:
+    if min(size) < 1:
+        raise InvalidImageError(f"the picture is empty ({size})")
+    check_limit(size.pixels, "pixels", limits.max_image_pixels, "--max-image-pixels")
+    # Resizing takes memory in proportion to a side's length, however thin the picture.
+    check_limit(max(size), "pixels along a side", limits.max_image_side, "--max-image-side")
+
+
+def check_limit(amount: int, unit: str, limit: int, flag: str) -> None:
+    if amount > limit:
+        raise LimitExceededError(f"{amount} {unit} is over the limit of {limit} ({flag})")

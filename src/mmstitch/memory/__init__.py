@@ -1,0 +1,1 @@
+"""Large buffers without page faults: an arena of our own, and malloc's settings."""

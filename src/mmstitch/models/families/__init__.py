@@ -1,0 +1,42 @@
+"""The model families. docs/models.md says how to add one."""
+
+from collections.abc import Mapping
+from importlib import import_module
+
+from mmstitch.errors import SetupError
+from mmstitch.models.checkpoint import Checkpoint
+from mmstitch.models.families.base import Family
+
+# config.json's model_type, with its tower's where that decides -> the name of the family's module,
+# here and under the encoder's towers.
+FAMILIES = {
+    "deepseek_v41": "deepseek_v41",
+    "gemma3": "gemma3",
+    "idefics3": "idefics3",
+    "llava+pixtral": "pixtral",
+    "llava_next": "llava_next",
+    "mistral3": "pixtral",
+    "phi3_v": "phi3v",
+    "qwen2_5_vl": "qwen2_vl",
+    "qwen2_vl": "qwen2_vl",
+    "qwen3_5": "qwen3_vl",
+    "qwen3_5_moe": "qwen3_vl",
+    "qwen3_vl": "qwen3_vl",
+    "qwen3_vl_moe": "qwen3_vl",
+}
+
+
+def find_family(checkpoint: Checkpoint) -> str:
+    model_type = str(checkpoint.config.get("model_type"))
+    tower_type = checkpoint.section("vision_config").get("model_type")
+    if name := FAMILIES.get(f"{model_type}+{tower_type}") or FAMILIES.get(model_type):
+        return name
+    raise SetupError(
+        f"the model {checkpoint.name!r} has the unsupported type {model_type!r}; "
+        f"supported: {', '.join(FAMILIES)}"
+    )
+
+
+def load_family(name: str, checkpoint: Checkpoint, image_options: Mapping[str, str]) -> Family:
+    family: Family = import_module(f"{__name__}.{name}").load(checkpoint, image_options)
+    return family

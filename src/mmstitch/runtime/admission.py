@@ -1,0 +1,137 @@
+"""What happens around every request, over gRPC or HTTP: its ID, key, load limits and records."""
+
+import asyncio
+import logging
+import re
+import time
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+
+from opentelemetry.trace import StatusCode
+
+from mmstitch.errors import (
+    DeadlineExceededError,
+    InvalidRequestError,
+    MmstitchError,
+    UnknownImageError,
+    unforeseen_error,
+)
+from mmstitch.runtime.budget import Budget
+from mmstitch.runtime.call import REQUEST_ID_HEADER, Call, Caller, current_call
+from mmstitch.runtime.telemetry import metrics
+from mmstitch.runtime.telemetry.tracing import span
+from mmstitch.settings import ServerSettings
+
+logger = logging.getLogger(__name__)
+
+Headers = Mapping[str, str]  # with names in lower case
+Authenticate = Callable[[Headers], Caller]
+
+_REQUEST_ID = re.compile(r"[!-~]{1,128}")
+_NOT_FAULTS = ("ok", "cancelled", UnknownImageError.reason.lower())
+
+
+class StalledError(DeadlineExceededError):
+    """The caller has stopped reading."""
+
+
+def request_id(headers: Headers) -> str:
+    """The caller's, if it is fit for a header and a log line."""
+    given = headers.get(REQUEST_ID_HEADER, "")
+    return given if _REQUEST_ID.fullmatch(given) else uuid.uuid4().hex
+
+
+class Admission:
+    """gRPC has a limit on concurrent calls too, but it can stop limiting once it has refused."""
+
+    def __init__(
+        self, component: str, settings: ServerSettings, authenticate: Authenticate | None = None
+    ) -> None:
+        self.component = component
+        self.authenticate = authenticate or (lambda _: Caller())
+        self._settings = settings
+        self._requests = Budget(settings.max_open_requests, "requests", "open_requests")
+        self._bytes = Budget(
+            settings.max_open_request_bytes, "bytes of requests", "open_request_bytes"
+        )
+
+    @contextmanager
+    def admit(self, method: str, name: str, headers: Headers) -> Iterator[Call]:
+        """Enter it before reading the body. All that it raises is ours, and fit to be shown."""
+        with ExitStack() as held:
+            call = Call(name, self._holder(held))
+            held.callback(current_call.reset, current_call.set(call))
+            held.enter_context(self._recording(method, call, headers))
+            call.caller = self.authenticate(headers)
+            held.enter_context(self._requests.take(1))
+            yield call
+
+    @asynccontextmanager
+    async def receiving(self) -> AsyncIterator[None]:
+        """Around the reading of a body, or a client that stalls would keep its place for good."""
+        seconds = self._settings.transfer_timeout_seconds
+        try:
+            async with asyncio.timeout(seconds):
+                yield
+        except TimeoutError:
+            raise InvalidRequestError(
+                f"the request took over {seconds:g} seconds to arrive (--transfer-timeout-seconds)"
+            ) from None
+
+    async def send(self, write: Awaitable[None]) -> None:
+        """A part of a reply. A client that stops reading would keep its embeddings for good."""
+        seconds = self._settings.transfer_timeout_seconds
+        try:
+            async with asyncio.timeout(seconds):
+                await write
+        except TimeoutError:
+            raise StalledError(
+                f"the reply lay unread for {seconds:g} seconds (--transfer-timeout-seconds)"
+            ) from None
+
+    def _holder(self, held: ExitStack) -> Callable[[int], None]:
+        needed = taken = 0
+
+        def hold_bytes(count: int) -> None:
+            nonlocal needed, taken
+            needed += count
+            if needed > taken:  # in steps, because a body may come a few bytes at a time
+                step = max(needed - taken, taken // 8)
+                held.enter_context(self._bytes.take(step))
+                taken += step
+
+        return hold_bytes
+
+    @contextmanager
+    def _recording(self, method: str, call: Call, headers: Headers) -> Iterator[None]:
+        start = time.perf_counter()
+        with span(method, headers) as current:
+            try:
+                yield
+            except MmstitchError as error:
+                call.outcome = error.reason.lower()
+                raise
+            except Exception:
+                logger.exception("a request failed")
+                call.outcome = MmstitchError.reason.lower()
+                raise unforeseen_error() from None
+            except asyncio.CancelledError:
+                is_late = call.seconds_left is not None and call.seconds_left < 0.05
+                call.outcome = DeadlineExceededError.reason.lower() if is_late else "cancelled"
+                raise
+            finally:
+                current.set_attributes({"request.id": call.id, "mmstitch.outcome": call.outcome})
+                if call.outcome not in _NOT_FAULTS:
+                    current.set_status(StatusCode.ERROR)
+                self._record(method, call, time.perf_counter() - start)
+
+    def _record(self, method: str, call: Call, seconds: float) -> None:
+        metrics.REQUESTS.labels(self.component, method, call.outcome).inc()
+        if call.outcome == "ok":
+            metrics.REQUEST_SECONDS.labels(self.component, method).observe(seconds)
+            for stage, spent in call.stage_seconds.items():
+                metrics.STAGE_SECONDS.labels(self.component, stage).observe(spent)
+        if self._settings.log_requests:
+            fields = {"method": method, "outcome": call.outcome, "ms": round(seconds * 1000, 1)}
+            logger.info("%(method)s %(outcome)s in %(ms)s ms", fields, extra=fields)

@@ -1,0 +1,148 @@
+"""The settings of each command, and of the connector. A command's help lists them in this order."""
+
+from typing import Annotated
+
+from pydantic import Field, PositiveInt
+
+from mmstitch.settings.base import Settings
+from mmstitch.settings.groups import (
+    GIB,
+    MIB,
+    AccessSettings,
+    BackendSettings,
+    CacheSettings,
+    ClientSettings,
+    DownloadSettings,
+    Limits,
+    ModelSettings,
+    PeerSettings,
+    PipelineSettings,
+    PromptLimits,
+    QueueSettings,
+    RedisSettings,
+    ServerSettings,
+)
+
+Concurrency = Annotated[
+    int, Field(gt=0, le=1024, description="How many images to work on at once.")
+]
+
+
+class TokenizeSettings(Settings):
+    """Of `mmstitch tokenize`."""
+
+    checkpoint: ModelSettings
+    limits: Limits
+
+
+class EmbedSettings(Settings):
+    """Of `mmstitch embed`."""
+
+    checkpoint: ModelSettings
+    pipeline: PipelineSettings
+    limits: Limits
+
+
+class TokenizerSettings(Settings):
+    """Of `mmstitch serve tokenizer`."""
+
+    checkpoint: ModelSettings
+    server: ServerSettings
+    limits: Limits
+    prompt: PromptLimits
+
+
+class EncoderSettings(Settings):
+    """Of `mmstitch serve encoder`."""
+
+    checkpoint: ModelSettings
+    server: ServerSettings
+    connector_port: int | None = Field(
+        None,
+        gt=0,
+        lt=65536,
+        description="A plain TCP port at which vLLM's connector fetches a new image's rows, "
+        "without waiting for Redis to take them.",
+    )
+    pipeline: PipelineSettings
+    queue: QueueSettings
+    cache: CacheSettings
+    limits: Limits
+
+
+class _GatewayPorts(ServerSettings):
+    port: int = Field(gt=0, lt=65535, description="The HTTP port. gRPC takes the next one.")
+
+
+class GatewaySettings(Settings):
+    """Of `mmstitch serve gateway`."""
+
+    checkpoint: ModelSettings
+    server: _GatewayPorts
+    peers: PeerSettings
+    llm: BackendSettings
+    access: AccessSettings
+    downloads: DownloadSettings
+    limits: Limits
+    prompt: PromptLimits
+
+
+class _UpServers(ServerSettings):
+    port: int = Field(
+        8000,
+        gt=0,
+        lt=65533,
+        description="The HTTP port. The gateway's gRPC, the tokenizer and the encoder follow it.",
+    )
+    monitor_port: int | None = Field(
+        None,
+        gt=0,
+        lt=65534,
+        description="The gateway's plain HTTP port for /healthz, /readyz and /metrics. "
+        "The tokenizer's and the encoder's follow it.",
+    )
+    log_requests: bool = Field(False, description="Log a line for each request.")
+
+
+class UpSettings(Settings):
+    """Of `mmstitch up`: those of the three services, without the addresses that join them."""
+
+    checkpoint: ModelSettings
+    server: _UpServers
+    llm: BackendSettings
+    access: AccessSettings
+    downloads: DownloadSettings
+    pipeline: PipelineSettings
+    queue: QueueSettings
+    cache: CacheSettings
+    limits: Limits
+    prompt: PromptLimits
+
+
+class ConnectorSettings(Settings):
+    """Of the connector inside vLLM, which takes them from its ec_connector_extra_config too."""
+
+    redis: RedisSettings
+    max_connector_bytes: PositiveInt = Field(
+        2 * GIB,
+        description="The host memory that the connector takes at start-up, for the embeddings of "
+        "waiting requests and of recent ones.",
+    )
+
+
+class BenchSettings(Settings):
+    """Of `mmstitch bench`."""
+
+    client: ClientSettings
+    concurrency: Concurrency = 8
+
+
+class WarmSettings(Settings):
+    """Of `mmstitch warm`."""
+
+    client: ClientSettings
+    concurrency: Concurrency = 8
+    patience_seconds: float = Field(
+        60, ge=0, description="How long to wait for a service that goes away during the run."
+    )
+    max_image_bytes: PositiveInt = Field(64 * MIB, description="Largest image file.")

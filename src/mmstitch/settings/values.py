@@ -1,0 +1,54 @@
+"""The types of settings' values that need parsing, as a flag or a variable gives them."""
+
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
+
+
+def _split_list(value: Any) -> Any:
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    return value
+
+
+def _split_pairs(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    pairs = [item.partition("=") for item in _split_list(value)]
+    if not all(equals for _, equals, _ in pairs):
+        raise ValueError("write each option as NAME=VALUE, with commas between")
+    return {name.strip(): text.strip() for name, _, text in pairs}
+
+
+def _check_address(value: Any) -> Any:
+    host, _, port = str(value).rpartition(":")
+    if not (host and "/" not in host and port.isdecimal() and 0 < int(port) < 65536):
+        raise ValueError(f"an address is HOST:PORT, not {value!r}")
+    return value
+
+
+def _check_base_url(value: str) -> str:
+    """OpenAI clients are given the URL with /v1, so that form is taken too."""
+    url = urlsplit(value)
+    if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
+        raise ValueError("a URL starts with http:// or https://, then the host")
+    if url.username is not None or url.query or url.fragment:
+        raise ValueError("a URL has no user, password or query; a key goes in --backend-api-key")
+    return url._replace(path=url.path.rstrip("/").removesuffix("/v1")).geturl()
+
+
+def _check_token(value: SecretStr) -> SecretStr:
+    text = value.get_secret_value().strip()
+    if not (text and text.isascii() and text.isprintable()):
+        raise ValueError("a key is printable ASCII, because it travels in a header")
+    return SecretStr(text)
+
+
+BaseUrl = Annotated[str, AfterValidator(_check_base_url)]
+Token = Annotated[SecretStr, AfterValidator(_check_token)]
+Address = Annotated[str, BeforeValidator(_check_address)]
+Addresses = Annotated[list[Address], BeforeValidator(_split_list), Field(min_length=1)]
+BaseUrls = Annotated[list[BaseUrl], BeforeValidator(_split_list)]
+CommaList = Annotated[list[str], BeforeValidator(_split_list)]
+NamedValues = Annotated[dict[str, str], BeforeValidator(_split_pairs)]

@@ -1,0 +1,1 @@
+"""Requests and results, as plain data. It imports nothing of ours but the errors."""

@@ -1,0 +1,128 @@
+"""What a caller sends: a prompt in one of three forms, images, and sampling settings."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from mmstitch.errors import InvalidRequestError
+from mmstitch.types.layout import Size
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+_MOST_STOPS, _LONGEST_STOP = 64, 256  # they are searched for after every token
+
+
+def parse_sha256(text: str) -> str:
+    if not re.fullmatch(r"[0-9a-fA-F]{64}", text):
+        raise InvalidRequestError(f"a SHA-256 has 64 hexadecimal digits, not {text[:80]!r}")
+    return text.lower()
+
+
+@dataclass(frozen=True)
+class Image:
+    """An image file's bytes, or the hash of a cached one. A size is enough to count tokens."""
+
+    data: bytes | None = field(default=None, repr=False)
+    sha256: str | None = None
+    size: Size | None = None
+
+
+@dataclass(frozen=True)
+class ImagePart:
+    """An image inside a message, by its index in the request's images."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    content: str | Sequence[str | ImagePart] = ""
+    tool_calls: Sequence[ToolCall] = ()
+    tool_call_id: str | None = None
+    name: str | None = None
+    reasoning: str | None = None  # an earlier assistant turn's thinking
+
+    def __post_init__(self) -> None:
+        # Templates build control tokens out of the role, so it cannot be free text.
+        if self.role not in ROLES:
+            raise InvalidRequestError(
+                f"a message's role is one of {', '.join(ROLES)}, not {self.role[:80]!r}"
+            )
+
+    @property
+    def parts(self) -> Sequence[str | ImagePart]:
+        return [self.content] if isinstance(self.content, str) else self.content
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A conversation. A placeholder or control token typed anywhere in it is ordinary text."""
+
+    messages: Sequence[Message]
+    tools: Sequence[Mapping[str, Any]] = ()
+    template_arguments: Mapping[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False  # end inside the last message, and open no new turn
+
+    @classmethod
+    def question(cls, text: str, image_count: int = 0) -> "Chat":
+        """One user turn: the images, then the text."""
+        return cls([Message("user", [*map(ImagePart, range(image_count)), text])])
+
+    @property
+    def image_indices(self) -> list[int]:
+        parts = (part for message in self.messages for part in message.parts)
+        return [part.index for part in parts if isinstance(part, ImagePart)]
+
+
+@dataclass(frozen=True)
+class RawText:
+    """Text in the model's own format, with a placeholder for each image."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class TokenIds:
+    """Token IDs with unexpanded placeholders."""
+
+    ids: Sequence[int]
+
+
+Prompt = Chat | RawText | TokenIds
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to choose tokens. None takes the checkpoint's default."""
+
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    stop: Sequence[str] = ()
+    skip_special_tokens: bool = True  # in the answer's text; some models mark tool calls with them
+
+    def __post_init__(self) -> None:
+        if self.max_tokens is not None and not 0 < self.max_tokens < 2**32:
+            raise InvalidRequestError(f"max_tokens is from 1 to 2^32 - 1, not {self.max_tokens}")
+        if self.temperature is not None and not 0 <= self.temperature <= 100:
+            raise InvalidRequestError(f"temperature is from 0 to 100, not {self.temperature}")
+        if self.top_p is not None and not 0 <= self.top_p <= 1:
+            raise InvalidRequestError(f"top_p is from 0 to 1, not {self.top_p}")
+        if self.seed is not None and not -(2**63) <= self.seed < 2**63:
+            raise InvalidRequestError(f"seed is a 64-bit signed integer, not {self.seed}")
+        fits = len(self.stop) <= _MOST_STOPS and all(0 < len(s) <= _LONGEST_STOP for s in self.stop)
+        if isinstance(self.stop, str) or not fits:
+            raise InvalidRequestError(
+                f"stop is a list of up to {_MOST_STOPS} strings, "
+                f"each of 1 to {_LONGEST_STOP} characters"
+            )

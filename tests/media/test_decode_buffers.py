@@ -1,0 +1,75 @@
+"""The decoder writes into reused buffers, which may still hold another caller's picture."""
+
+import random
+import struct
+import zlib
+
+import numpy as np
+import pytest
+
+from mmstitch.errors import InvalidImageError
+from mmstitch.media.image.decode import decode, decoded_bytes
+from mmstitch.media.image.header import read_header
+from tests.support.pictures import MANIFEST, SAMPLES, as_file, damaged_samples, opened, picture
+from tests.support.resizing import IS_PILLOW_13
+
+GOOD = [name for name, sample in MANIFEST.items() if sample["expect"] == "ok"]
+
+
+def decoded_over(shade, data):
+    """All four bytes of each pixel, from a buffer that was full of one shade."""
+    return decode(data, read_header(data), lambda size: np.full(size, shade, np.uint8).data)
+
+
+def with_height(png, height):
+    """A PNG whose header promises more rows than its sound, complete stream holds."""
+    chunk = png[12:20] + struct.pack(">I", height) + png[24:29]
+    return png[:12] + chunk + struct.pack(">I", zlib.crc32(chunk)) + png[33:]
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+def test_the_pixels_are_in_the_callers_buffer(format):
+    data = as_file(picture(30, 20), format)
+    header = read_header(data)
+    buffer = np.empty(decoded_bytes(header.size), np.uint8)
+    pixels = decode(data, header, lambda _: buffer.data)
+    assert np.shares_memory(pixels, buffer)
+    np.testing.assert_array_equal(pixels[..., :3], opened(data))
+
+
+@pytest.mark.parametrize(("mode", "shade"), [("RGB", 0), ("L", 0), ("RGBA", 255)])
+def test_the_rows_that_a_png_lacks_are_blank(mode, shade):
+    top = picture(30, 8).convert(mode)
+    pixels = decoded_over(77, with_height(as_file(top), 20))[..., :3]
+    np.testing.assert_array_equal(pixels[:8], top.convert("RGB"))
+    np.testing.assert_array_equal(pixels[8:], np.full((12, 30, 3), shade))
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_jpeg_that_ends_early_is_filled_as_pillow_fills_it(progressive):
+    whole = as_file(picture(64, 128), "JPEG", progressive=progressive)
+    data = whole[: len(whole) * 2 // 3] + b"\xff\xd9"
+    np.testing.assert_array_equal(decoded_over(77, data)[..., :3], opened(data))
+
+
+@pytest.mark.parametrize("name", GOOD)
+def test_a_sample_leaves_nothing_of_the_earlier_picture(name):
+    data = (SAMPLES / name).read_bytes()
+    np.testing.assert_array_equal(decoded_over(77, data), decoded_over(255, data))
+
+
+def test_a_damaged_sample_leaves_nothing_of_the_earlier_picture():
+    pictures = 0
+    for data in damaged_samples(random.Random(2), 600):
+        try:
+            if read_header(data).size.pixels > 1_000_000:
+                continue
+            pixels = decoded_over(77, data)
+        except InvalidImageError:
+            continue
+        # Before 13, Pillow itself fills the rest of a broken fax strip from uninitialised memory.
+        if not IS_PILLOW_13 and opened(data).format == "TIFF":
+            continue
+        np.testing.assert_array_equal(pixels, decoded_over(255, data))
+        pictures += 1
+    assert pictures > 50

@@ -1,0 +1,34 @@
+"""Builds the tokenizer from its settings, and serves it."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+
+from mmstitch.models.model import Model
+from mmstitch.runtime.admission import Admission
+from mmstitch.runtime.health import Health
+from mmstitch.runtime.serving import Service, check_can_serve, serving
+from mmstitch.settings import TokenizerSettings
+from mmstitch.v1 import tokenizer_pb2 as pb
+from mmstitch.v1 import tokenizer_pb2_grpc as rpc
+from mmstitch_tokenizer.servicer import TokenizerServicer
+from mmstitch_tokenizer.tokenizer import PromptTokenizer
+
+
+@asynccontextmanager
+async def running(settings: TokenizerSettings) -> AsyncIterator[None]:
+    check_can_serve(settings.server)
+    tokenizer = PromptTokenizer(Model.open(settings.checkpoint), settings.limits)
+    service = Service(
+        pb.DESCRIPTOR.services_by_name["TokenizerService"],
+        partial(
+            rpc.add_TokenizerServiceServicer_to_server,
+            TokenizerServicer(tokenizer, settings.limits),
+        ),
+        Admission("tokenizer", settings.server),
+        Health(),
+        # Tokenizing takes some 200 bytes of memory for each byte of text.
+        settings.prompt.prompt_bytes(tokenizer.info.context_length),
+    )
+    async with serving(service, settings.server, settings.limits, settings.server.port):
+        yield

@@ -1,0 +1,40 @@
+"""TokenizerService over gRPC."""
+
+import asyncio
+
+import mmstitch
+from mmstitch.media.intake import inspect_all
+from mmstitch.runtime.rpc.interceptor import Context
+from mmstitch.runtime.stopwatch import Stopwatch
+from mmstitch.settings import Limits
+from mmstitch.v1 import tokenizer_pb2 as pb
+from mmstitch.v1 import tokenizer_pb2_grpc as rpc
+from mmstitch.wire.models import info_to_proto, require_expected
+from mmstitch.wire.prompts import image_from_proto, prompt_from_proto
+from mmstitch.wire.results import tokenized_to_proto
+from mmstitch_tokenizer.tokenizer import PromptTokenizer
+
+
+class TokenizerServicer(rpc.TokenizerServiceServicer):
+    def __init__(self, tokenizer: PromptTokenizer, limits: Limits) -> None:
+        self._tokenizer = tokenizer
+        self._limits = limits
+
+    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
+        require_expected(self._tokenizer.info.identity, request.expected_model, "tokenizer")
+        return await asyncio.to_thread(self._tokenize, request)
+
+    async def GetInfo(
+        self, request: pb.TokenizerServiceGetInfoRequest, context: Context
+    ) -> pb.TokenizerServiceGetInfoResponse:
+        return pb.TokenizerServiceGetInfoResponse(
+            version=mmstitch.__version__, model=info_to_proto(self._tokenizer.info)
+        )
+
+    def _tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
+        watch = Stopwatch()
+        with watch.stage("inspect"):
+            images = inspect_all(list(map(image_from_proto, request.images)), self._limits)
+        with watch.stage("tokenize"):
+            prompt = self._tokenizer.tokenize(prompt_from_proto(request.prompt), images)
+        return pb.TokenizeResponse(prompt=tokenized_to_proto(prompt), timings_ms=watch.timings_ms)
