@@ -24,7 +24,7 @@ _ONE_THREAD = {"OMP_NUM_THREADS": 1, "CUDA_VISIBLE_DEVICES": ""}
 
 @dataclass(frozen=True)
 class FastFleet:
-    """Both sides of a comparison use the same servers. Stock vLLM is their own chat route."""
+    """vLLM servers and a gateway before them. Stock vLLM is the same servers' own chat route."""
 
     vllm_urls: list[str]
     gateway_url: str

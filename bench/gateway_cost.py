@@ -46,18 +46,20 @@ def _cached_rate(up: Process, page: bytes) -> None:
     post(up.url + CHAT, chat_body([user(page, QUESTION)]))
     message = user(QUESTION)
     message["content"].append({"type": "image_url", "image_url": {"url": f"sha256:{sha256(page)}"}})
-    body, named, gateway = chat_body([message]), Image(sha256=sha256(page)), up.services["gateway"]
+    body = chat_body([message])
+    named = Image(sha256=sha256(page))
+    gateway = up.services["gateway"]
     print(f"One cached image by its hash, by connector, with {USERS} users")
     with Client(up.gateway) as client, ThreadPoolExecutor(USERS) as users:
-        doors = {
+        frontends = {
             "HTTP": lambda _: post(up.url + CHAT, body),
             "gRPC": lambda _: client.generate(QUESTION, [named], Sampling(1)),
         }
-        for door, ask in doors.items():
+        for frontend, ask in frontends.items():
             start, before = time.perf_counter(), cpu_seconds(gateway)
             list(users.map(ask, range(REQUESTS)))
             seconds, cpu = time.perf_counter() - start, cpu_seconds(gateway) - before
             print(
-                f"  {door:<10}{REQUESTS / seconds:7.0f} requests/s here; "
+                f"  {frontend:<10}{REQUESTS / seconds:7.0f} requests/s here; "
                 f"{REQUESTS / cpu:.0f} for each second of the gateway's CPU"
             )

@@ -9,6 +9,8 @@ from tests.support.processes import Process, up
 
 @dataclass(frozen=True)
 class Options:
+    """The command line's choices, and the run's Redis."""
+
     model: str
     rounds: int  # of the comparisons with a fast tower
     samples: int  # of those with a slow one

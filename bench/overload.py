@@ -20,7 +20,7 @@ OPEN_REQUESTS = 16
 
 
 class Load:
-    """Every other request goes over HTTP. None waits for another, as with independent users."""
+    """Requests from independent users: none waits for another. Every other one goes over HTTP."""
 
     def __init__(self, processes: dict[str, Process], http: httpx.AsyncClient, client: AsyncClient):
         self._processes, self._http, self._client = processes, http, client

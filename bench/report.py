@@ -10,6 +10,8 @@ def verdict(is_met: bool) -> str:
 
 @dataclass
 class Report:
+    """The comparisons of one run."""
+
     ratios: dict[str, tuple[float, float]] = field(default_factory=dict)  # with their targets
 
     def row(self, work: str, ours: float, peer: str, theirs: float, target: float | None) -> None:

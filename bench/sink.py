@@ -21,7 +21,7 @@ _PARSED_BYTES = 2**16
 
 
 class Sink(StandIn):
-    """It reads a large request, and drops it unparsed."""
+    """A stand-in for vLLM that reads a large request, and drops it unparsed."""
 
     received = 0
 
@@ -50,11 +50,9 @@ def stack(
     options: Options, model: Path, rows: int, transport: str, *flags: object
 ) -> Iterator[Process]:
     """`mmstitch up`, where an image has up to `rows`. It gains `url`, `sink` and `services`."""
-    sink, loop, held = (
-        Sink(model, connector=True, context=2**20),
-        asyncio.new_event_loop(),
-        AsyncExitStack(),
-    )
+    sink = Sink(model, connector=True, context=2**20)
+    loop = asyncio.new_event_loop()
+    held = AsyncExitStack()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     asyncio.run_coroutine_threadsafe(held.enter_async_context(sink.running()), loop).result()
     flags += ("--backend", "vllm", "--backend-url", sink.url, "--backend-transport", transport)

@@ -86,6 +86,7 @@ def test_the_vllm_overlays_answer_by_connector(render, checkpoint, redis_program
     model = as_released(checkpoint("llava_next"), tmp_path / "model")
     vllm = ["env", f"PYTHONPATH={plugin}", *shlex.split(os.environ["VLLM_COMMAND"])]
     vllm += ["--dtype=float32"]  # a random model's answer turns on the last bits
+    vllm += ["--max-model-len=auto"]  # the command may be a wrapper with a longer default
     programs = {"redis-server": [redis_program], "vllm serve": vllm}
     programs["mmstitch"] = ["env", "MMSTITCH_DTYPE=float32", "MMSTITCH_DEVICE=cpu", MMSTITCH]
     with Pods(render("overlays/autoscaling"), programs, {"MMSTITCH_MODEL": model}) as pods:

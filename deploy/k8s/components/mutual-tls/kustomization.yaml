@@ -1,4 +1,4 @@
-# TLS on the gateway's doors, and mutual TLS behind it. docs/security.md describes the Secrets.
+# TLS on the gateway's public ports, and mutual TLS behind it. docs/security.md describes the Secrets.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 patches:
