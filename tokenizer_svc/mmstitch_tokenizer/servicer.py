@@ -14,8 +14,13 @@ from mmstitch.wire.prompts import image_from_proto, prompt_from_proto
 from mmstitch.wire.results import tokenized_to_proto
 from mmstitch_tokenizer.tokenizer import PromptTokenizer
 
+# What this service supports beyond release 0.1: names from mmstitch.wire.features.
+FEATURES: tuple[str, ...] = ()
+
 
 class TokenizerServicer(rpc.TokenizerServiceServicer):
+    """Converts gRPC requests for a PromptTokenizer, and runs it on a thread."""
+
     def __init__(self, tokenizer: PromptTokenizer, limits: Limits) -> None:
         self._tokenizer = tokenizer
         self._limits = limits
@@ -28,13 +33,16 @@ class TokenizerServicer(rpc.TokenizerServiceServicer):
         self, request: pb.TokenizerServiceGetInfoRequest, context: Context
     ) -> pb.TokenizerServiceGetInfoResponse:
         return pb.TokenizerServiceGetInfoResponse(
-            version=mmstitch.__version__, model=info_to_proto(self._tokenizer.info)
+            version=mmstitch.__version__,
+            model=info_to_proto(self._tokenizer.info),
+            features=FEATURES,
         )
 
     def _tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
         watch = Stopwatch()
         with watch.stage("inspect"):
-            images = inspect_all(list(map(image_from_proto, request.images)), self._limits)
+            given = [image_from_proto(image) for image in request.images]
+            images = inspect_all(given, self._limits)
         with watch.stage("tokenize"):
             prompt = self._tokenizer.tokenize(prompt_from_proto(request.prompt), images)
         return pb.TokenizeResponse(prompt=tokenized_to_proto(prompt), timings_ms=watch.timings_ms)

@@ -1,4 +1,6 @@
-"""What the gateway and the connector inside vLLM say to each other, in `ec_transfer_params`.
+"""The protocol between the gateway and the connector inside vLLM, in `ec_transfer_params`.
+
+An item is one of vLLM's multimodal inputs: a range of the prompt that takes embedding rows.
 
 A request has {PARAMETER: {an item's key: a Reference}}. When that is empty, the connector answers
 {PARAMETER: {"protocols": [...]}}: so the gateway learns that a server has the connector, before it
@@ -24,7 +26,7 @@ DIRECT_PROTOCOL = 2
 
 
 class Reference(BaseModel, frozen=True):
-    """An item's rows, in an entry that must have this dtype and shape."""
+    """A pointer to an item's rows, in a cache entry that must have this dtype and shape."""
 
     key: str
     dtype: Dtype
@@ -33,8 +35,13 @@ class Reference(BaseModel, frozen=True):
 
     @classmethod
     def to(cls, embedding: EmbeddingHeader, first_row: int) -> Self:
-        key, dtype, shape = embedding.cache_key, embedding.dtype, embedding.shape
-        return cls(key=key, dtype=dtype, shape=shape, first_row=first_row)
+        embedding.dtype.require_known()
+        return cls(
+            key=embedding.cache_key,
+            dtype=embedding.dtype,
+            shape=embedding.shape,
+            first_row=first_row,
+        )
 
     @property
     def row_bytes(self) -> int:

@@ -81,7 +81,12 @@ class AsyncClient:
         with calling(self._peer):
             request = gateway_pb2.GatewayServiceGetInfoRequest()
             response = await self._stub.GetInfo(request, **self._options())
-        return GatewayInfo(response.version, info_from_proto(response.model), response.backend)
+        return GatewayInfo(
+            version=response.version,
+            model=info_from_proto(response.model),
+            backend=response.backend,
+            features=tuple(response.features),
+        )
 
     async def tokenize(
         self, prompt: PromptLike, images: Sequence[ImageLike] = ()

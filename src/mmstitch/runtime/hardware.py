@@ -33,7 +33,7 @@ def choose_dtype(torch: ModuleType, requested: str, device: str) -> Dtype:
     if device == "cuda":
         has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        has_bfloat16 = torch.cpu._is_avx512_bf16_supported()
+        has_bfloat16 = torch.cpu.get_capabilities().get("avx512_bf16", False)
     return Dtype.BFLOAT16 if has_bfloat16 else Dtype.FLOAT32
 
 
@@ -44,7 +44,7 @@ def describe_device(torch: ModuleType, device: str) -> str:
 
 
 def _cuda_problem(torch: ModuleType) -> str | None:
-    """It runs a kernel, because torch may see a card for which it has no code."""
+    """Why CUDA is unusable, or None. It runs a kernel: torch may have no code for a GPU it sees."""
     if not torch.backends.cuda.is_built():
         return f"torch {torch.__version__} is built without CUDA"
     try:

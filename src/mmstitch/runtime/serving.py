@@ -26,7 +26,7 @@ from mmstitch.errors import SetupError
 from mmstitch.memory.allocator import keep_freed_memory
 from mmstitch.runtime.admission import Admission
 from mmstitch.runtime.health import Health
-from mmstitch.runtime.rpc.interceptor import Guard
+from mmstitch.runtime.rpc.interceptor import AdmissionInterceptor
 from mmstitch.runtime.rpc.public import PublicGuard
 from mmstitch.runtime.telemetry.logs import start_logging
 from mmstitch.runtime.telemetry.metrics import READY
@@ -159,11 +159,14 @@ async def serving(
 
 
 def _server(service: Service, limits: Limits, public: PublicGuard) -> grpc.aio.Server:
-    guard = Guard(
-        service.descriptor, service.admission, limits.max_request_images, service.most_prompt_bytes
+    admission = AdmissionInterceptor(
+        service.descriptor,
+        service.admission,
+        max_images=limits.max_request_images,
+        max_prompt_bytes=service.most_prompt_bytes,
     )
     server = grpc.aio.server(
-        interceptors=[guard, public],
+        interceptors=[admission, public],
         options=[
             ("grpc.max_receive_message_length", limits.max_request_bytes),
             # By default gRPC shares a taken port with its holder, and says nothing.

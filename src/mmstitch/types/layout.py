@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from enum import StrEnum
 from typing import NamedTuple
+
+from mmstitch.types.enums import ReplyEnum
 
 
 class Size(NamedTuple):
@@ -21,6 +22,8 @@ class Size(NamedTuple):
 
 
 class Grid(NamedTuple):
+    """A count of rows and columns: of tiles, of patches or of tokens."""
+
     rows: int
     columns: int
 
@@ -29,7 +32,7 @@ class Grid(NamedTuple):
         return self.rows * self.columns
 
 
-class RowRole(StrEnum):
+class RowRole(ReplyEnum):
     """What an embedding row stands for. All but IMAGE are learned vectors."""
 
     IMAGE = "image"
@@ -41,7 +44,7 @@ class RowRole(StrEnum):
 
 @dataclass(frozen=True)
 class Text:
-    """Text in the model's own format. First or last, it merges with the prompt's own."""
+    """Text in the model's own format. At either end of a layout, it joins the prompt's text."""
 
     text: str
 
@@ -59,8 +62,8 @@ class Rows:
 
     count: int
     role: RowRole = RowRole.IMAGE
-    position_grid: Grid | None = None  # see Run, for both
-    bidirectional: bool = False
+    position_grid: Grid | None = None  # as in Run
+    bidirectional: bool = False  # as in Run
 
 
 Part = Text | Token | Rows
@@ -68,14 +71,20 @@ Part = Text | Token | Rows
 
 @dataclass(frozen=True)
 class Layout:
+    """How a model family resizes and tiles one image, and what stands for it in the prompt.
+
+    It follows from the image's size alone, so the tokenizer and the encoder agree on it.
+    """
+
     size: Size  # the picture as displayed
     canvas: Size  # what it is resized or padded to
     content: Size  # the picture inside the canvas
-    grids: Mapping[str, Grid]
-    parts: tuple[Part, ...]
+    grids: Mapping[str, Grid]  # by the family's own names for them
+    parts: tuple[Part, ...]  # what replaces the placeholder, in order
     pieces: int  # how many tiles or views the tower encodes
     patches: int  # the tower's tokens over all pieces: the unit of its queue and batches
 
     @property
     def embedding_count(self) -> int:
+        """How many rows the image's embedding has."""
         return sum(part.count for part in self.parts if isinstance(part, Rows))

@@ -40,6 +40,8 @@ class WorstCase:
 
 @dataclass(frozen=True)
 class ModelInfo:
+    """The model that a service runs: its identity, its dimensions and its costliest image."""
+
     name: str
     family: str
     identity: ModelIdentity
@@ -50,6 +52,9 @@ class ModelInfo:
 
 @dataclass(frozen=True)
 class GatewayInfo:
-    version: str
+    """What a gateway says about itself."""
+
+    version: str  # of mmstitch
     model: ModelInfo
-    backend: str
+    backend: str  # what runs the language model: "local", "vllm" or "none"
+    features: tuple[str, ...] = ()  # what it supports beyond release 0.1

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import StrEnum
 
 import numpy as np
 import numpy.typing as npt
 
+from mmstitch.errors import IncompatibleError
+from mmstitch.types.enums import ReplyEnum
 from mmstitch.types.layout import Grid, RowRole, Size
 
 Timings = Mapping[str, float]  # milliseconds by stage
@@ -35,17 +36,21 @@ class Placement:
 
 @dataclass(frozen=True)
 class PlacedImage:
+    """One image of a request: its geometry, and each place where it stands in the prompt."""
+
     sha256: str | None  # None for an image given by size alone
-    size: Size
-    canvas: Size
+    size: Size  # as displayed
+    canvas: Size  # what it is resized or padded to
     grids: Mapping[str, Grid]
-    embedding_count: int
+    embedding_count: int  # the rows of its embedding
     placements: tuple[Placement, ...]
-    has_more_frames: bool = False
+    has_more_frames: bool = False  # the file is animated or has pages; only the first is used
 
 
 @dataclass(frozen=True)
 class TokenizedPrompt:
+    """A prompt's token IDs with every placeholder expanded, and where each image's rows go."""
+
     token_ids: list[int]
     images: tuple[PlacedImage, ...]  # in the request's order
     embedding_width: int
@@ -56,35 +61,47 @@ class TokenizedPrompt:
     @property
     def runs(self) -> list[tuple[int, Run]]:
         """Every run in the prompt's order, each with the index of its image."""
-        runs = [
-            (index, run)
-            for index, image in enumerate(self.images)
-            for placement in image.placements
-            for run in placement.runs
-        ]
+        runs: list[tuple[int, Run]] = []
+        for index, image in enumerate(self.images):
+            for placement in image.placements:
+                runs += [(index, run) for run in placement.runs]
         return sorted(runs, key=lambda pair: pair[1].offset)
 
     def position_ids(self) -> npt.NDArray[np.int64]:
         """(3, tokens): each token's time, row and column, which differ only in a position grid."""
         steps = np.ones(len(self.token_ids), np.int64)  # from each token to the next
-        within = np.zeros((3, len(steps)), np.int64)
+        positions = np.zeros((3, len(steps)), np.int64)
         for _, run in self.runs:
             if grid := run.position_grid:
+                # A grid's tokens share one start, and the next token follows its longer side.
                 end = run.offset + run.length
-                steps[run.offset : end], steps[end - 1] = 0, max(grid)
-                within[1:, run.offset : end] = np.divmod(np.arange(run.length), grid.columns)
-        within += steps.cumsum() - steps
-        return within
+                steps[run.offset : end] = 0
+                steps[end - 1] = max(grid)
+                positions[1:, run.offset : end] = np.divmod(np.arange(run.length), grid.columns)
+        positions += steps.cumsum() - steps
+        return positions
 
 
-class Dtype(StrEnum):
+class Dtype(ReplyEnum):
+    """The number type of an embedding's values."""
+
     FLOAT32 = "float32"
     FLOAT16 = "float16"
     BFLOAT16 = "bfloat16"
 
     @property
     def itemsize(self) -> int:
+        """The bytes in one value."""
+        self.require_known()
         return 4 if self is Dtype.FLOAT32 else 2
+
+    def require_known(self) -> None:
+        """Raise IncompatibleError for UNKNOWN, whose values cannot be read."""
+        if self is Dtype.UNKNOWN:
+            raise IncompatibleError(
+                "the encoder's dtype is unknown to this release of mmstitch; "
+                "upgrade it, or give the encoder another --dtype"
+            )
 
 
 @dataclass(frozen=True)
@@ -94,7 +111,7 @@ class EmbeddingHeader:
     sha256: str
     image_size: Size
     dtype: Dtype
-    shape: tuple[int, int]
+    shape: tuple[int, int]  # (rows, width)
     cache_key: str
 
     @property
@@ -102,7 +119,14 @@ class EmbeddingHeader:
         return self.shape[0] * self.shape[1] * self.dtype.itemsize
 
     def with_data(self, data: bytes) -> "Embedding":
-        return Embedding(self.sha256, self.image_size, self.dtype, self.shape, self.cache_key, data)
+        return Embedding(
+            sha256=self.sha256,
+            image_size=self.image_size,
+            dtype=self.dtype,
+            shape=self.shape,
+            cache_key=self.cache_key,
+            data=data,
+        )
 
 
 @dataclass(frozen=True)
@@ -114,13 +138,17 @@ class Embedding(EmbeddingHeader):
     def numpy(self) -> npt.NDArray[np.float32]:
         """The values as float32, which holds each of the three types exactly."""
         if self.dtype is Dtype.BFLOAT16:
-            values = (np.frombuffer(self.data, "<u2").astype(np.uint32) << 16).view(np.float32)
+            # numpy has no bfloat16, which is the upper half of a float32.
+            bits = np.frombuffer(self.data, "<u2").astype(np.uint32) << 16
+            values = bits.view(np.float32)
         else:
             values = np.frombuffer(self.data, f"<f{self.dtype.itemsize}").astype(np.float32)
         return values.reshape(self.shape)
 
 
-class CacheResult(StrEnum):
+class CacheResult(ReplyEnum):
+    """Where an image's embedding came from: a cache tier, or the vision tower after a miss."""
+
     MISS = "miss"
     MEMORY = "memory"
     REDIS = "redis"
@@ -133,15 +161,18 @@ class ImageReport:
 
     sha256: str
     cache: CacheResult
-    pieces: int
-    pieces_encoded: int
+    pieces: int  # the image's tiles or views
+    pieces_encoded: int  # those that the tower ran on for this request
     timings_ms: Timings
     has_more_frames: bool = False
 
 
 @dataclass(frozen=True)
 class PreparedPrompt:
-    """All that an engine needs. `embeddings` and `images` follow the order of `prompt.images`."""
+    """A tokenized prompt with its images' embeddings: all that an inference engine needs.
+
+    `embeddings` and `images` follow the order of `prompt.images`.
+    """
 
     prompt: TokenizedPrompt
     embeddings: tuple[Embedding, ...]
@@ -149,9 +180,11 @@ class PreparedPrompt:
     timings_ms: Timings
 
 
-class FinishReason(StrEnum):
-    STOP = "stop"
-    LENGTH = "length"
+class FinishReason(ReplyEnum):
+    """Why a generation ended."""
+
+    STOP = "stop"  # the model ended its answer, or wrote a stop string
+    LENGTH = "length"  # it reached max_tokens, or the end of the context
 
 
 @dataclass(frozen=True)
@@ -164,7 +197,7 @@ class TextDelta:
 
 @dataclass(frozen=True)
 class Summary:
-    """How a generation went."""
+    """The last event of a generation: why it ended, its token counts and its timings."""
 
     finish_reason: FinishReason
     prompt_tokens: int
@@ -175,6 +208,8 @@ class Summary:
 
 @dataclass(frozen=True)
 class Answer:
+    """A whole generation: its text, its tokens and its summary."""
+
     text: str
     token_ids: list[int]
     summary: Summary
@@ -184,8 +219,6 @@ class Answer:
         """Put a whole stream together."""
         deltas = [event for event in events if isinstance(event, TextDelta)]
         (summary,) = (event for event in events if isinstance(event, Summary))
-        return cls(
-            "".join(delta.text for delta in deltas),
-            [token for delta in deltas for token in delta.token_ids],
-            summary,
-        )
+        text = "".join(delta.text for delta in deltas)
+        token_ids = [token for delta in deltas for token in delta.token_ids]
+        return cls(text, token_ids, summary)

@@ -9,17 +9,24 @@ from collections.abc import Iterator
 from mmstitch.errors import MmstitchError
 from mmstitch.types.results import Dtype, Embedding, EmbeddingHeader
 from mmstitch.v1 import embedding_pb2
+from mmstitch.wire.enums import DTYPES
 from mmstitch.wire.prompts import size_from_proto, size_to_proto
 
 CHUNK_BYTES = 2**20
 
 
 def dtype_to_proto(dtype: Dtype) -> embedding_pb2.Dtype.ValueType:
-    return embedding_pb2.Dtype.Value(f"DTYPE_{dtype.name}")
+    return embedding_pb2.Dtype.ValueType(DTYPES.to_proto(dtype))
 
 
-def dtype_from_proto(dtype: embedding_pb2.Dtype.ValueType) -> Dtype:
-    return Dtype[embedding_pb2.Dtype.Name(dtype).removeprefix("DTYPE_")]
+def dtype_from_proto(number: embedding_pb2.Dtype.ValueType) -> Dtype:
+    """The dtype in an encoder's GetInfo reply. Raises IncompatibleError if it is unknown.
+
+    A gateway could use none of that encoder's embeddings, so it treats it as one with another model.
+    """
+    dtype = DTYPES.from_proto(number)
+    dtype.require_known()
+    return dtype
 
 
 def header_of(embedding: EmbeddingHeader) -> embedding_pb2.EmbeddingHeader:
@@ -33,9 +40,14 @@ def header_of(embedding: EmbeddingHeader) -> embedding_pb2.EmbeddingHeader:
 
 
 def header_from_proto(header: embedding_pb2.EmbeddingHeader) -> EmbeddingHeader:
-    size, (rows, width) = size_from_proto(header.image_size), header.shape
-    dtype = dtype_from_proto(header.dtype)
-    return EmbeddingHeader(header.sha256, size, dtype, (rows, width), header.cache_key)
+    rows, width = header.shape
+    return EmbeddingHeader(
+        sha256=header.sha256,
+        image_size=size_from_proto(header.image_size),
+        dtype=DTYPES.from_proto(header.dtype),
+        shape=(rows, width),
+        cache_key=header.cache_key,
+    )
 
 
 def chunks_of(sha256: str, values: bytes | memoryview) -> Iterator[embedding_pb2.EmbeddingChunk]:
@@ -45,7 +57,7 @@ def chunks_of(sha256: str, values: bytes | memoryview) -> Iterator[embedding_pb2
 
 
 class Receiver:
-    """Puts one embedding back together."""
+    """Converts a header and its chunks, as they arrive, back into one embedding."""
 
     def __init__(self, header: embedding_pb2.EmbeddingHeader) -> None:
         self._header = header
@@ -53,16 +65,19 @@ class Receiver:
         self._length = 0
 
     def add(self, chunk: embedding_pb2.EmbeddingChunk) -> None:
-        if (chunk.sha256, chunk.offset_bytes) != (self._header.sha256, self._length):
+        if chunk.sha256 != self._header.sha256 or chunk.offset_bytes != self._length:
             raise MmstitchError(f"the chunks of {self._header.sha256} arrived out of order")
-        self._chunks.append(chunk.data)
-        self._length += len(self._chunks[-1])
+        data = chunk.data  # each access makes a copy
+        self._chunks.append(data)
+        self._length += len(data)
 
     def finish(self) -> Embedding:
         header = header_from_proto(self._header)
-        if self._length != header.byte_count:
-            (rows, width), dtype = header.shape, header.dtype
+        # An unknown dtype has no known length. Its bytes are kept, and reading them raises.
+        if header.dtype is not Dtype.UNKNOWN and self._length != header.byte_count:
+            rows, width = header.shape
             raise MmstitchError(
-                f"{self._length} bytes arrived for {rows}x{width} {dtype} values of {header.sha256}"
+                f"{self._length} bytes arrived for {rows}x{width} {header.dtype} values "
+                f"of {header.sha256}"
             )
         return header.with_data(b"".join(self._chunks))

@@ -1,9 +1,7 @@
-"""Replies on the wire. Our enums' members are named as the protos' values, less the prefix."""
+"""Replies on the wire."""
 
-from mmstitch.types.layout import Grid, RowRole
+from mmstitch.types.layout import Grid
 from mmstitch.types.results import (
-    CacheResult,
-    FinishReason,
     ImageReport,
     PlacedImage,
     Placement,
@@ -13,11 +11,8 @@ from mmstitch.types.results import (
     TokenizedPrompt,
 )
 from mmstitch.v1 import embedding_pb2, gateway_pb2, image_pb2, prompt_pb2
+from mmstitch.wire.enums import CACHE_RESULTS, FINISH_REASONS, ROW_ROLES
 from mmstitch.wire.prompts import size_from_proto, size_to_proto
-
-_ROLES = {image_pb2.RowRole.Value(f"ROW_ROLE_{role.name}"): role for role in RowRole}
-_CACHE_RESULTS = {embedding_pb2.CacheResult.Value(f"CACHE_RESULT_{r.name}"): r for r in CacheResult}
-_FINISHES = {gateway_pb2.FinishReason.Value(f"FINISH_REASON_{r.name}"): r for r in FinishReason}
 
 
 def tokenized_to_proto(prompt: TokenizedPrompt) -> prompt_pb2.TokenizedPrompt:
@@ -30,16 +25,18 @@ def tokenized_to_proto(prompt: TokenizedPrompt) -> prompt_pb2.TokenizedPrompt:
 
 
 def tokenized_from_proto(prompt: prompt_pb2.TokenizedPrompt) -> TokenizedPrompt:
-    images = tuple(map(_placed_from_proto, prompt.images))
     return TokenizedPrompt(
-        list(prompt.token_ids), images, prompt.embedding_width, prompt.embedding_levels
+        token_ids=list(prompt.token_ids),
+        images=tuple(map(_placed_from_proto, prompt.images)),
+        embedding_width=prompt.embedding_width,
+        embedding_levels=prompt.embedding_levels,
     )
 
 
 def report_to_proto(report: ImageReport) -> embedding_pb2.ImageReport:
     return embedding_pb2.ImageReport(
         sha256=report.sha256,
-        cache=embedding_pb2.CacheResult.Value(f"CACHE_RESULT_{report.cache.name}"),
+        cache=CACHE_RESULTS.to_proto(report.cache),
         pieces=report.pieces,
         pieces_encoded=report.pieces_encoded,
         timings_ms=report.timings_ms,
@@ -49,12 +46,12 @@ def report_to_proto(report: ImageReport) -> embedding_pb2.ImageReport:
 
 def report_from_proto(report: embedding_pb2.ImageReport) -> ImageReport:
     return ImageReport(
-        report.sha256,
-        _CACHE_RESULTS[report.cache],
-        report.pieces,
-        report.pieces_encoded,
-        dict(report.timings_ms),
-        report.has_more_frames,
+        sha256=report.sha256,
+        cache=CACHE_RESULTS.from_proto(report.cache),
+        pieces=report.pieces,
+        pieces_encoded=report.pieces_encoded,
+        timings_ms=dict(report.timings_ms),
+        has_more_frames=report.has_more_frames,
     )
 
 
@@ -63,7 +60,7 @@ def generated_to_proto(event: TextDelta | Summary) -> gateway_pb2.GenerateRespon
         delta = gateway_pb2.TextDelta(text=event.text, token_ids=event.token_ids)
         return gateway_pb2.GenerateResponse(delta=delta)
     summary = gateway_pb2.GenerateSummary(
-        finish_reason=gateway_pb2.FinishReason.Value(f"FINISH_REASON_{event.finish_reason.name}"),
+        finish_reason=FINISH_REASONS.to_proto(event.finish_reason),
         prompt_tokens=event.prompt_tokens,
         completion_tokens=event.completion_tokens,
         images=map(report_to_proto, event.images),
@@ -77,11 +74,11 @@ def generated_from_proto(response: gateway_pb2.GenerateResponse) -> TextDelta | 
         return TextDelta(response.delta.text, list(response.delta.token_ids))
     summary = response.summary
     return Summary(
-        _FINISHES[summary.finish_reason],
-        summary.prompt_tokens,
-        summary.completion_tokens,
-        tuple(map(report_from_proto, summary.images)),
-        dict(summary.timings_ms),
+        finish_reason=FINISH_REASONS.from_proto(summary.finish_reason),
+        prompt_tokens=summary.prompt_tokens,
+        completion_tokens=summary.completion_tokens,
+        images=tuple(map(report_from_proto, summary.images)),
+        timings_ms=dict(summary.timings_ms),
     )
 
 
@@ -105,7 +102,7 @@ def _run_to_proto(run: Run) -> image_pb2.Run:
         offset=run.offset,
         length=run.length,
         first_row=run.first_row,
-        role=image_pb2.RowRole.Value(f"ROW_ROLE_{run.role.name}"),
+        role=ROW_ROLES.to_proto(run.role),
         position_grid=_grid_to_proto(run.position_grid) if run.position_grid else None,
         bidirectional=run.bidirectional,
     )
@@ -115,15 +112,19 @@ def _grid_to_proto(grid: Grid) -> image_pb2.Grid:
     return image_pb2.Grid(rows=grid.rows, columns=grid.columns)
 
 
+def _grid_from_proto(grid: image_pb2.Grid) -> Grid:
+    return Grid(grid.rows, grid.columns)
+
+
 def _placed_from_proto(image: image_pb2.PlacedImage) -> PlacedImage:
     return PlacedImage(
-        image.sha256 or None,
-        size_from_proto(image.size),
-        size_from_proto(image.canvas),
-        {name: Grid(grid.rows, grid.columns) for name, grid in image.grids.items()},
-        image.embedding_count,
-        tuple(map(_placement_from_proto, image.placements)),
-        image.has_more_frames,
+        sha256=image.sha256 or None,
+        size=size_from_proto(image.size),
+        canvas=size_from_proto(image.canvas),
+        grids={name: _grid_from_proto(grid) for name, grid in image.grids.items()},
+        embedding_count=image.embedding_count,
+        placements=tuple(map(_placement_from_proto, image.placements)),
+        has_more_frames=image.has_more_frames,
     )
 
 
@@ -133,6 +134,12 @@ def _placement_from_proto(placement: image_pb2.Placement) -> Placement:
 
 
 def _run_from_proto(run: image_pb2.Run) -> Run:
-    cells = run.position_grid
-    grid = Grid(cells.rows, cells.columns) if run.HasField("position_grid") else None
-    return Run(run.offset, run.length, run.first_row, _ROLES[run.role], grid, run.bidirectional)
+    has_grid = run.HasField("position_grid")
+    return Run(
+        offset=run.offset,
+        length=run.length,
+        first_row=run.first_row,
+        role=ROW_ROLES.from_proto(run.role),
+        position_grid=_grid_from_proto(run.position_grid) if has_grid else None,
+        bidirectional=run.bidirectional,
+    )

@@ -1,49 +1,89 @@
-"""Checks a request's size limits on its bytes. Parsed, small fields take fifty times as much."""
+"""Checks a request's size limits on its bytes, before protobuf parses it.
+
+The scanner is written by hand because protobuf can only parse a whole message, and cannot stop
+after so many fields. MEASURED
+"""
 
 from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
 
-from google.protobuf.descriptor import Descriptor
+from google.protobuf.descriptor import Descriptor, FieldDescriptor
 
 from mmstitch.errors import InvalidRequestError
 from mmstitch.media.intake import check_limit
-from mmstitch.v1 import image_pb2
+from mmstitch.runtime.rpc.unknown_fields import unknown_field_error
+from mmstitch.v1.image_pb2 import Image
 
-_VARINT, _LENGTH_DELIMITED = 0, 2
+# protobuf's wire types. A tag is a varint: the field's number times 8, plus its wire type.
+_VARINT = 0
+_LENGTH_DELIMITED = 2
 _FIXED_BYTES = {1: 8, 5: 4}
-_MOST_FIELDS = 2**16  # a walk over more would itself hold up the service
+_MAX_VARINT_BYTES = 10
+
+# A scan of more fields would itself hold up the service. What is not scanned counts as prompt.
+_MAX_REQUEST_FIELDS = 2**16
+_MAX_IMAGE_FIELDS = 16
+_IMAGE_OVERHEAD_BYTES = 256  # ample for an image's hash, size and tags
+
+_NOT_PROTOBUF = "the request is not a protobuf message"
 
 
-def check_sizes(data: bytes, kind: Descriptor, most_images: int, most_prompt_bytes: int) -> None:
-    """All but the images counts as the prompt."""
-    if len(data) <= most_prompt_bytes:
+class _WireField(NamedTuple):
+    descriptor: FieldDescriptor
+    size: int  # with its tag and length
+    value: memoryview
+
+
+def check_sizes(
+    data: bytes, request_type: Descriptor, max_images: int, max_prompt_bytes: int
+) -> None:
+    """Refuse a request that would be costly to parse. All but its images counts as the prompt."""
+    if len(data) <= max_prompt_bytes:
         return
-    of_images = {f.number for f in kind.fields if f.message_type is image_pb2.Image.DESCRIPTOR}
-    sizes = [size for number, size in _fields(data) if number in of_images]
-    check_limit(len(sizes), "images", most_images, "--max-request-images")
-    check_limit(len(data) - sum(sizes), "bytes of prompt", most_prompt_bytes, "--max-prompt-bytes")
+    fields = islice(_scan(memoryview(data), request_type), _MAX_REQUEST_FIELDS)
+    images = [field for field in fields if field.descriptor.message_type is Image.DESCRIPTOR]
+    check_limit(len(images), "images", max_images, "--max-request-images")
+    prompt_bytes = len(data) - sum(map(_image_bytes, images))
+    check_limit(prompt_bytes, "bytes of prompt", max_prompt_bytes, "--max-prompt-bytes")
 
 
-def _fields(data: bytes) -> Iterator[tuple[int, int]]:
-    """The number and size of each top-level field."""
-    position = 0
+def _image_bytes(image: _WireField) -> int:
+    """An image's file and a little more, so that a flood of small fields cannot hide in it."""
+    fields = islice(_scan(image.value, Image.DESCRIPTOR), _MAX_IMAGE_FIELDS)
+    file_bytes = sum(f.size for f in fields if f.descriptor.number == Image.DATA_FIELD_NUMBER)
+    return min(image.size, file_bytes + _IMAGE_OVERHEAD_BYTES)
 
-    def varint() -> int:
-        nonlocal position
-        value = 0
-        for index, byte in enumerate(data[position : position + 10]):
-            value |= (byte & 0x7F) << 7 * index
-            if byte < 0x80:
-                position += index + 1
-                return value
-        raise InvalidRequestError("the request is not a protobuf message")
 
-    for _ in range(_MOST_FIELDS):
-        if (start := position) >= len(data):
-            return
-        number, form = divmod(varint(), 8)
-        if form == _VARINT:
-            varint()
+def _scan(data: memoryview, message_type: Descriptor) -> Iterator[_WireField]:
+    """A message's own fields, without looking inside them or copying them."""
+    start = 0
+    while start < len(data):
+        tag, value_start = _read_varint(data, start)
+        number, wire_type = divmod(tag, 8)
+        if wire_type == _VARINT:
+            _, end = _read_varint(data, value_start)
+        elif wire_type == _LENGTH_DELIMITED:
+            length, value_start = _read_varint(data, value_start)
+            end = value_start + length
+        elif wire_type in _FIXED_BYTES:
+            end = value_start + _FIXED_BYTES[wire_type]
         else:
-            size = varint() if form == _LENGTH_DELIMITED else _FIXED_BYTES.get(form, 0)
-            position += size
-        yield number, min(position, len(data)) - start
+            raise InvalidRequestError(_NOT_PROTOBUF)
+        if end > len(data) or not 0 < number < 2**29:
+            raise InvalidRequestError(_NOT_PROTOBUF)
+        # Otherwise a large new field, such as a video, would be reported as too long a prompt.
+        if number not in message_type.fields_by_number:
+            raise unknown_field_error(message_type, number)
+        yield _WireField(message_type.fields_by_number[number], end - start, data[value_start:end])
+        start = end
+
+
+def _read_varint(data: memoryview, start: int) -> tuple[int, int]:
+    """Its value, and the position after it."""
+    value = 0
+    for index, byte in enumerate(data[start : start + _MAX_VARINT_BYTES]):
+        value |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return value, start + index + 1
+    raise InvalidRequestError(_NOT_PROTOBUF)

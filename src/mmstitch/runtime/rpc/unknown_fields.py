@@ -1,0 +1,50 @@
+"""Refuses a request that has a field from a newer release.
+
+protobuf sets such a field aside in silence. A service would then answer a question about a video
+without the video, or read a new kind of message part as empty text.
+"""
+
+from functools import cache
+
+from google.protobuf.descriptor import Descriptor
+from google.protobuf.message import Message
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+import mmstitch
+from mmstitch.errors import InvalidRequestError
+
+
+def check_known_fields(message: Message) -> None:
+    """Raise InvalidRequestError if a message, or one inside it, has an unknown field.
+
+    It reads only the fields that are messages, so it neither walks token IDs nor copies an image.
+    Call it after `check_sizes`, which bounds how many unknown fields there can be.
+    """
+    if unknown := UnknownFieldSet(message):
+        raise unknown_field_error(message.DESCRIPTOR, unknown[0].field_number)
+    for name, is_repeated in _message_fields(message.DESCRIPTOR):
+        if is_repeated:
+            for item in getattr(message, name):
+                check_known_fields(item)
+        elif message.HasField(name):
+            check_known_fields(getattr(message, name))
+
+
+def unknown_field_error(message_type: Descriptor, number: int) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"the request has field {number} of {message_type.full_name}, which is unknown to "
+        f"mmstitch {mmstitch.__version__}; upgrade the service, or leave the field out"
+    )
+
+
+@cache
+def _message_fields(message_type: Descriptor) -> list[tuple[str, bool]]:
+    """The name of each field that holds messages, and whether it is repeated.
+
+    Maps are left out: those in requests hold only strings.
+    """
+    return [
+        (field.name, field.is_repeated)
+        for field in message_type.fields
+        if field.message_type and not field.message_type.GetOptions().map_entry
+    ]
