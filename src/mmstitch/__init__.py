@@ -47,8 +47,9 @@ else:
 
     def __getattr__(name: str) -> type:
         """The clients load on first use: the connector runs beside vLLM's own gRPC and protobuf."""
-        if module := {"AsyncClient": "asynchronous", "Client": "blocking"}.get(name):
-            return getattr(import_module(f"mmstitch.client.{module}"), name)
+        modules = {"AsyncClient": "asynchronous", "Client": "blocking"}
+        if name in modules:
+            return getattr(import_module(f"mmstitch.client.{modules[name]}"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

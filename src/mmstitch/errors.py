@@ -25,7 +25,7 @@ class InvalidRequestError(MmstitchError):
 
     def __init__(self, message: object, field: str | None = None) -> None:
         super().__init__(message)
-        self.field = field  # of an HTTP request's body, where the fault is in one
+        self.field = field  # the field of an HTTP request's body that is wrong, if one is
 
 
 class InvalidImageError(InvalidRequestError):
@@ -123,11 +123,12 @@ class BackendError(MmstitchError):
 
 
 def unforeseen_error() -> MmstitchError:
-    """What a caller is told of a failure that is none of ours, and whose text may not be shown."""
+    """The error to report for an unexpected exception, whose own text may quote the request."""
     return MmstitchError("internal error; see the log")
 
 
 def first_problem(error: ValidationError) -> tuple[str, str]:
-    """The dotted field and the complaint of a validation error's first entry."""
+    """The dotted path and the message of a validation error's first entry."""
     problem = error.errors(include_input=False)[0]
-    return ".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")
+    path = ".".join(map(str, problem["loc"]))
+    return path, problem["msg"].removeprefix("Value error, ")

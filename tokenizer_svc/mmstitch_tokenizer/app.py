@@ -17,18 +17,17 @@ from mmstitch_tokenizer.tokenizer import PromptTokenizer
 
 @asynccontextmanager
 async def running(settings: TokenizerSettings) -> AsyncIterator[None]:
+    """Load the tokenizer, and serve it for as long as the context is open."""
     check_can_serve(settings.server)
     tokenizer = PromptTokenizer(Model.open(settings.checkpoint), settings.limits)
+    servicer = TokenizerServicer(tokenizer, settings.limits)
     service = Service(
-        pb.DESCRIPTOR.services_by_name["TokenizerService"],
-        partial(
-            rpc.add_TokenizerServiceServicer_to_server,
-            TokenizerServicer(tokenizer, settings.limits),
-        ),
-        Admission("tokenizer", settings.server),
-        Health(),
+        descriptor=pb.DESCRIPTOR.services_by_name["TokenizerService"],
+        register=partial(rpc.add_TokenizerServiceServicer_to_server, servicer),
+        admission=Admission("tokenizer", settings.server),
+        health=Health(),
         # Tokenizing takes some 200 bytes of memory for each byte of text.
-        settings.prompt.prompt_bytes(tokenizer.info.context_length),
+        max_prompt_bytes=settings.prompt.prompt_bytes(tokenizer.info.context_length),
     )
     async with serving(service, settings.server, settings.limits, settings.server.port):
         yield

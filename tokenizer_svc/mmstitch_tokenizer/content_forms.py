@@ -17,22 +17,25 @@ _CALL_ID = "call12345"  # Mistral's templates insist on nine characters
 _CALL = {"id": _CALL_ID, "type": "function", "function": {"name": "f", "arguments": {}}}
 
 
-class Form(Flag):
+class ContentForm(Flag):
+    """How a message's content is given to a template: as one string, or as a list of parts."""
+
     STRING = auto()
     PARTS = auto()
 
 
-def probe_forms(render: Callable[[list[dict[str, Any]]], str]) -> dict[str, Form]:
+def probe_forms(render: Callable[[list[dict[str, Any]]], str]) -> dict[str, ContentForm]:
     """The forms that reach the prompt, by role. A role that always raises is left out."""
-    forms: dict[str, Form] = {}
+    forms: dict[str, ContentForm] = {}
 
-    def message(role: str, text: str, form: Form | None = None) -> dict[str, Any]:
-        accepted = form or forms.get(role) or Form.STRING
-        content = text if Form.STRING in accepted else [{"type": "text", "text": text}]
+    def message(role: str, text: str, form: ContentForm | None = None) -> dict[str, Any]:
+        accepted = form or forms.get(role) or ContentForm.STRING
+        content = text if ContentForm.STRING in accepted else [{"type": "text", "text": text}]
         return {"role": role, "content": content}
 
-    def conversation(role: str, form: Form) -> list[dict[str, Any]]:
-        probe, user = message(role, _PROBE, form), message("user", "u")
+    def conversation(role: str, form: ContentForm) -> list[dict[str, Any]]:
+        probe = message(role, _PROBE, form)
+        user = message("user", "u")
         match role:
             case "user":
                 return [probe]
@@ -44,11 +47,12 @@ def probe_forms(render: Callable[[list[dict[str, Any]]], str]) -> dict[str, Form
         return [probe, user]
 
     for role in dict.fromkeys(["user", "assistant", *ROLES]):  # later roles need these two
-        for form in Form:
+        for form in ContentForm:
             try:
                 text = render(conversation(role, form))
             except Exception:
                 continue
-            works = _PROBE in text and not _PRINTED_LIST.search(text)
-            forms[role] = forms.get(role, Form(0)) | (form if works else Form(0))
+            forms.setdefault(role, ContentForm(0))
+            if _PROBE in text and not _PRINTED_LIST.search(text):
+                forms[role] |= form
     return forms

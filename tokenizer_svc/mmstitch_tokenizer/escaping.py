@@ -1,41 +1,48 @@
-"""Keeps control tokens that were typed in a message apart from those that the template writes.
+"""Prevents control token injection: one that is typed in a message stays plain text.
 
 The template has to see whole messages, and its output has to be tokenized whole: tokens merge
 across the edge of a message. So typed control tokens pass through the template between marks,
-and the rendered text is cut only there.
+and the rendered text is cut only there. The template's own control tokens have no marks.
 """
 
 import re
 import secrets
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 # Digits survive all that a template does to text: JSON escapes, repr, changes of case. A caller
 # cannot guess them. Only the first is a 9, so digits typed beside a mark cannot shift a match.
 _MARK = "9" + "".join(secrets.choice("012345678") for _ in range(32))
-_OPEN, _CLOSE, _SEAM = (_MARK + kind for kind in "012")
+_OPEN = _MARK + "0"  # before a typed control token
+_CLOSE = _MARK + "1"  # after it
+_PART_END = _MARK + "2"  # after a text part of a message
 _ANY_MARK = re.compile(f"{_MARK}[012]")
 
 
 class Stretch(NamedTuple):
-    """A part of a prompt's text that is tokenized on its own."""
+    """A segment of a prompt's text that is tokenized on its own."""
 
     text: str
-    is_typed: bool = False  # a control token's spelling, to be read as plain text
+    is_typed: bool = False  # a control token that the caller typed, to be read as plain text
 
 
 def without_marks(text: str) -> str:
     return _ANY_MARK.sub("", text)
 
 
-def with_seam(text: str) -> str:
-    """Mark the end of a text that the template may join to the next one."""
+def mark_part_end(text: str) -> str:
+    """Mark the end of a text part. Joined to the next part, it could spell a control token."""
     body = text.rstrip()  # the template may trim it first
-    return body + _SEAM + text[len(body) :] if body else text
+    if not body:
+        return text
+    return body + _PART_END + text[len(body) :]
 
 
 class Escaper:
+    """Marks the control tokens in a caller's text, and finds them again in the rendered prompt."""
+
     def __init__(self, control_tokens: Iterable[str], placeholder_pattern: str) -> None:
         longest_first = sorted(control_tokens, key=len, reverse=True)
         control = "|".join([*map(re.escape, longest_first), placeholder_pattern])
@@ -54,27 +61,29 @@ class Escaper:
 
     def split(self, rendered: str) -> list[Stretch]:
         """Cut rendered text at its marks. One whose partner the template dropped still cuts."""
-        rendered = self._close_seams(rendered)
-        stretches, start = [], 0
+        rendered = self._join_parts(rendered)
+        stretches = []
+        start = 0
         for match in self._boundary.finditer(rendered):
             stretches.append(Stretch(rendered[start : match.start()]))
             stretches.append(Stretch(match["typed"] or "", is_typed=True))
             start = match.end()
         stretches.append(Stretch(rendered[start:]))
-        return stretches[:1] + [stretch for stretch in stretches[1:] if stretch.text]
+        # The first stays even if it is empty: only the start of a text gets SentencePiece's space.
+        first, *rest = stretches
+        return [first, *(stretch for stretch in rest if stretch.text)]
 
-    def _close_seams(self, rendered: str) -> str:
-        """Remove the seams, and mark any control token that was typed across one."""
-        *before, _ = pieces = rendered.split(_SEAM)
-        if not before:
+    def _join_parts(self, rendered: str) -> str:
+        """Remove the marks at the ends of parts, and mark a control token that spans two parts."""
+        pieces = rendered.split(_PART_END)
+        if len(pieces) == 1:
             return rendered
-        seams = [0]
-        for piece in before:
-            seams.append(seams[-1] + len(piece))
+        part_ends = list(accumulate(len(piece) for piece in pieces[:-1]))
 
         def enclose_if_joined(match: re.Match[str]) -> str:
-            crosses = bisect_right(seams, match.start()) != bisect_right(seams, match.end() - 1)
-            return _enclose(match) if crosses else match[0]
+            first_part = bisect_right(part_ends, match.start())
+            last_part = bisect_right(part_ends, match.end() - 1)
+            return match[0] if first_part == last_part else _enclose(match)
 
         return self._control.sub(enclose_if_joined, "".join(pieces))
 

@@ -4,7 +4,7 @@ Such text merges with its neighbours: Gemma 3 has one token for any run of newli
 """
 
 from collections.abc import Collection, Iterator, Sequence
-from itertools import chain, repeat, takewhile
+from itertools import chain, repeat
 from typing import NamedTuple
 
 from mmstitch.types.layout import Layout, Part, Text
@@ -13,49 +13,64 @@ from mmstitch_tokenizer.vocabulary import Vocabulary
 
 
 class Margins(NamedTuple):
+    """The text that a layout puts before and after an image's tokens, such as newlines."""
+
     before: str = ""
     after: str = ""
 
     @classmethod
     def of(cls, layout: Layout) -> "Margins":
-        def texts(parts: Sequence[Part]) -> list[str]:
-            leading = takewhile(lambda part: isinstance(part, Text), parts)
-            return [part.text for part in leading if isinstance(part, Text)]
-
-        return cls("".join(texts(layout.parts)), "".join(texts(layout.parts[::-1])[::-1]))
+        before = _leading_texts(layout.parts)
+        after = _leading_texts(layout.parts[::-1])
+        return cls("".join(before), "".join(reversed(after)))
 
 
 class MarginWriter:
-    """`margins` are in the prompt's order. Too many or too few are for the caller to report."""
+    """Writes each image's margins around its placeholder, in text or in token IDs.
+
+    `margins` are in the prompt's order. Too many or too few are for the caller to report.
+    """
 
     def __init__(
         self, vocabulary: Vocabulary, placeholder: int, control: Collection[str], escaper: Escaper
     ) -> None:
-        self._vocabulary, self._escaper, self._placeholder = vocabulary, escaper, placeholder
+        self._vocabulary = vocabulary
+        self._escaper = escaper
+        self._placeholder = placeholder
         self._control = {placeholder, *map(vocabulary.added_id, control)}
 
     def in_text(self, stretches: Sequence[Stretch], margins: Sequence[Margins]) -> list[Stretch]:
-        spelling, coming = str(self._vocabulary.spelling(self._placeholder)), _endless(margins)
+        spelling = str(self._vocabulary.spelling(self._placeholder))
+        remaining = _then_empty(margins)
 
         def write(text: str) -> str:
-            first, *rest = text.split(spelling)
-            return first + "".join(spelling.join(next(coming)) + tail for tail in rest)
+            first, *tails = text.split(spelling)
+            pieces = [first]
+            for tail in tails:
+                before, after = next(remaining)
+                pieces += [before, spelling, after, tail]
+            return "".join(pieces)
 
         return [s if s.is_typed else Stretch(write(s.text)) for s in stretches]
 
     def in_ids(self, ids: Sequence[int], margins: Sequence[Margins]) -> list[int]:
-        """The text from a placeholder to the nearest control token is decoded and cut anew."""
-        coming = _endless(margins)
+        """The IDs from a placeholder to the nearest control token are decoded and re-tokenized."""
+        remaining = _then_empty(margins)
         written: list[int] = []
-        start, pending = 0, ""
+        start = 0
+        pending = ""  # the margin after the previous placeholder
         for index, token in enumerate(ids):
             if token in self._control:
-                before, after = next(coming) if token == self._placeholder else Margins()
-                written += [*self._enclose(pending, ids[start:index], before), token]
-                start, pending = index + 1, after
-        return [*written, *self._enclose(pending, ids[start:], "")]
+                before, after = next(remaining) if token == self._placeholder else Margins()
+                written += self._retokenize(pending, ids[start:index], before)
+                written.append(token)
+                start = index + 1
+                pending = after
+        written += self._retokenize(pending, ids[start:], "")
+        return written
 
-    def _enclose(self, left: str, ids: Sequence[int], right: str) -> Sequence[int]:
+    def _retokenize(self, left: str, ids: Sequence[int], right: str) -> Sequence[int]:
+        """The IDs of `left`, the text of `ids` and `right`, tokenized as one text."""
         if not (left or right):
             return ids
         # These IDs hold no control token, so one that their text spells must stay text.
@@ -63,5 +78,14 @@ class MarginWriter:
         return self._vocabulary.encode(self._escaper.split(left + text + right))
 
 
-def _endless(margins: Sequence[Margins]) -> Iterator[Margins]:
+def _leading_texts(parts: Sequence[Part]) -> list[str]:
+    texts = []
+    for part in parts:
+        if not isinstance(part, Text):
+            break
+        texts.append(part.text)
+    return texts
+
+
+def _then_empty(margins: Sequence[Margins]) -> Iterator[Margins]:
     return chain(margins, repeat(Margins()))

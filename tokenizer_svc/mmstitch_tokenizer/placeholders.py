@@ -19,23 +19,29 @@ class Slot:
     image: int
 
 
-Unexpanded = list[int | Slot]
+Unexpanded = list[int | Slot]  # a prompt's token IDs, with a slot in place of each placeholder
 
 
 class Placeholders(Protocol):
-    """`images` lists the request's images, by index, in the order that the prompt shows them."""
+    """A family's way of marking where images go in a prompt.
+
+    `images` lists the request's images, by index, in the order that the prompt shows them.
+    """
 
     pattern: str  # a regular expression for the placeholder in text
 
-    def spell(self, image: int) -> str: ...
+    def spell(self, image: int) -> str:
+        """The placeholder's text for the image with this index."""
 
-    def in_text(self, stretches: Sequence[Stretch], images: Sequence[int]) -> Unexpanded: ...
+    def in_text(self, stretches: Sequence[Stretch], images: Sequence[int]) -> Unexpanded:
+        """Tokenize a text, and put slots in place of its placeholders."""
 
-    def in_ids(self, ids: Sequence[int], images: Sequence[int]) -> Unexpanded: ...
+    def in_ids(self, ids: Sequence[int], images: Sequence[int]) -> Unexpanded:
+        """Put slots in place of the placeholders among token IDs."""
 
 
 def find_image_token(placeholder: Placeholder, vocabulary: Vocabulary) -> int:
-    """The config's ID, checked against the vocabulary. Without one, the vocabulary's."""
+    """The image token's ID: the config's, checked against the vocabulary, or the vocabulary's."""
     token_id = placeholder.token_id
     if token_id is None:
         return vocabulary.added_id(placeholder.spellings[0])
@@ -55,7 +61,8 @@ class TokenPlaceholders:
     """The placeholder is one token. Its nth occurrence is the nth image."""
 
     def __init__(self, vocabulary: Vocabulary, token_id: int) -> None:
-        self._vocabulary, self._token_id = vocabulary, token_id
+        self._vocabulary = vocabulary
+        self._token_id = token_id
         self._spelling = str(vocabulary.spelling(token_id))
         self.pattern = re.escape(self._spelling)
 
@@ -63,10 +70,12 @@ class TokenPlaceholders:
         return self._spelling
 
     def in_text(self, stretches: Sequence[Stretch], images: Sequence[int]) -> Unexpanded:
-        return self.in_ids(self._vocabulary.with_bos(self._vocabulary.encode(stretches)), images)
+        ids = self._vocabulary.encode(stretches)
+        return self.in_ids(self._vocabulary.with_bos(ids), images)
 
     def in_ids(self, ids: Sequence[int], images: Sequence[int]) -> Unexpanded:
-        if (found := ids.count(self._token_id)) != len(images):
+        found = ids.count(self._token_id)
+        if found != len(images):
             raise InvalidRequestError(
                 f"the prompt has {found} {self._spelling} placeholder(s) for {len(images)} image(s)"
             )
@@ -81,7 +90,9 @@ class NumberedTags:
     """
 
     def __init__(self, vocabulary: Vocabulary, before: str, after: str) -> None:
-        self._vocabulary, self._before, self._after = vocabulary, before, after
+        self._vocabulary = vocabulary
+        self._before = before
+        self._after = after
         self.pattern = f"{re.escape(before)}[0-9]{{1,18}}{re.escape(after)}"
         self._tag = re.compile(f"{re.escape(before)}([0-9]{{1,18}}){re.escape(after)}")
 
@@ -92,8 +103,11 @@ class NumberedTags:
         pieces: list[list[Stretch]] = [[]]
         numbers: list[str] = []
         for stretch in stretches:
-            first, *rest = [stretch.text] if stretch.is_typed else self._tag.split(stretch.text)
-            pieces[-1].append(stretch._replace(text=first))
+            if stretch.is_typed:
+                pieces[-1].append(stretch)
+                continue
+            first, *rest = self._tag.split(stretch.text)  # text, number, text, number, ..., text
+            pieces[-1].append(Stretch(first))
             numbers += rest[0::2]
             pieces += [[Stretch(text)] for text in rest[1::2]]
         slots = self._slots(numbers, images)
@@ -101,7 +115,7 @@ class NumberedTags:
         return self._join(self._vocabulary.with_bos(head), slots, tails)
 
     def in_ids(self, ids: Sequence[int], images: Sequence[int]) -> Unexpanded:
-        """A tag's IDs depend on its neighbours, so the text around it is decoded and cut anew.
+        """A tag's IDs depend on its neighbours, so the IDs around it are decoded and re-tokenized.
 
         Tokenizers cut at added tokens anyway, so no ID beyond the nearest of them can change.
         """
@@ -110,15 +124,19 @@ class NumberedTags:
         numbers: list[str] = []
         for is_text, group in groupby(ids, lambda token: vocabulary.spelling(token) is None):
             tokens = list(group)
-            first, *rest = self._tag.split(vocabulary.decode(tokens) if is_text else "")
+            text = vocabulary.decode(tokens) if is_text else ""
+            first, *rest = self._tag.split(text)
             pieces[-1] += vocabulary.encode_plain(first) if rest else tokens
             numbers += rest[0::2]
             pieces += map(vocabulary.encode_plain, rest[1::2])
-        return self._join(pieces[0], self._slots(numbers, images), pieces[1:])
+        slots = self._slots(numbers, images)
+        head, *tails = pieces
+        return self._join(head, slots, tails)
 
     def _slots(self, numbers: Iterable[str], images: Sequence[int]) -> list[Slot]:
         slots = [Slot(int(number) - 1) for number in numbers]
-        if (tagged := {slot.image for slot in slots}) != set(images):
+        tagged = {slot.image for slot in slots}
+        if tagged != set(images):
             listed = ", ".join(str(image + 1) for image in sorted(tagged)[:8])
             raise InvalidRequestError(
                 f"the prompt has {len(tagged)} distinct {self._before}N{self._after} "

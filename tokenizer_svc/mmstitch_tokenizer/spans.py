@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import dropwhile, groupby
 
-from mmstitch.types.layout import Layout, Rows, Text, Token
+from mmstitch.types.layout import Layout, Part, Rows, Text, Token
 from mmstitch.types.results import Placement, Run
 from mmstitch_tokenizer.escaping import Stretch
 from mmstitch_tokenizer.placeholders import Slot, Unexpanded
@@ -20,27 +20,41 @@ class Span:
 
 
 def build_span(layout: Layout, vocabulary: Vocabulary, image_token_id: int) -> Span:
-    span, row = Span([], []), 0
-    inner = list(dropwhile(lambda part: isinstance(part, Text), layout.parts))
-    while isinstance(inner[-1], Text):
-        inner.pop()
-    for kind, parts in groupby(inner, type):
+    """Tokenize a layout. Each embedding row takes one position, which holds the image token."""
+    ids: list[int] = []
+    runs: list[Run] = []
+    next_row = 0
+    for kind, parts in groupby(_without_margins(layout.parts), type):
         if kind is Text:
             # Added tokens stand on both sides, and tokenizers cut there. So encoding the text
             # behind any added token gives what encoding the whole prompt would.
             text = "".join(part.text for part in parts if isinstance(part, Text))
-            lead = vocabulary.spelling(span.ids[-1])
-            span.ids.extend(vocabulary.encode([Stretch(f"{lead}{text}")])[1:])
+            previous = vocabulary.spelling(ids[-1])
+            ids += vocabulary.encode([Stretch(f"{previous}{text}")])[1:]
             continue
         for part in parts:
             if isinstance(part, Token):
-                span.ids.append(vocabulary.added_id(part.spelling))
+                ids.append(vocabulary.added_id(part.spelling))
             elif isinstance(part, Rows) and part.count:
-                kept = (part.role, part.position_grid, part.bidirectional)
-                span.runs.append(Run(len(span.ids), part.count, row, *kept))
-                span.ids.extend([image_token_id] * part.count)
-                row += part.count
-    return span
+                run = Run(
+                    offset=len(ids),
+                    length=part.count,
+                    first_row=next_row,
+                    role=part.role,
+                    position_grid=part.position_grid,
+                    bidirectional=part.bidirectional,
+                )
+                runs.append(run)
+                ids += [image_token_id] * part.count
+                next_row += part.count
+    return Span(ids, runs)
+
+
+def _without_margins(parts: Sequence[Part]) -> list[Part]:
+    inner = list(dropwhile(lambda part: isinstance(part, Text), parts))
+    while isinstance(inner[-1], Text):
+        inner.pop()
+    return inner
 
 
 def expand(prompt: Unexpanded, spans: Sequence[Span]) -> tuple[list[int], list[list[Placement]]]:
@@ -49,7 +63,8 @@ def expand(prompt: Unexpanded, spans: Sequence[Span]) -> tuple[list[int], list[l
     placements: list[list[Placement]] = [[] for _ in spans]
     for item in prompt:
         if isinstance(item, Slot):
-            span, offset = spans[item.image], len(ids)
+            span = spans[item.image]
+            offset = len(ids)
             runs = tuple(replace(run, offset=run.offset + offset) for run in span.runs)
             placements[item.image].append(Placement(offset, len(span.ids), runs))
             ids += span.ids

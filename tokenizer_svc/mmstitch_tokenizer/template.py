@@ -7,9 +7,9 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from mmstitch.errors import InvalidRequestError, SetupError
 from mmstitch.models.checkpoint import Checkpoint
-from mmstitch.types.prompt import Chat, ImagePart, Message
-from mmstitch_tokenizer.content_forms import Form, probe_forms
-from mmstitch_tokenizer.escaping import Escaper, Stretch, with_seam, without_marks
+from mmstitch.types.prompt import Chat, ImagePart, Message, ToolCall
+from mmstitch_tokenizer.content_forms import ContentForm, probe_forms
+from mmstitch_tokenizer.escaping import Escaper, Stretch, mark_part_end, without_marks
 
 # The renderer's own parameters, which a caller's template arguments must not replace.
 _RESERVED = frozenset(
@@ -40,6 +40,8 @@ def find_template(checkpoint: Checkpoint) -> str | None:
 
 
 class ChatTemplate:
+    """A model's Jinja chat template, which renders a Chat as text with image placeholders."""
+
     def __init__(
         self,
         source: str,
@@ -62,6 +64,7 @@ class ChatTemplate:
             raise SetupError("the chat template leaves out the text of a user message")
 
     def render(self, chat: Chat) -> list[Stretch]:
+        """The prompt's text, cut at each control token that the caller typed."""
         if not chat.messages:
             raise InvalidRequestError("the chat has no messages")
         if taken := sorted(_RESERVED & chat.template_arguments.keys()):
@@ -84,8 +87,9 @@ class ChatTemplate:
 
     def _render(self, messages: Sequence[Mapping[str, Any]], /, **arguments: Any) -> str:
         conversations: Any = [messages]
+        variables = {**self._named_tokens, **arguments}
         rendered: Any = render_jinja_template(
-            conversations, chat_template=self._source, **{**self._named_tokens, **arguments}
+            conversations, chat_template=self._source, **variables
         )
         (text,), _ = rendered
         return str(text)
@@ -94,18 +98,18 @@ class ChatTemplate:
         role = message.role
         if role == "developer" and "developer" not in self._source:
             role = "system"  # OpenAI's newer name for it
-        fields: dict[str, Any] = {"name": message.name, "tool_call_id": message.tool_call_id}
-        fields["reasoning_content"] = message.reasoning
-        fields["tool_calls"] = [
-            {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
-            for c in message.tool_calls
-        ]
+        fields = {
+            "name": message.name,
+            "tool_call_id": message.tool_call_id,
+            "reasoning_content": message.reasoning,
+            "tool_calls": [_openai_tool_call(call) for call in message.tool_calls],
+        }
         given = self._escaper.escape({name: value for name, value in fields.items() if value})
         return {"role": role, "content": self._content(message, role), **given}
 
     def _content(self, message: Message, role: str) -> str | list[dict[str, str]]:
         """The content in the form that it came in, if the template takes that; else the other."""
-        form = Form.STRING if isinstance(message.content, str) else Form.PARTS
+        form = ContentForm.STRING if isinstance(message.content, str) else ContentForm.PARTS
         accepted = self._forms.get(role, form)
         if not accepted:
             raise InvalidRequestError(f"the model's chat template has no place for {role} messages")
@@ -113,10 +117,10 @@ class ChatTemplate:
             form = accepted
 
         parts = [p if isinstance(p, ImagePart) else self._escaper.escape(p) for p in message.parts]
-        texts = [index for index, part in enumerate(parts) if isinstance(part, str)]
-        for index in texts[:-1]:
-            parts[index] = with_seam(str(parts[index]))
-        if form is Form.STRING:
+        text_indices = [index for index, part in enumerate(parts) if isinstance(part, str)]
+        for index in text_indices[:-1]:
+            parts[index] = mark_part_end(str(parts[index]))
+        if form is ContentForm.STRING:
             return self._part_separator.join(
                 self._spell_placeholder(p.index) if isinstance(p, ImagePart) else p for p in parts
             )
@@ -124,3 +128,8 @@ class ChatTemplate:
             {"type": "image"} if isinstance(part, ImagePart) else {"type": "text", "text": part}
             for part in parts
         ]
+
+
+def _openai_tool_call(call: ToolCall) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}

@@ -26,43 +26,76 @@ from mmstitch_tokenizer.vocabulary import Vocabulary
 
 
 class PromptTokenizer:
-    """Safe to share between threads."""
+    """Tokenizes prompts for one model, and expands their image placeholders. Thread-safe."""
 
     def __init__(self, model: Model, limits: Limits) -> None:
-        self._family = family = model.family
+        family = model.family
+        vocabulary = Vocabulary(model.checkpoint)
+        self._family = family
+        self._vocabulary = vocabulary
         self._limits = limits
-        self._vocabulary = vocabulary = Vocabulary(model.checkpoint)
+
+        # The image token fills an expanded image. It is also the placeholder, unless the family
+        # has a separate marker token, or numbered tags.
         self._image_token = find_image_token(family.placeholder, vocabulary)
-        tag, marker = family.placeholder.numbered_tag, family.placeholder.marker
-        token = vocabulary.added_id(marker) if marker else self._image_token
-        self._placeholders: Placeholders = (
-            NumberedTags(vocabulary, *tag) if tag else TokenPlaceholders(vocabulary, token)
-        )
+        marker = family.placeholder.marker
+        placeholder_token = vocabulary.added_id(marker) if marker else self._image_token
+        self._placeholders: Placeholders
+        if tag := family.placeholder.numbered_tag:
+            self._placeholders = NumberedTags(vocabulary, *tag)
+        else:
+            self._placeholders = TokenPlaceholders(vocabulary, placeholder_token)
+
         source = find_template(model.checkpoint) or family.fallback_template
-        control = vocabulary.control_tokens(source or "")
-        control.update(filter(vocabulary.has_added, family.control_tokens))
-        escaper = Escaper(control, self._placeholders.pattern)
-        self._margins = MarginWriter(vocabulary, token, control, escaper)
+        control_tokens = vocabulary.control_tokens(source or "")
+        control_tokens.update(filter(vocabulary.has_added, family.control_tokens))
+        escaper = Escaper(control_tokens, self._placeholders.pattern)
+        self._margins = MarginWriter(vocabulary, placeholder_token, control_tokens, escaper)
         self._template = None
         if source:
             self._template = ChatTemplate(
                 source,
-                vocabulary.named_tokens,
-                escaper,
-                self._placeholders.spell,
-                family.part_separator,
+                named_tokens=vocabulary.named_tokens,
+                escaper=escaper,
+                spell_placeholder=self._placeholders.spell,
+                part_separator=family.part_separator,
             )
-        # Building a span also shows that the vocabulary has the family's tokens.
+
+        # Counting these also shows, at start-up, that the vocabulary has the family's tokens.
         worst = model.info.worst_case
-        layout = family.geometry.layout(worst.size)
-        margins = [vocabulary.encode([Stretch(text)]) for text in Margins.of(layout)]
-        count = sum(map(len, [self._span(layout).ids, *margins]))
-        self.info = replace(model.info, worst_case=replace(worst, token_count=count))
+        token_count = self._token_count(family.geometry.layout(worst.size))
+        self.info = replace(model.info, worst_case=replace(worst, token_count=token_count))
 
     def tokenize(self, prompt: Prompt, images: Sequence[InspectedImage]) -> TokenizedPrompt:
+        """The prompt's token IDs, and where each image's rows go. It needs only images' sizes."""
         layouts = [self._layout(index, image) for index, image in enumerate(images)]
-        unexpanded = self._find_slots(prompt, list(map(Margins.of, layouts)))
-        if (marker := self._family.placeholder.marker) and self._image_token in unexpanded:
+        margins = [Margins.of(layout) for layout in layouts]
+        unexpanded = self._find_slots(prompt, margins)
+        self._check_slots(unexpanded)
+        spans = [self._span(layout) for layout in layouts]
+        ids, placements = expand(unexpanded, spans)
+        placed = tuple(
+            PlacedImage(
+                sha256=image.sha256,
+                size=layout.size,
+                canvas=layout.canvas,
+                grids=layout.grids,
+                embedding_count=layout.embedding_count,
+                placements=tuple(places),
+                has_more_frames=image.has_more_frames,
+            )
+            for image, layout, places in zip(images, layouts, placements, strict=True)
+        )
+        return TokenizedPrompt(
+            token_ids=ids,
+            images=placed,
+            embedding_width=self._family.embedding_width,
+            embedding_levels=self._family.embedding_levels,
+        )
+
+    def _check_slots(self, unexpanded: Unexpanded) -> None:
+        marker = self._family.placeholder.marker
+        if marker and self._image_token in unexpanded:
             raise InvalidRequestError(
                 f"the prompt has an image that is expanded already; write only {marker} for each"
             )
@@ -73,22 +106,13 @@ class PromptTokenizer:
                 f"the prompt places {slots} images, over the limit of "
                 f"{self._limits.max_request_images} (--max-request-images)"
             )
-        ids, placements = expand(unexpanded, [self._span(layout) for layout in layouts])
-        placed = tuple(
-            PlacedImage(
-                image.sha256,
-                layout.size,
-                layout.canvas,
-                layout.grids,
-                layout.embedding_count,
-                tuple(places),
-                image.has_more_frames,
-            )
-            for image, layout, places in zip(images, layouts, placements, strict=True)
-        )
-        return TokenizedPrompt(
-            ids, placed, self._family.embedding_width, self._family.embedding_levels
-        )
+
+    def _token_count(self, layout: Layout) -> int:
+        """How many tokens one image adds to a prompt, with its margins."""
+        count = len(self._span(layout).ids)
+        for text in Margins.of(layout):
+            count += len(self._vocabulary.encode([Stretch(text)]))
+        return count
 
     def _layout(self, index: int, image: InspectedImage) -> Layout:
         with naming(image_label(index)):
@@ -100,13 +124,13 @@ class PromptTokenizer:
         return build_span(layout, self._vocabulary, self._image_token)
 
     def _find_slots(self, prompt: Prompt, margins: Sequence[Margins]) -> Unexpanded:
+        """Tokenize a prompt of any form, with its images' margins, and a slot for each image."""
         order: Sequence[int] = range(len(margins))
         match prompt:
-            case TokenIds(ids):
-                size = self._vocabulary.size
-                if (bad := next((i for i in ids if not 0 <= i < size), None)) is not None:
-                    raise InvalidRequestError(f"token ID {bad} is outside the vocabulary of {size}")
-                return self._placeholders.in_ids(self._margins.in_ids(ids, margins), order)
+            case TokenIds():
+                self._check_ids(prompt.ids)
+                ids = self._margins.in_ids(prompt.ids, margins)
+                return self._placeholders.in_ids(ids, order)
             case RawText():
                 text = [Stretch(prompt.text)]
             case Chat():
@@ -114,12 +138,20 @@ class PromptTokenizer:
                     raise InvalidRequestError(
                         "the model has no chat template; send text in its own format"
                     )
-                order, text = _image_order(prompt, len(margins)), self._template.render(prompt)
+                order = _image_order(prompt, len(margins))
+                text = self._template.render(prompt)
         text = self._margins.in_text(text, [margins[image] for image in order])
         return self._placeholders.in_text(text, order)
 
+    def _check_ids(self, ids: Sequence[int]) -> None:
+        size = self._vocabulary.size
+        for token in ids:
+            if not 0 <= token < size:
+                raise InvalidRequestError(f"token ID {token} is outside the vocabulary of {size}")
+
 
 def _image_order(chat: Chat, image_count: int) -> list[int]:
+    """The images' indices as the chat shows them. Each image must be in some message."""
     order = chat.image_indices
     if stray := set(order).difference(range(image_count)):
         raise InvalidRequestError(

@@ -12,6 +12,8 @@ from mmstitch_tokenizer.escaping import Stretch
 
 
 class Vocabulary:
+    """A checkpoint's text tokenizer. It can encode text with its added tokens or without them."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self._tokenizer = load_tokenizer(checkpoint)
@@ -25,6 +27,7 @@ class Vocabulary:
         self.size: int = max(self._tokenizer.get_vocab_size(), max(self._added, default=0) + 1)
         self.config = checkpoint.read_json("tokenizer_config.json")
         self.named_tokens = named_tokens(checkpoint)
+        # The BOS is whatever special tokens the tokenizer puts before a text. There may be none.
         probe = self._tokenizer.encode("a")
         self._bos: list[int] = probe.ids[: probe.special_tokens_mask.index(0)]
 
@@ -42,10 +45,12 @@ class Vocabulary:
 
     def control_tokens(self, template: str) -> set[str]:
         """The added tokens that give a prompt its structure, and that a message may not write."""
-        named = {*self.named_tokens.values(), *(self.config.get("chat_control_tokens") or ())}
-        config, generation = self._checkpoint.config, self._checkpoint.generation_config
+        named: set[str | None] = set(self.named_tokens.values())
+        named.update(self.config.get("chat_control_tokens") or ())
         # A token that ends generation need not be marked special, nor be in the template.
-        for section in (config, self._checkpoint.section("text_config"), generation):
+        checkpoint = self._checkpoint
+        text_config = checkpoint.section("text_config")
+        for section in (checkpoint.config, text_config, checkpoint.generation_config):
             ids = section.get("eos_token_id") or []
             named.update(map(self.spelling, ids if isinstance(ids, list) else [ids]))
         return {
@@ -62,9 +67,8 @@ class Vocabulary:
         continuation = cache(_encode_continuation)  # typed tokens can repeat by the thousand
         for index, stretch in enumerate(stretches):
             tokenizer = self._plain if stretch.is_typed else self._tokenizer
-            ids += (
-                continuation(tokenizer, stretch.text) if index else _encode(tokenizer, stretch.text)
-            )
+            encode = _encode if index == 0 else continuation
+            ids += encode(tokenizer, stretch.text)
         return ids
 
     def encode_plain(self, text: str) -> list[int]:
@@ -75,7 +79,7 @@ class Vocabulary:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
 
     def with_bos(self, ids: list[int]) -> list[int]:
-        """Put first what the tokenizer puts first, unless the text wrote it."""
+        """Prepend the tokenizer's BOS, unless the IDs start with it already."""
         return ids if ids[: len(self._bos)] == self._bos else self._bos + ids
 
 
@@ -89,7 +93,11 @@ def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
 
 
 def _encode_continuation(tokenizer: Tokenizer, text: str) -> list[int]:
+    """The IDs of a text that continues another."""
     # SentencePiece puts a space before each text. A newline takes that space with it when it is
     # dropped; where it merges with the text instead, the vocabulary is of the kind that adds none.
-    lead, ids = _encode(tokenizer, "\n"), _encode(tokenizer, f"\n{text}")
-    return ids[len(lead) :] if ids[: len(lead)] == lead else _encode(tokenizer, text)
+    newline = _encode(tokenizer, "\n")
+    ids = _encode(tokenizer, f"\n{text}")
+    if ids[: len(newline)] == newline:
+        return ids[len(newline) :]
+    return _encode(tokenizer, text)

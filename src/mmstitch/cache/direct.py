@@ -17,7 +17,7 @@ _STEP_BYTES = 2**20
 
 
 class DirectSource(BaseModel, frozen=True):
-    """Where an entry can be fetched while it is still on its way to Redis."""
+    """The encoder's address and token for fetching an entry that is not in Redis yet."""
 
     host: str
     port: int = Field(gt=0, lt=65536)

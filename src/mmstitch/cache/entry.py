@@ -12,7 +12,7 @@ class CorruptEntryError(MmstitchError):
 
 @dataclass(frozen=True)
 class EntryHeader:
-    """All of an entry but its values."""
+    """A cache entry's metadata: everything but its values."""
 
     embedding: EmbeddingHeader
     has_more_frames: bool = False
@@ -21,7 +21,7 @@ class EntryHeader:
 
 @dataclass(frozen=True)
 class Entry:
-    """The rows of one image or tile. Tiers and callers share `data`, and none of them writes it."""
+    """A cached embedding, of one image or tile. Tiers and callers share `data`; none writes it."""
 
     header: EntryHeader
     data: memoryview = field(repr=False)  # row-major, little-endian values

@@ -8,10 +8,10 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Key:
-    """Names the rows of one image or tile, for one tenant and one tower."""
+    """A cache key: it names the embedding of one image or tile, for one tenant and one tower."""
 
-    namespace: str
-    fingerprint: str
+    namespace: str  # the tenant
+    fingerprint: str  # a digest of the tower's weights, settings and dtype
     sha256: str  # of an image's file, or of a tile's pixels
     is_tile: bool = False
 

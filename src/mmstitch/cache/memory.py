@@ -9,7 +9,7 @@ from mmstitch.memory.arena import Allocate, allocate_on_heap
 
 
 class MemoryTier(Tier):
-    """Old entries expire, and the least recently used make room. No method waits or fails."""
+    """An in-process LRU cache with a TTL, bounded in bytes. No method waits or fails."""
 
     def __init__(self, limit_bytes: int, ttl: Ttl) -> None:
         self._limit_bytes = limit_bytes

@@ -18,9 +18,12 @@ from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
 from mmstitch.types.results import Dtype, EmbeddingHeader
 
+# Keys in `ec_transfer_params`.
 PARAMETER = "mmstitch"
 ENCLOSED = "mmstitch_enclosed"
 DIRECT = "mmstitch_direct"
+
+# The versions that a connector may list under "protocols".
 PROTOCOL = 1
 DIRECT_PROTOCOL = 2
 
@@ -28,10 +31,10 @@ DIRECT_PROTOCOL = 2
 class Reference(BaseModel, frozen=True):
     """A pointer to an item's rows, in a cache entry that must have this dtype and shape."""
 
-    key: str
+    key: str  # of the entry
     dtype: Dtype
-    shape: tuple[PositiveInt, PositiveInt]
-    first_row: NonNegativeInt
+    shape: tuple[PositiveInt, PositiveInt]  # the whole entry's (rows, width)
+    first_row: NonNegativeInt  # where the item's rows start in the entry
 
     @classmethod
     def to(cls, embedding: EmbeddingHeader, first_row: int) -> Self:

@@ -8,8 +8,7 @@ from mmstitch.cache.entry import Entry, EntryHeader
 from mmstitch.cache.keys import Key
 from mmstitch.memory.arena import Allocate, allocate_on_heap
 
-Ttl = Callable[[Key], int]  # how many seconds an entry lives
-
+Ttl = Callable[[Key], int]  # an entry's time to live, in seconds
 
 _BYTES_PER_TIMEOUT = 32 * 2**20
 
@@ -35,7 +34,7 @@ class Usage:
 
 
 class Tier(ABC):
-    """A place that holds entries, and may drop any of them at any time.
+    """One level of the cache, such as memory or Redis. It may drop any entry at any time.
 
     It is used from one event loop. Any method but `footprint` may raise TierError.
     """
@@ -62,15 +61,16 @@ class Tier(ABC):
 
     @abstractmethod
     async def remove(self, key: Key) -> bool:
-        """Returns whether there was anything to remove."""
+        """Remove an entry. Returns whether there was one."""
 
     @abstractmethod
     async def usage(self, key: Key | None = None) -> Usage:
-        """Of the whole tier, or of the shard that would hold `key`."""
+        """How full the whole tier is, or the shard that would hold `key`."""
 
     def footprint(self, data_bytes: int) -> int:
         """About how much of the tier an entry with that many bytes of values takes."""
         return data_bytes
 
     async def close(self) -> None:
+        """Release its connections and threads, if it has any."""
         return

@@ -10,7 +10,7 @@ from urllib.parse import quote
 import grpc
 
 from mmstitch.client.inputs import ImageLike, PromptLike, as_images, as_prompt
-from mmstitch.client.uploads import Uploads
+from mmstitch.client.uploads import ImageUploads
 from mmstitch.errors import SetupError
 from mmstitch.runtime.call import NAMESPACE_HEADER
 from mmstitch.runtime.rpc.channels import calling, open_channel
@@ -40,8 +40,9 @@ _Response = TypeVar("_Response")
 
 
 class AsyncClient:
-    """Create it inside the event loop that uses it. Failures are `mmstitch.errors` classes.
+    """The asyncio client of an mmstitch gateway.
 
+    Create it inside the event loop that uses it. Failures are `mmstitch.errors` classes.
     Images go by hash first, and only those that the cache lacks are uploaded.
     `timeout` bounds each call, in seconds, and passes down to the services behind the gateway.
     `namespace` chooses a part of the cache, which needs an admin key.
@@ -78,9 +79,10 @@ class AsyncClient:
         await self._channel.close()
 
     async def info(self) -> GatewayInfo:
+        """The gateway's version, model, backend and features."""
         with calling(self._peer):
             request = gateway_pb2.GatewayServiceGetInfoRequest()
-            response = await self._stub.GetInfo(request, **self._options())
+            response = await self._stub.GetInfo(request, **self._call_options())
         return GatewayInfo(
             version=response.version,
             model=info_from_proto(response.model),
@@ -93,12 +95,12 @@ class AsyncClient:
     ) -> TokenizedPrompt:
         """Token IDs and placements. It caches nothing, so files are sent as they are."""
         files = await asyncio.to_thread(as_images, images)
-        self._count(sum(len(file.data or b"") for file in files))
+        self._count_upload(sum(len(file.data or b"") for file in files))
         request = gateway_pb2.GatewayServiceTokenizeRequest(
             prompt=_prompt(prompt, images), images=map(image_to_proto, files)
         )
         with calling(self._peer):
-            response = await self._stub.Tokenize(request, **self._options())
+            response = await self._stub.Tokenize(request, **self._call_options())
         return tokenized_from_proto(response.prompt)
 
     async def prepare(self, prompt: PromptLike, images: Sequence[ImageLike] = ()) -> PreparedPrompt:
@@ -117,10 +119,10 @@ class AsyncClient:
                     summary = response.summary
         embeddings = {sha256: receiver.finish() for sha256, receiver in receivers.items()}
         return PreparedPrompt(
-            tokenized,
-            tuple(embeddings[report.sha256] for report in summary.images),
-            tuple(map(report_from_proto, summary.images)),
-            dict(summary.timings_ms),
+            prompt=tokenized,
+            embeddings=tuple(embeddings[report.sha256] for report in summary.images),
+            images=tuple(map(report_from_proto, summary.images)),
+            timings_ms=dict(summary.timings_ms),
         )
 
     async def stream(
@@ -140,7 +142,8 @@ class AsyncClient:
         )
         async with aclosing(self._hashes_first(self._stub.Generate, request, images)) as responses:
             async for response in responses:
-                yield generated_from_proto(response)
+                if event := generated_from_proto(response):
+                    yield event
 
     async def generate(
         self,
@@ -156,43 +159,44 @@ class AsyncClient:
 
     async def warm(self, image: ImageLike, *, allow_eviction: bool = False) -> ImageReport:
         """Make sure that Redis has an image. A file is uploaded only if it must be encoded."""
-        uploads = await asyncio.to_thread(Uploads, [image], self._count)
+        uploads = await asyncio.to_thread(ImageUploads, [image], self._count_upload)
         while True:
             request = gateway_pb2.WarmRequest(
                 image=uploads.images()[0], allow_eviction=allow_eviction
             )
-            with uploads.adding_the_unknown(), calling(self._peer):
-                response = await self._stub.Warm(request, **self._options())
+            with uploads.adding_missing_files(), calling(self._peer):
+                response = await self._stub.Warm(request, **self._call_options())
                 return report_from_proto(response.report)
 
     async def lookup(self, images: Sequence[ImageLike]) -> list[CacheStatus]:
         """Where each image is cached. Only hashes are sent."""
-        uploads = await asyncio.to_thread(Uploads, images, self._count)
+        uploads = await asyncio.to_thread(ImageUploads, images, self._count_upload)
         request = gateway_pb2.LookupCacheRequest(images=uploads.images())
         with calling(self._peer):
-            response = await self._stub.LookupCache(request, **self._options())
+            response = await self._stub.LookupCache(request, **self._call_options())
         return list(map(status_from_proto, response.images))
 
     async def evict(self, images: Sequence[ImageLike]) -> Eviction:
         """Remove images from Redis and from every encoder's memory."""
-        uploads = await asyncio.to_thread(Uploads, images, self._count)
+        uploads = await asyncio.to_thread(ImageUploads, images, self._count_upload)
         request = gateway_pb2.EvictCacheRequest(sha256=[image.sha256 for image in uploads.images()])
         with calling(self._peer):
-            response = await self._stub.EvictCache(request, **self._options())
+            response = await self._stub.EvictCache(request, **self._call_options())
         failures = {failure.address: failure.error for failure in response.failures}
         return Eviction(tuple(response.removed_sha256), failures)
 
     async def cache_stats(self) -> list[ReplicaStats]:
+        """Each encoder replica's report on its cache and on Redis."""
         with calling(self._peer):
             request = gateway_pb2.GetCacheStatsRequest()
-            response = await self._stub.GetCacheStats(request, **self._options())
+            response = await self._stub.GetCacheStats(request, **self._call_options())
         return list(map(stats_from_proto, response.replicas))
 
-    def _options(self) -> dict[str, Any]:
+    def _call_options(self) -> dict[str, Any]:
         headers = self._headers | trace_headers()
         return {"timeout": self._timeout, "metadata": tuple(headers.items())}
 
-    def _count(self, length: int) -> None:
+    def _count_upload(self, length: int) -> None:
         self.uploaded_bytes += length
 
     async def _hashes_first(
@@ -201,12 +205,15 @@ class AsyncClient:
         request: Callable[..., _Request],
         images: Sequence[ImageLike],
     ) -> AsyncGenerator[_Response]:
-        """The gateway names unknown hashes before its first response, so a repeat is safe."""
-        uploads = await asyncio.to_thread(Uploads, images, self._count)
+        """Call with the images' hashes, and again with the files that the cache lacks.
+
+        The gateway names unknown hashes before its first response, so the retry repeats nothing.
+        """
+        uploads = await asyncio.to_thread(ImageUploads, images, self._count_upload)
         while True:
-            call = method(request(images=uploads.images()), **self._options())
+            call = method(request(images=uploads.images()), **self._call_options())
             try:
-                with uploads.adding_the_unknown(), calling(self._peer):
+                with uploads.adding_missing_files(), calling(self._peer):
                     async for response in call:
                         yield response
                     return

@@ -27,7 +27,10 @@ _T = TypeVar("_T")
 
 
 class Client:
-    """The methods of AsyncClient, blocking. Threads may share one, and notebooks may use it."""
+    """The blocking client of an mmstitch gateway, with the arguments and methods of AsyncClient.
+
+    It runs an event loop on a thread of its own, so threads may share it and notebooks may use it.
+    """
 
     def __init__(
         self,
@@ -41,7 +44,8 @@ class Client:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="mmstitch", daemon=True)
         self._thread.start()
-        self._lock, self._closed = threading.Lock(), False
+        self._lock = threading.Lock()
+        self._closed = False
 
         async def connect() -> AsyncClient:
             return AsyncClient(
@@ -57,7 +61,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        async def wind_down() -> None:
+        async def cancel_and_close() -> None:
             calls = asyncio.all_tasks() - {asyncio.current_task()}
             for call in calls:
                 call.cancel()
@@ -68,7 +72,7 @@ class Client:
             if self._closed:
                 return
             self._closed = True
-        asyncio.run_coroutine_threadsafe(wind_down(), self._loop).result()
+        asyncio.run_coroutine_threadsafe(cancel_and_close(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
@@ -123,6 +127,8 @@ class Client:
         return self._wait(self._client.cache_stats)
 
     def _wait(self, work: Callable[[], Awaitable[_T]]) -> _T:
+        """Run `work` on the client's event loop, and block until it ends."""
+
         async def run() -> _T:
             return await work()
 

@@ -12,29 +12,35 @@ from mmstitch.v1 import image_pb2
 from mmstitch.wire.prompts import image_to_proto
 
 
-class Uploads:
-    """At first, all go by hash. Creating it reads and hashes the files."""
+class ImageUploads:
+    """One request's images, and which of their files the gateway has asked for.
 
-    def __init__(self, images: Sequence[ImageLike], count: Callable[[int], None]) -> None:
-        """`count` hears the length of each file that goes into a request."""
-        self._count = count
-        self._images = [_with_hash(image, n) for n, image in enumerate(as_images(images), start=1)]
+    At first all go by hash. Creating it reads and hashes the files.
+    """
+
+    def __init__(self, images: Sequence[ImageLike], on_upload: Callable[[int], None]) -> None:
+        """`on_upload` is called with the length of each file that goes into a request."""
+        self._on_upload = on_upload
+        numbered = enumerate(as_images(images), start=1)
+        self._images = [_with_hash(image, number) for number, image in numbered]
         self._wanted: set[str] = set()
 
     def images(self) -> list[image_pb2.Image]:
-        unsent, images = set(self._wanted), []
+        """The images for the next attempt."""
+        unsent = set(self._wanted)
+        images = []
         for image in self._images:
             if image.data is not None and image.sha256 in unsent:
                 unsent.remove(image.sha256)  # a repeat in the same request goes by hash
-                self._count(len(image.data))
+                self._on_upload(len(image.data))
                 images.append(image)
             else:
                 images.append(replace(image, data=None))
         return list(map(image_to_proto, images))
 
     @contextmanager
-    def adding_the_unknown(self) -> Iterator[None]:
-        """Swallow an UnknownImageError that our own files answer, for the call to be repeated."""
+    def adding_missing_files(self) -> Iterator[None]:
+        """Suppress an UnknownImageError for files that we have: the next attempt sends them."""
         try:
             yield
         except UnknownImageError as error:

@@ -22,7 +22,7 @@ class InspectedImage:
     sha256: str | None
     size: Size | None
     has_more_frames: bool = False
-    orientation: int = 1
+    orientation: int = 1  # as in Header
     data: bytes | None = field(default=None, repr=False)
 
     @property
@@ -35,7 +35,7 @@ class InspectedImage:
 
 @contextmanager
 def naming(label: str) -> Iterator[None]:
-    """Say which image a client error is about."""
+    """Prefix `label` to an InvalidRequestError from the block, to say which image it is about."""
     try:
         yield
     except InvalidRequestError as error:
@@ -47,6 +47,7 @@ def image_label(index: int) -> str:
 
 
 def inspect(image: Image, limits: Limits) -> InspectedImage:
+    """Check one image against the limits, and against the hash and size that its caller claims."""
     claimed_hash = None if image.sha256 is None else parse_sha256(image.sha256)
     if image.data is None:
         if image.size is not None:
@@ -73,6 +74,7 @@ def inspect(image: Image, limits: Limits) -> InspectedImage:
 
 
 def require_hash(image: InspectedImage) -> str:
+    """The image's hash. Raises InvalidRequestError for an image given by size alone."""
     if image.sha256 is None:
         raise InvalidRequestError("a size alone names no image: give its bytes or its hash")
     return image.sha256
@@ -81,6 +83,7 @@ def require_hash(image: InspectedImage) -> str:
 def inspect_all(
     images: Sequence[Image], limits: Limits, names: Sequence[str] = ()
 ) -> list[InspectedImage]:
+    """Inspect a request's images. An error names its image by `names`, or else by number."""
     check_limit(len(images), "images", limits.max_request_images, "--max-request-images")
     inspected = []
     for index, image in enumerate(images):
@@ -104,5 +107,6 @@ def _check_size(size: Size, limits: Limits) -> None:
 
 
 def check_limit(amount: int, unit: str, limit: int, flag: str) -> None:
+    """Raise LimitExceededError, naming the flag that sets the limit, if `amount` is over it."""
     if amount > limit:
         raise LimitExceededError(f"{amount} {unit} is over the limit of {limit} ({flag})")

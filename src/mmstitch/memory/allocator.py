@@ -1,20 +1,25 @@
-"""Keeps freed memory for reuse.
+"""Tunes glibc's malloc to keep freed memory for reuse.
 
 By default glibc hands each large block back to the system, and its next use faults every page in
-again. That took a tenth of a tower's time on a CPU, and more of a large embedding's way through.
+again. That takes a tenth of a tower's time on a CPU, and more of a large embedding's transfer.
 """
 
 import ctypes
 import platform
 
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3  # from malloc.h
+# From malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_TOP_PAD = -2
+_M_MMAP_THRESHOLD = -3
+
+_MIB = 2**20
 
 
 def keep_freed_memory() -> None:
-    if platform.libc_ver()[0] == "glibc":
-        for option, mebibytes in {
-            _M_MMAP_THRESHOLD: 32,
-            _M_TOP_PAD: 64,
-            _M_TRIM_THRESHOLD: 128,
-        }.items():
-            ctypes.CDLL(None).mallopt(option, mebibytes * 2**20)
+    libc_name, _ = platform.libc_ver()
+    if libc_name != "glibc":
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_THRESHOLD, 32 * _MIB)  # smaller blocks come from the heap
+    mallopt(_M_TOP_PAD, 64 * _MIB)  # the heap grows by this much more than is asked for
+    mallopt(_M_TRIM_THRESHOLD, 128 * _MIB)  # and shrinks only when this much is free

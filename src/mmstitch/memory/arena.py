@@ -5,6 +5,7 @@ photo, those faults cost more than reading the bytes from Redis. malloc returns 
 to the system, so each use would pay again.
 """
 
+import math
 import mmap
 import os
 import threading
@@ -60,7 +61,7 @@ class Arena:
 
     def try_allocate(self, size: int) -> memoryview | None:
         """A buffer in the arena, or None if no free range is large enough."""
-        length = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+        length = math.ceil(size / mmap.PAGESIZE) * mmap.PAGESIZE
         with self._lock:
             while self._released:
                 self._add_free_range(*self._released.popleft())
@@ -87,6 +88,7 @@ class Arena:
         return None
 
     def _add_free_range(self, start: int, end: int) -> None:
+        """Insert a range in order, and merge it with the neighbours that it touches."""
         index = bisect(self._free, (start, end))
         if index < len(self._free) and self._free[index][0] == end:
             _, end = self._free.pop(index)

@@ -1,4 +1,4 @@
-"""What happens around every request, over gRPC or HTTP: its ID, key, load limits and records."""
+"""Admission control for gRPC and HTTP: a request's ID, API key, load limits, metrics and log."""
 
 import asyncio
 import logging
@@ -29,7 +29,9 @@ Headers = Mapping[str, str]  # with names in lower case
 Authenticate = Callable[[Headers], Caller]
 
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
-_NOT_FAULTS = ("ok", "cancelled", UnknownImageError.reason.lower())
+# Outcomes that do not mark a span as failed. An unknown hash is how a client learns to upload.
+_NORMAL_OUTCOMES = ("ok", "cancelled", UnknownImageError.reason.lower())
+_DEADLINE_MARGIN_SECONDS = 0.05  # a cancellation this close to the deadline was caused by it
 
 
 class StalledError(DeadlineExceededError):
@@ -37,13 +39,16 @@ class StalledError(DeadlineExceededError):
 
 
 def request_id(headers: Headers) -> str:
-    """The caller's, if it is fit for a header and a log line."""
+    """The caller's request ID, if it is safe in a header and a log line. Otherwise a new one."""
     given = headers.get(REQUEST_ID_HEADER, "")
     return given if _REQUEST_ID.fullmatch(given) else uuid.uuid4().hex
 
 
 class Admission:
-    """gRPC has a limit on concurrent calls too, but it can stop limiting once it has refused."""
+    """A service's admission control: it authenticates, limits and records each request.
+
+    gRPC has a limit on concurrent calls too, but it can stop limiting once it has refused one.
+    """
 
     def __init__(
         self, component: str, settings: ServerSettings, authenticate: Authenticate | None = None
@@ -57,11 +62,15 @@ class Admission:
         )
 
     @contextmanager
-    def admit(self, method: str, name: str, headers: Headers) -> Iterator[Call]:
-        """Enter it before reading the body. All that it raises is ours, and fit to be shown."""
+    def admit(self, method: str, call_id: str, headers: Headers) -> Iterator[Call]:
+        """Admit one request, or refuse it. Enter this before reading the body.
+
+        Any exception leaves it as an MmstitchError whose text is safe to show the caller.
+        """
         with ExitStack() as held:
-            call = Call(name, self._holder(held))
-            held.callback(current_call.reset, current_call.set(call))
+            call = Call(call_id, hold_bytes=self._byte_counter(held))
+            token = current_call.set(call)
+            held.callback(current_call.reset, token)
             held.enter_context(self._recording(method, call, headers))
             call.caller = self.authenticate(headers)
             held.enter_context(self._requests.take(1))
@@ -69,7 +78,7 @@ class Admission:
 
     @asynccontextmanager
     async def receiving(self) -> AsyncIterator[None]:
-        """Around the reading of a body, or a client that stalls would keep its place for good."""
+        """Time out the reading of a body. A stalled client would hold its slot for ever."""
         seconds = self._settings.transfer_timeout_seconds
         try:
             async with asyncio.timeout(seconds):
@@ -80,7 +89,7 @@ class Admission:
             ) from None
 
     async def send(self, write: Awaitable[None]) -> None:
-        """A part of a reply. A client that stops reading would keep its embeddings for good."""
+        """Time out one write. A client that stops reading would pin its embeddings for ever."""
         seconds = self._settings.transfer_timeout_seconds
         try:
             async with asyncio.timeout(seconds):
@@ -90,8 +99,10 @@ class Admission:
                 f"the reply lay unread for {seconds:g} seconds (--transfer-timeout-seconds)"
             ) from None
 
-    def _holder(self, held: ExitStack) -> Callable[[int], None]:
-        needed = taken = 0
+    def _byte_counter(self, held: ExitStack) -> Callable[[int], None]:
+        """A function that counts a request's bytes against their budget, until `held` closes."""
+        needed = 0
+        taken = 0
 
         def hold_bytes(count: int) -> None:
             nonlocal needed, taken
@@ -117,12 +128,13 @@ class Admission:
                 call.outcome = MmstitchError.reason.lower()
                 raise unforeseen_error() from None
             except asyncio.CancelledError:
-                is_late = call.seconds_left is not None and call.seconds_left < 0.05
+                left = call.seconds_left
+                is_late = left is not None and left < _DEADLINE_MARGIN_SECONDS
                 call.outcome = DeadlineExceededError.reason.lower() if is_late else "cancelled"
                 raise
             finally:
                 current.set_attributes({"request.id": call.id, "mmstitch.outcome": call.outcome})
-                if call.outcome not in _NOT_FAULTS:
+                if call.outcome not in _NORMAL_OUTCOMES:
                     current.set_status(StatusCode.ERROR)
                 self._record(method, call, time.perf_counter() - start)
 

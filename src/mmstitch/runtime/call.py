@@ -14,6 +14,8 @@ NAMESPACE_HEADER = "x-mmstitch-namespace"  # percent-encoded
 
 @dataclass(frozen=True)
 class Caller:
+    """Who sent a request, as its API key tells: a cache namespace, and whether it is an admin."""
+
     namespace: str = ""
     is_admin: bool = True
 
@@ -24,12 +26,14 @@ class Caller:
 
 @dataclass
 class Call:
+    """The state of one request while it is served, over gRPC or HTTP."""
+
     id: str
     # Counts more of the request's bytes against their limit, until it ends.
     hold_bytes: Callable[[int], None]
     caller: Caller = field(default_factory=lambda: Caller(is_admin=False))
     deadline: float | None = None  # on the monotonic clock
-    outcome: str = "ok"
+    outcome: str = "ok"  # for metrics and logs: "ok", "cancelled", or an error's reason
     stage_seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
 
     @property
@@ -41,6 +45,7 @@ current_call: ContextVar[Call | None] = ContextVar("call", default=None)
 
 
 def this_call() -> Call:
+    """The current request, for code that only runs inside one."""
     call = current_call.get()
     assert call, "outside a request"
     return call

@@ -38,6 +38,7 @@ def choose_dtype(torch: ModuleType, requested: str, device: str) -> Dtype:
 
 
 def describe_device(torch: ModuleType, device: str) -> str:
+    """The device for a log line, with the GPU's name or the number of threads."""
     if device == "cuda":
         return f"cuda ({torch.cuda.get_device_name()})"
     return f"cpu ({torch.get_num_threads()} threads)"

@@ -27,7 +27,7 @@ from mmstitch.memory.allocator import keep_freed_memory
 from mmstitch.runtime.admission import Admission
 from mmstitch.runtime.health import Health
 from mmstitch.runtime.rpc.interceptor import AdmissionInterceptor
-from mmstitch.runtime.rpc.public import PublicGuard
+from mmstitch.runtime.rpc.public import PublicInterceptor
 from mmstitch.runtime.telemetry.logs import start_logging
 from mmstitch.runtime.telemetry.metrics import READY
 from mmstitch.runtime.telemetry.monitor import monitoring
@@ -43,16 +43,16 @@ _STATUS = health_pb2.HealthCheckResponse
 
 @dataclass(frozen=True)
 class Service:
-    """A loaded service."""
+    """A service that has loaded its model: all that `serving` needs to put it on a port."""
 
     descriptor: ServiceDescriptor
-    register: Callable[[grpc.aio.Server], None]
+    register: Callable[[grpc.aio.Server], None]  # adds its servicer to a server
     admission: Admission
     health: Health
-    most_prompt_bytes: int
-    options: Sequence[tuple[str, int]] = ()  # for gRPC
-    # Another listener, open for as long as the gRPC one. Leaving the context drains it.
-    door: AbstractAsyncContextManager[Any] = field(default_factory=nullcontext)
+    max_prompt_bytes: int
+    options: Sequence[tuple[str, int]] = ()  # for the gRPC server
+    # The gateway's HTTP server, open for as long as the gRPC one. Leaving the context drains it.
+    http_server: AbstractAsyncContextManager[Any] = field(default_factory=nullcontext)
 
 
 def server_tls(settings: ServerSettings) -> Tls | None:
@@ -64,6 +64,7 @@ def join_address(host: str, port: int) -> str:
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """A listening TCP socket. Raises SetupError, with the cause, if the port cannot be bound."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family)
@@ -76,6 +77,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def require_free(host: str, *ports: int | None) -> None:
+    """Raise SetupError unless each port can be bound."""
     with ExitStack() as held:  # all at once, so that one port given twice shows too
         for port in filter(None, ports):
             held.enter_context(listen(host, port))
@@ -102,8 +104,8 @@ def run_until_signal(
 
     start_logging(component, settings.log_level, settings.log_format)
     start_tracing(component)
-    # While a model loads there is nothing to drain, and a signal should not wait for it. As a
-    # container's first process, we would not even get one whose action is the default.
+    # While a model loads there is nothing to drain, so a signal exits at once. The default action
+    # would not do: a container's first process gets only the signals that it has a handler for.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, _: os._exit(128 + number))
     keep_freed_memory()
@@ -115,55 +117,70 @@ async def serving(
     service: Service, settings: ServerSettings, limits: Limits, port: int
 ) -> AsyncIterator[None]:
     """Answer calls. On leaving, report not ready, and finish the calls in flight."""
-    public, checks = PublicGuard(), health.aio.HealthServicer()
-    server = _server(service, limits, public)
-    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    address, name = join_address(settings.host, port), service.descriptor.full_name
-    try:
-        if tls := server_tls(settings):
-            server.add_secure_port(address, server_credentials(tls))
-        else:
-            server.add_insecure_port(address)
-    except RuntimeError:
-        raise SetupError(f"cannot listen on {address}") from None
-
-    async def report_health() -> None:
-        # The empty name is liveness, and always serving. The service's own name is readiness.
-        reported = None
-        while True:
-            service.health.beat()
-            if (ready := not service.health.unready()) != reported:
-                await checks.set(name, _STATUS.SERVING if ready else _STATUS.NOT_SERVING)
-                READY.labels(service.admission.component).set(reported := ready)
-            await asyncio.sleep(_HEALTH_PERIOD_SECONDS)
+    public = PublicInterceptor()
+    grpc_health = health.aio.HealthServicer()
+    server = _create_server(service, limits, public)
+    health_pb2_grpc.add_HealthServicer_to_server(grpc_health, server)
+    address = join_address(settings.host, port)
+    _bind(server, address, server_tls(settings))
 
     async with AsyncExitStack() as held:
-        door = await held.enter_async_context(AsyncExitStack())
-        await door.enter_async_context(service.door)
+        # A stack of its own, so that it can drain while the gRPC server does.
+        http = await held.enter_async_context(AsyncExitStack())
+        await http.enter_async_context(service.http_server)
         await server.start()
         service.health.beat()
-        held.callback(asyncio.create_task(report_health()).cancel)
+        reporter = asyncio.create_task(_report_health(service, grpc_health))
+        held.callback(reporter.cancel)
         if settings.monitor_port:
             listener = listen(settings.host, settings.monitor_port)
             held.enter_context(monitoring(listener, service.health.stuck, service.health.unready))
-        logger.info("%s listens on %s", name, address)
+        logger.info("%s listens on %s", service.descriptor.full_name, address)
         try:
             yield
         finally:
             logger.info("shutting down")
             service.health.is_stopping = True
             await asyncio.sleep(settings.shutdown_delay_seconds)  # until routes to us are gone
-            await checks.enter_graceful_shutdown()
+            await grpc_health.enter_graceful_shutdown()
             asyncio.get_running_loop().call_later(_HEALTH_PERIOD_SECONDS, public.end_streams)
-            await asyncio.gather(server.stop(settings.drain_seconds), door.aclose())
+            await asyncio.gather(server.stop(settings.drain_seconds), http.aclose())
 
 
-def _server(service: Service, limits: Limits, public: PublicGuard) -> grpc.aio.Server:
+async def _report_health(service: Service, grpc_health: health.aio.HealthServicer) -> None:
+    """Keep the heartbeat going, and publish each change of readiness.
+
+    In gRPC's health service, the service's own name is readiness. The empty name is liveness, and
+    is always serving.
+    """
+    was_ready = None
+    while True:
+        service.health.beat()
+        is_ready = not service.health.unready()
+        if is_ready != was_ready:
+            status = _STATUS.SERVING if is_ready else _STATUS.NOT_SERVING
+            await grpc_health.set(service.descriptor.full_name, status)
+            READY.labels(service.admission.component).set(1 if is_ready else 0)
+            was_ready = is_ready
+        await asyncio.sleep(_HEALTH_PERIOD_SECONDS)
+
+
+def _bind(server: grpc.aio.Server, address: str, tls: Tls | None) -> None:
+    try:
+        if tls:
+            server.add_secure_port(address, server_credentials(tls))
+        else:
+            server.add_insecure_port(address)
+    except RuntimeError:
+        raise SetupError(f"cannot listen on {address}") from None
+
+
+def _create_server(service: Service, limits: Limits, public: PublicInterceptor) -> grpc.aio.Server:
     admission = AdmissionInterceptor(
         service.descriptor,
         service.admission,
         max_images=limits.max_request_images,
-        max_prompt_bytes=service.most_prompt_bytes,
+        max_prompt_bytes=service.max_prompt_bytes,
     )
     server = grpc.aio.server(
         interceptors=[admission, public],

@@ -9,21 +9,26 @@ from mmstitch.runtime.telemetry.tracing import span
 
 
 class Stopwatch:
+    """Times the stages of one piece of work, and adds them to the current request's metrics."""
+
     def __init__(self) -> None:
         self.timings_ms: dict[str, float] = {}
 
     def add(self, stage: str, seconds: float) -> None:
-        self.timings_ms[stage] = round(self.timings_ms.get(stage, 0) + seconds * 1000, 3)
+        total_ms = self.timings_ms.get(stage, 0) + seconds * 1000
+        self.timings_ms[stage] = round(total_ms, 3)
         if call := current_call.get():
             call.stage_seconds[stage] += seconds
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
-        """The time of a stage inside it counts for that stage alone."""
-        start, counted = time.perf_counter(), sum(self.timings_ms.values())
+        """Time a block as one stage, and trace it. A nested stage's time is not counted twice."""
+        start = time.perf_counter()
+        before_ms = sum(self.timings_ms.values())
         try:
             with span(name):
                 yield
         finally:
-            inner_seconds = (sum(self.timings_ms.values()) - counted) / 1000
-            self.add(name, max(0, time.perf_counter() - start - inner_seconds))
+            nested_seconds = (sum(self.timings_ms.values()) - before_ms) / 1000
+            own_seconds = time.perf_counter() - start - nested_seconds
+            self.add(name, max(0, own_seconds))

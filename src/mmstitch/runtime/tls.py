@@ -17,8 +17,9 @@ FileName = str | Path | None
 
 @dataclass(frozen=True)
 class Tls:
-    """One end of a connection. Without `ca`, a client trusts the usual public authorities, and a
-    server asks for no certificate.
+    """The PEM files for one end of a TLS connection.
+
+    Without `ca`, a client trusts the public authorities, and a server asks for no certificate.
     """
 
     ca: FileName = None  # what the other end's certificate must be signed by
@@ -41,20 +42,20 @@ def server_context(tls: Tls) -> ssl.SSLContext:
 def server_credentials(tls: Tls) -> "grpc.ServerCredentials":
     import grpc
 
-    server_context(tls)
+    server_context(tls)  # only to check the files
     pair = (_read(tls.key) or b"", _read(tls.cert) or b"")
-    return grpc.ssl_server_credentials([pair], _read(tls.ca), bool(tls.ca))
+    return grpc.ssl_server_credentials([pair], _read(tls.ca), require_client_auth=bool(tls.ca))
 
 
 def channel_credentials(tls: Tls) -> "grpc.ChannelCredentials":
     import grpc
 
-    _context(tls, ssl.PROTOCOL_TLS_CLIENT)
+    _context(tls, ssl.PROTOCOL_TLS_CLIENT)  # only to check the files
     return grpc.ssl_channel_credentials(_read(tls.ca), _read(tls.key), _read(tls.cert))
 
 
 def _context(tls: Tls, protocol: int) -> ssl.SSLContext:
-    """gRPC would take a bad file, and then fail each handshake without saying why."""
+    """Load the files, or raise SetupError. gRPC would take a bad one, and fail every handshake."""
     if bool(tls.cert) != bool(tls.key):
         raise SetupError(f"TLS takes a certificate with its key, not {tls.cert or tls.key} alone")
     context = ssl.SSLContext(protocol)

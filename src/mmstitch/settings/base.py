@@ -4,7 +4,7 @@ A field `redis_url` is the flag `--redis-url` and the variable `MMSTITCH_REDIS_U
 group it stands. If two groups of one command have a field of the same name, the flag sets both.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, create_model, field_validator
@@ -22,12 +22,14 @@ def variable(field: str) -> str:
     return f"MMSTITCH_{field.upper()}"
 
 
-def _without_file_marks(value: Any) -> Any:
+def _strip_newlines_and_bom(value: Any) -> Any:
     """A value that was read from a file often ends in a newline, and may start with a BOM."""
     return value.strip("\N{BYTE ORDER MARK}\r\n") if isinstance(value, str) else value
 
 
 class _Environment(BaseSettings):
+    """Reads the MMSTITCH_ variables, in any case. An empty one counts as unset."""
+
     model_config = SettingsConfigDict(env_prefix="MMSTITCH_", env_ignore_empty=True)
 
 
@@ -36,20 +38,18 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    _clean = field_validator("*", mode="before")(_without_file_marks)
+    _clean = field_validator("*", mode="before")(_strip_newlines_and_bom)
 
     @classmethod
-    def load(cls, **given: Any) -> Self:
-        """From flat names. What is not given comes from its variable, or else is the default.
+    def load(cls, /, **given: Any) -> Self:
+        """Build it from flat names. What is not given comes from its variable, or is the default.
 
         Raises SetupError, naming the flag, for a bad value.
         """
         names = cls.flat_fields().keys()
         if unknown := sorted(given.keys() - names):
             raise SetupError(f"{unknown[0]!r} is not a setting; there are: {', '.join(names)}")
-        as_text: dict[str, Any] = dict.fromkeys(names, (str, ""))
-        environment = create_model("Environment", __base__=_Environment, **as_text)()
-        values = environment.model_dump(exclude_unset=True) | given
+        values = _read_variables(names) | given
         try:
             return cls.model_validate(cls._nest(values))
         except ValidationError as error:
@@ -85,7 +85,15 @@ class Settings(BaseModel):
         return nested
 
 
+def _read_variables(names: Iterable[str]) -> dict[str, Any]:
+    """The text of each setting whose variable is set."""
+    text_fields: dict[str, Any] = dict.fromkeys(names, (str, ""))
+    reader = create_model("Environment", __base__=_Environment, **text_fields)
+    return reader().model_dump(exclude_unset=True)
+
+
 def _group_of(field: FieldInfo) -> type[Settings] | None:
+    """The group that a field holds. None if it is one setting."""
     kind = field.annotation
     is_group = isinstance(kind, type) and issubclass(kind, Settings)
     return kind if is_group else None

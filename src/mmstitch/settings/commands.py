@@ -29,14 +29,14 @@ Concurrency = Annotated[
 
 
 class TokenizeSettings(Settings):
-    """Of `mmstitch tokenize`."""
+    """The settings of `mmstitch tokenize`."""
 
     checkpoint: ModelSettings
     limits: Limits
 
 
 class EmbedSettings(Settings):
-    """Of `mmstitch embed`."""
+    """The settings of `mmstitch embed`."""
 
     checkpoint: ModelSettings
     pipeline: PipelineSettings
@@ -44,7 +44,7 @@ class EmbedSettings(Settings):
 
 
 class TokenizerSettings(Settings):
-    """Of `mmstitch serve tokenizer`."""
+    """The settings of `mmstitch serve tokenizer`."""
 
     checkpoint: ModelSettings
     server: ServerSettings
@@ -53,7 +53,7 @@ class TokenizerSettings(Settings):
 
 
 class EncoderSettings(Settings):
-    """Of `mmstitch serve encoder`."""
+    """The settings of `mmstitch serve encoder`."""
 
     checkpoint: ModelSettings
     server: ServerSettings
@@ -70,15 +70,17 @@ class EncoderSettings(Settings):
     limits: Limits
 
 
-class _GatewayPorts(ServerSettings):
+class _GatewayServerSettings(ServerSettings):
+    """A gateway takes two ports in a row."""
+
     port: int = Field(gt=0, lt=65535, description="The HTTP port. gRPC takes the next one.")
 
 
 class GatewaySettings(Settings):
-    """Of `mmstitch serve gateway`."""
+    """The settings of `mmstitch serve gateway`."""
 
     checkpoint: ModelSettings
-    server: _GatewayPorts
+    server: _GatewayServerSettings
     peers: PeerSettings
     llm: BackendSettings
     access: AccessSettings
@@ -87,7 +89,9 @@ class GatewaySettings(Settings):
     prompt: PromptLimits
 
 
-class _UpServers(ServerSettings):
+class _UpServerSettings(ServerSettings):
+    """`up` takes four ports in a row, and three for monitoring."""
+
     port: int = Field(
         8000,
         gt=0,
@@ -105,10 +109,10 @@ class _UpServers(ServerSettings):
 
 
 class UpSettings(Settings):
-    """Of `mmstitch up`: those of the three services, without the addresses that join them."""
+    """The settings of `mmstitch up`: the three services', less the addresses that join them."""
 
     checkpoint: ModelSettings
-    server: _UpServers
+    server: _UpServerSettings
     llm: BackendSettings
     access: AccessSettings
     downloads: DownloadSettings
@@ -120,7 +124,7 @@ class UpSettings(Settings):
 
 
 class ConnectorSettings(Settings):
-    """Of the connector inside vLLM, which takes them from its ec_connector_extra_config too."""
+    """The settings of the connector inside vLLM. ec_connector_extra_config stands in for flags."""
 
     redis: RedisSettings
     max_connector_bytes: PositiveInt = Field(
@@ -131,14 +135,14 @@ class ConnectorSettings(Settings):
 
 
 class BenchSettings(Settings):
-    """Of `mmstitch bench`."""
+    """The settings of `mmstitch bench`."""
 
     client: ClientSettings
     concurrency: Concurrency = 8
 
 
 class WarmSettings(Settings):
-    """Of `mmstitch warm`."""
+    """The settings of `mmstitch warm`."""
 
     client: ClientSettings
     concurrency: Concurrency = 8

@@ -186,8 +186,11 @@ class BackendSettings(Settings):
     @field_validator("backend_url")
     @classmethod
     def _goes_with_vllm(cls, urls: list[str], info: ValidationInfo) -> list[str]:
-        if bool(urls) != (info.data.get("backend") == "vllm"):
-            raise ValueError("it needs --backend vllm" if urls else "--backend vllm needs it")
+        is_vllm = info.data.get("backend") == "vllm"
+        if urls and not is_vllm:
+            raise ValueError("it needs --backend vllm")
+        if is_vllm and not urls:
+            raise ValueError("--backend vllm needs it")
         return urls
 
 

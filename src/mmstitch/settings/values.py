@@ -15,15 +15,19 @@ def _split_list(value: Any) -> Any:
 def _split_pairs(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    pairs = [item.partition("=") for item in _split_list(value)]
-    if not all(equals for _, equals, _ in pairs):
-        raise ValueError("write each option as NAME=VALUE, with commas between")
-    return {name.strip(): text.strip() for name, _, text in pairs}
+    pairs = {}
+    for item in _split_list(value):
+        name, equals, text = item.partition("=")
+        if not equals:
+            raise ValueError("write each option as NAME=VALUE, with commas between")
+        pairs[name.strip()] = text.strip()
+    return pairs
 
 
 def _check_address(value: Any) -> Any:
     host, _, port = str(value).rpartition(":")
-    if not (host and "/" not in host and port.isdecimal() and 0 < int(port) < 65536):
+    is_port = port.isdecimal() and 0 < int(port) < 65536
+    if not host or "/" in host or not is_port:
         raise ValueError(f"an address is HOST:PORT, not {value!r}")
     return value
 
@@ -35,7 +39,8 @@ def _check_base_url(value: str) -> str:
         raise ValueError("a URL starts with http:// or https://, then the host")
     if url.username is not None or url.query or url.fragment:
         raise ValueError("a URL has no user, password or query; a key goes in --backend-api-key")
-    return url._replace(path=url.path.rstrip("/").removesuffix("/v1")).geturl()
+    path = url.path.rstrip("/").removesuffix("/v1")
+    return url._replace(path=path).geturl()
 
 
 def _check_token(value: SecretStr) -> SecretStr:

@@ -8,6 +8,8 @@ from mmstitch.types.layout import Size
 
 @dataclass(frozen=True)
 class CacheStatus:
+    """Which cache tiers hold one image."""
+
     sha256: str
     size: Size | None = None  # None if the image is neither cached nor being encoded
     has_more_frames: bool = False
@@ -18,6 +20,8 @@ class CacheStatus:
 
 @dataclass
 class EncoderStats:
+    """One encoder's memory tier and queue, and its counts since it started."""
+
     memory_entries: int = 0
     memory_bytes: int = 0
     memory_limit_bytes: int = 0
@@ -34,6 +38,8 @@ class EncoderStats:
 
 @dataclass(frozen=True)
 class RedisStats:
+    """How full Redis is, over all its shards and namespaces."""
+
     keys: int
     used_bytes: int
     limit_bytes: int  # 0 means no limit
@@ -53,6 +59,8 @@ def room_for_warming(used_bytes: int, limit_bytes: int) -> int | None:
 
 @dataclass(frozen=True)
 class ReplicaStats:
+    """One encoder replica's report on itself and on Redis, or the error that prevented it."""
+
     address: str
     encoder: EncoderStats | None = None
     redis: RedisStats | None = None
@@ -61,5 +69,7 @@ class ReplicaStats:
 
 @dataclass(frozen=True)
 class Eviction:
+    """The result of removing images from the cache."""
+
     removed: tuple[str, ...]  # the hashes that were cached somewhere
-    failures: Mapping[str, str]  # by the address of a replica where they may remain
+    failures: Mapping[str, str]  # errors, by the address of a replica where the images may remain

@@ -9,10 +9,10 @@ from mmstitch.types.layout import Size
 
 @dataclass(frozen=True)
 class ModelIdentity:
-    """What two services must agree on before one may use the other's results."""
+    """A model's identity: two services must agree on it before they share results."""
 
-    revision: str | None
-    config_digest: str
+    revision: str | None  # the hub commit, or the label given to a folder
+    config_digest: str  # of config.json and the checkpoint's image settings
     image_options: Mapping[str, str]
 
     def require(self, expected: "ModelIdentity", service: str) -> None:

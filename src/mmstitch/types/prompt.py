@@ -9,7 +9,10 @@ from mmstitch.errors import InvalidRequestError
 from mmstitch.types.layout import Size
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
-_MOST_STOPS, _LONGEST_STOP = 64, 256  # they are searched for after every token
+
+# Stop strings are searched for after every token.
+_MAX_STOPS = 64
+_MAX_STOP_LENGTH = 256
 
 
 def parse_sha256(text: str) -> str:
@@ -36,6 +39,8 @@ class ImagePart:
 
 @dataclass(frozen=True)
 class ToolCall:
+    """A function call that the assistant made in an earlier turn."""
+
     id: str
     name: str
     arguments: Mapping[str, Any]
@@ -43,10 +48,12 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Message:
+    """One turn of a conversation. Its content is text, or a list of texts and images."""
+
     role: str
     content: str | Sequence[str | ImagePart] = ""
     tool_calls: Sequence[ToolCall] = ()
-    tool_call_id: str | None = None
+    tool_call_id: str | None = None  # the call that a tool message answers
     name: str | None = None
     reasoning: str | None = None  # an earlier assistant turn's thinking
 
@@ -75,10 +82,12 @@ class Chat:
     @classmethod
     def question(cls, text: str, image_count: int = 0) -> "Chat":
         """One user turn: the images, then the text."""
-        return cls([Message("user", [*map(ImagePart, range(image_count)), text])])
+        images = [ImagePart(index) for index in range(image_count)]
+        return cls([Message("user", [*images, text])])
 
     @property
     def image_indices(self) -> list[int]:
+        """The index of each image part, in the conversation's order."""
         parts = (part for message in self.messages for part in message.parts)
         return [part.index for part in parts if isinstance(part, ImagePart)]
 
@@ -120,9 +129,12 @@ class Sampling:
             raise InvalidRequestError(f"top_p is from 0 to 1, not {self.top_p}")
         if self.seed is not None and not -(2**63) <= self.seed < 2**63:
             raise InvalidRequestError(f"seed is a 64-bit signed integer, not {self.seed}")
-        fits = len(self.stop) <= _MOST_STOPS and all(0 < len(s) <= _LONGEST_STOP for s in self.stop)
-        if isinstance(self.stop, str) or not fits:
+        if (
+            isinstance(self.stop, str)
+            or len(self.stop) > _MAX_STOPS
+            or not all(0 < len(stop) <= _MAX_STOP_LENGTH for stop in self.stop)
+        ):
             raise InvalidRequestError(
-                f"stop is a list of up to {_MOST_STOPS} strings, "
-                f"each of 1 to {_LONGEST_STOP} characters"
+                f"stop is a list of up to {_MAX_STOPS} strings, "
+                f"each of 1 to {_MAX_STOP_LENGTH} characters"
             )

@@ -98,9 +98,9 @@ class EncoderStats(_message.Message):
     misses: _builtins.int
     """Images encoded, for requests or for warming."""
     pieces_encoded: _builtins.int
-    """Pieces of those that the tower ran."""
+    """Tiles or views of those images that the tower ran on."""
     pieces_reused: _builtins.int
-    """Pieces of those that were known already."""
+    """Tiles of those images that were cached, or being encoded, already."""
     corrupt_entries: _builtins.int
     """Entries that were read from Redis and rejected."""
     redis_errors: _builtins.int
@@ -207,7 +207,7 @@ Global___ReplicaStats: _TypeAlias = ReplicaStats  # noqa: Y015
 
 @_typing.final
 class ReplicaFailure(_message.Message):
-    """An encoder replica that could not do as asked."""
+    """An encoder replica on which an operation failed."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

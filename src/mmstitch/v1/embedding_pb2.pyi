@@ -27,7 +27,7 @@ class _Dtype:
 class _DtypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Dtype.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     DTYPE_UNSPECIFIED: _Dtype.ValueType  # 0
-    """Never sent."""
+    """Unknown: sent only to pass on a value from a newer release."""
     DTYPE_FLOAT32: _Dtype.ValueType  # 1
     """IEEE 754 single precision."""
     DTYPE_FLOAT16: _Dtype.ValueType  # 2
@@ -39,7 +39,7 @@ class Dtype(_Dtype, metaclass=_DtypeEnumTypeWrapper):
     """The type of a tensor's values."""
 
 DTYPE_UNSPECIFIED: Dtype.ValueType  # 0
-"""Never sent."""
+"""Unknown: sent only to pass on a value from a newer release."""
 DTYPE_FLOAT32: Dtype.ValueType  # 1
 """IEEE 754 single precision."""
 DTYPE_FLOAT16: Dtype.ValueType  # 2
@@ -55,7 +55,7 @@ class _CacheResult:
 class _CacheResultEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_CacheResult.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     CACHE_RESULT_UNSPECIFIED: _CacheResult.ValueType  # 0
-    """Never sent."""
+    """Unknown: sent only to pass on a value from a newer release."""
     CACHE_RESULT_MISS: _CacheResult.ValueType  # 1
     """The tower ran for this request."""
     CACHE_RESULT_MEMORY: _CacheResult.ValueType  # 2
@@ -69,7 +69,7 @@ class CacheResult(_CacheResult, metaclass=_CacheResultEnumTypeWrapper):
     """Where an embedding came from."""
 
 CACHE_RESULT_UNSPECIFIED: CacheResult.ValueType  # 0
-"""Never sent."""
+"""Unknown: sent only to pass on a value from a newer release."""
 CACHE_RESULT_MISS: CacheResult.ValueType  # 1
 """The tower ran for this request."""
 CACHE_RESULT_MEMORY: CacheResult.ValueType  # 2
@@ -82,7 +82,7 @@ Global___CacheResult: _TypeAlias = CacheResult  # noqa: Y015
 
 @_typing.final
 class ImageReport(_message.Message):
-    """What it took to get one image's embedding."""
+    """One image's cache result, tower work and timings."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -146,7 +146,7 @@ Global___ImageReport: _TypeAlias = ImageReport  # noqa: Y015
 
 @_typing.final
 class EmbeddingHeader(_message.Message):
-    """Announces one image's embedding: a row-major matrix of little-endian values, sent in chunks."""
+    """The metadata of an image's embedding, a row-major matrix of little-endian values sent in chunks."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -385,7 +385,7 @@ class EncoderServiceWarmResponse(_message.Message):
     REPORT_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def report(self) -> _embedding_pb2.ImageReport:
-        """What it took."""
+        """The image's cache result, tower work and timings."""
 
     def __init__(
         self,

@@ -29,6 +29,7 @@ class EncoderServiceStub:
     """Runs the vision tower, once for each image, behind a cache.
 
     Errors carry a google.rpc.ErrorInfo with the domain "mmstitch".
+    A request with a field that the service does not know gives INVALID_ARGUMENT, except in GetInfo.
     """
 
     def __init__(self, channel):
@@ -83,6 +84,7 @@ class EncoderServiceServicer:
     """Runs the vision tower, once for each image, behind a cache.
 
     Errors carry a google.rpc.ErrorInfo with the domain "mmstitch".
+    A request with a field that the service does not know gives INVALID_ARGUMENT, except in GetInfo.
     """
 
     def GetOrEncode(self, request_iterator, context):
@@ -118,7 +120,7 @@ class EncoderServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Warm(self, request, context):
-        """Makes sure that Redis has an image, behind live traffic. Answers once Redis has taken it.
+        """Caches an image in Redis, at a lower priority than live traffic. Answers once it is written.
         A hash that is not cached gives NOT_FOUND.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -201,6 +203,7 @@ class EncoderService:
     """Runs the vision tower, once for each image, behind a cache.
 
     Errors carry a google.rpc.ErrorInfo with the domain "mmstitch".
+    A request with a field that the service does not know gives INVALID_ARGUMENT, except in GetInfo.
     """
 
     @staticmethod

@@ -30,6 +30,7 @@ class EncoderServiceStub:
     """Runs the vision tower, once for each image, behind a cache.
 
     Errors carry a google.rpc.ErrorInfo with the domain "mmstitch".
+    A request with a field that the service does not know gives INVALID_ARGUMENT, except in GetInfo.
     """
 
     @_typing.overload
@@ -52,7 +53,7 @@ class EncoderServiceStub:
     Lookup: _grpc.UnaryUnaryMultiCallable[_encoder_pb2.LookupRequest, _encoder_pb2.LookupResponse]
     """Says which images are cached or being encoded, without moving their embeddings."""
     Warm: _grpc.UnaryUnaryMultiCallable[_encoder_pb2.EncoderServiceWarmRequest, _encoder_pb2.EncoderServiceWarmResponse]
-    """Makes sure that Redis has an image, behind live traffic. Answers once Redis has taken it.
+    """Caches an image in Redis, at a lower priority than live traffic. Answers once it is written.
     A hash that is not cached gives NOT_FOUND.
     """
     Evict: _grpc.UnaryUnaryMultiCallable[_encoder_pb2.EvictRequest, _encoder_pb2.EvictResponse]
@@ -67,6 +68,7 @@ class EncoderServiceAsyncStub(EncoderServiceStub):
     """Runs the vision tower, once for each image, behind a cache.
 
     Errors carry a google.rpc.ErrorInfo with the domain "mmstitch".
+    A request with a field that the service does not know gives INVALID_ARGUMENT, except in GetInfo.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -86,7 +88,7 @@ class EncoderServiceAsyncStub(EncoderServiceStub):
     Lookup: _aio.UnaryUnaryMultiCallable[_encoder_pb2.LookupRequest, _encoder_pb2.LookupResponse]  # type: ignore[assignment]
     """Says which images are cached or being encoded, without moving their embeddings."""
     Warm: _aio.UnaryUnaryMultiCallable[_encoder_pb2.EncoderServiceWarmRequest, _encoder_pb2.EncoderServiceWarmResponse]  # type: ignore[assignment]
-    """Makes sure that Redis has an image, behind live traffic. Answers once Redis has taken it.
+    """Caches an image in Redis, at a lower priority than live traffic. Answers once it is written.
     A hash that is not cached gives NOT_FOUND.
     """
     Evict: _aio.UnaryUnaryMultiCallable[_encoder_pb2.EvictRequest, _encoder_pb2.EvictResponse]  # type: ignore[assignment]
@@ -100,6 +102,7 @@ class EncoderServiceServicer(metaclass=_abc_1.ABCMeta):
     """Runs the vision tower, once for each image, behind a cache.
 
     Errors carry a google.rpc.ErrorInfo with the domain "mmstitch".
+    A request with a field that the service does not know gives INVALID_ARGUMENT, except in GetInfo.
     """
 
     @_abc_1.abstractmethod
@@ -147,7 +150,7 @@ class EncoderServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _encoder_pb2.EncoderServiceWarmRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_encoder_pb2.EncoderServiceWarmResponse, _abc.Awaitable[_encoder_pb2.EncoderServiceWarmResponse]]:
-        """Makes sure that Redis has an image, behind live traffic. Answers once Redis has taken it.
+        """Caches an image in Redis, at a lower priority than live traffic. Answers once it is written.
         A hash that is not cached gives NOT_FOUND.
         """
 

@@ -31,7 +31,7 @@ class _FinishReason:
 class _FinishReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FinishReason.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     FINISH_REASON_UNSPECIFIED: _FinishReason.ValueType  # 0
-    """Never sent."""
+    """Unknown: sent only to pass on a value from a newer release."""
     FINISH_REASON_STOP: _FinishReason.ValueType  # 1
     """The model ended its turn, or wrote a stop string."""
     FINISH_REASON_LENGTH: _FinishReason.ValueType  # 2
@@ -41,7 +41,7 @@ class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper):
     """Why generation ended."""
 
 FINISH_REASON_UNSPECIFIED: FinishReason.ValueType  # 0
-"""Never sent."""
+"""Unknown: sent only to pass on a value from a newer release."""
 FINISH_REASON_STOP: FinishReason.ValueType  # 1
 """The model ended its turn, or wrote a stop string."""
 FINISH_REASON_LENGTH: FinishReason.ValueType  # 2
@@ -204,7 +204,7 @@ Global___PrepareResponse: _TypeAlias = PrepareResponse  # noqa: Y015
 
 @_typing.final
 class PrepareSummary(_message.Message):
-    """How a Prepare call went."""
+    """The last event of a Prepare call: its cache results and timings."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -274,7 +274,7 @@ class GenerateRequest(_message.Message):
 
     @_builtins.property
     def sampling(self) -> Global___Sampling:
-        """How to choose tokens."""
+        """The sampling parameters."""
 
     def __init__(
         self,
@@ -294,7 +294,7 @@ Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
 
 @_typing.final
 class Sampling(_message.Message):
-    """How to choose tokens. A field that is unset takes the checkpoint's default."""
+    """Sampling parameters. A field that is unset takes the checkpoint's default."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -307,16 +307,16 @@ class Sampling(_message.Message):
     max_tokens: _builtins.int
     """Most tokens to generate. Generation also ends when the context is full."""
     temperature: _builtins.float
-    """Zero picks the likeliest token at each step."""
+    """Zero means greedy decoding."""
     top_p: _builtins.float
-    """Sample among the likeliest tokens that together have this probability."""
+    """Nucleus sampling: among the likeliest tokens that together have this probability."""
     seed: _builtins.int
     """Makes sampling repeatable."""
     skip_special_tokens: _builtins.bool
     """Whether the text leaves out special tokens, with which some models mark tool calls. True if unset."""
     @_builtins.property
     def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The answer ends before the first of these."""
+        """Stop strings. The answer ends before the first of these."""
 
     def __init__(
         self,
@@ -417,7 +417,7 @@ Global___TextDelta: _TypeAlias = TextDelta  # noqa: Y015
 
 @_typing.final
 class GenerateSummary(_message.Message):
-    """How a Generate call went."""
+    """The last event of a Generate call: why it ended, its token counts and its timings."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -514,7 +514,7 @@ class WarmResponse(_message.Message):
     REPORT_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def report(self) -> _embedding_pb2.ImageReport:
-        """What it took."""
+        """The image's cache result, tower work and timings."""
 
     def __init__(
         self,
@@ -698,6 +698,7 @@ class GatewayServiceGetInfoResponse(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     BACKEND_FIELD_NUMBER: _builtins.int
+    FEATURES_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """The mmstitch version."""
     backend: _builtins.str
@@ -706,16 +707,21 @@ class GatewayServiceGetInfoResponse(_message.Message):
     def model(self) -> _model_pb2.ModelInfo:
         """The model."""
 
+    @_builtins.property
+    def features(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What it supports beyond release 0.1. Callers ignore names that they do not know."""
+
     def __init__(
         self,
         *,
         version: _builtins.str = ...,
         model: _model_pb2.ModelInfo | None = ...,
         backend: _builtins.str = ...,
+        features: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "model", b"model", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "features", b"features", "model", b"model", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,9 +26,10 @@ if _version_not_supported:
 
 
 class GatewayServiceStub:
-    """The front door: tokenizes, fetches embeddings, and runs the result on a language model.
+    """The public API: tokenizes, fetches embeddings, and runs the result on a language model.
 
     Errors carry a google.rpc.ErrorInfo with the domain "mmstitch".
+    A request with a field that the service does not know gives INVALID_ARGUMENT, except in GetInfo.
     """
 
     def __init__(self, channel):
@@ -80,9 +81,10 @@ class GatewayServiceStub:
 
 
 class GatewayServiceServicer:
-    """The front door: tokenizes, fetches embeddings, and runs the result on a language model.
+    """The public API: tokenizes, fetches embeddings, and runs the result on a language model.
 
     Errors carry a google.rpc.ErrorInfo with the domain "mmstitch".
+    A request with a field that the service does not know gives INVALID_ARGUMENT, except in GetInfo.
     """
 
     def Tokenize(self, request, context):
@@ -108,7 +110,7 @@ class GatewayServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Warm(self, request, context):
-        """Makes sure that Redis has an image, behind live traffic. Answers once Redis has taken it.
+        """Caches an image in Redis, at a lower priority than live traffic. Answers once it is written.
         Send the hash first: one that is not cached gives NOT_FOUND.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -195,9 +197,10 @@ def add_GatewayServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class GatewayService:
-    """The front door: tokenizes, fetches embeddings, and runs the result on a language model.
+    """The public API: tokenizes, fetches embeddings, and runs the result on a language model.
 
     Errors carry a google.rpc.ErrorInfo with the domain "mmstitch".
+    A request with a field that the service does not know gives INVALID_ARGUMENT, except in GetInfo.
     """
 
     @staticmethod

@@ -27,9 +27,10 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class GatewayServiceStub:
-    """The front door: tokenizes, fetches embeddings, and runs the result on a language model.
+    """The public API: tokenizes, fetches embeddings, and runs the result on a language model.
 
     Errors carry a google.rpc.ErrorInfo with the domain "mmstitch".
+    A request with a field that the service does not know gives INVALID_ARGUMENT, except in GetInfo.
     """
 
     @_typing.overload
@@ -45,7 +46,7 @@ class GatewayServiceStub:
     Generate: _grpc.UnaryStreamMultiCallable[_gateway_pb2.GenerateRequest, _gateway_pb2.GenerateResponse]
     """Streams the model's answer, then a summary."""
     Warm: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.WarmRequest, _gateway_pb2.WarmResponse]
-    """Makes sure that Redis has an image, behind live traffic. Answers once Redis has taken it.
+    """Caches an image in Redis, at a lower priority than live traffic. Answers once it is written.
     Send the hash first: one that is not cached gives NOT_FOUND.
     """
     LookupCache: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.LookupCacheRequest, _gateway_pb2.LookupCacheResponse]
@@ -59,9 +60,10 @@ class GatewayServiceStub:
 
 @_typing.type_check_only
 class GatewayServiceAsyncStub(GatewayServiceStub):
-    """The front door: tokenizes, fetches embeddings, and runs the result on a language model.
+    """The public API: tokenizes, fetches embeddings, and runs the result on a language model.
 
     Errors carry a google.rpc.ErrorInfo with the domain "mmstitch".
+    A request with a field that the service does not know gives INVALID_ARGUMENT, except in GetInfo.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -74,7 +76,7 @@ class GatewayServiceAsyncStub(GatewayServiceStub):
     Generate: _aio.UnaryStreamMultiCallable[_gateway_pb2.GenerateRequest, _gateway_pb2.GenerateResponse]  # type: ignore[assignment]
     """Streams the model's answer, then a summary."""
     Warm: _aio.UnaryUnaryMultiCallable[_gateway_pb2.WarmRequest, _gateway_pb2.WarmResponse]  # type: ignore[assignment]
-    """Makes sure that Redis has an image, behind live traffic. Answers once Redis has taken it.
+    """Caches an image in Redis, at a lower priority than live traffic. Answers once it is written.
     Send the hash first: one that is not cached gives NOT_FOUND.
     """
     LookupCache: _aio.UnaryUnaryMultiCallable[_gateway_pb2.LookupCacheRequest, _gateway_pb2.LookupCacheResponse]  # type: ignore[assignment]
@@ -87,9 +89,10 @@ class GatewayServiceAsyncStub(GatewayServiceStub):
     """Describes the model and the backend."""
 
 class GatewayServiceServicer(metaclass=_abc_1.ABCMeta):
-    """The front door: tokenizes, fetches embeddings, and runs the result on a language model.
+    """The public API: tokenizes, fetches embeddings, and runs the result on a language model.
 
     Errors carry a google.rpc.ErrorInfo with the domain "mmstitch".
+    A request with a field that the service does not know gives INVALID_ARGUMENT, except in GetInfo.
     """
 
     @_abc_1.abstractmethod
@@ -124,7 +127,7 @@ class GatewayServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _gateway_pb2.WarmRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_gateway_pb2.WarmResponse, _abc.Awaitable[_gateway_pb2.WarmResponse]]:
-        """Makes sure that Redis has an image, behind live traffic. Answers once Redis has taken it.
+        """Caches an image in Redis, at a lower priority than live traffic. Answers once it is written.
         Send the hash first: one that is not cached gives NOT_FOUND.
         """
 

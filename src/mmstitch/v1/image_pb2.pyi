@@ -26,7 +26,7 @@ class _RowRole:
 class _RowRoleEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_RowRole.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     ROW_ROLE_UNSPECIFIED: _RowRole.ValueType  # 0
-    """Never sent."""
+    """Unknown: sent only to pass on a value from a newer release."""
     ROW_ROLE_IMAGE: _RowRole.ValueType  # 1
     """Features of a part of the picture."""
     ROW_ROLE_NEWLINE: _RowRole.ValueType  # 2
@@ -42,7 +42,7 @@ class RowRole(_RowRole, metaclass=_RowRoleEnumTypeWrapper):
     """What the embedding row at a position stands for."""
 
 ROW_ROLE_UNSPECIFIED: RowRole.ValueType  # 0
-"""Never sent."""
+"""Unknown: sent only to pass on a value from a newer release."""
 ROW_ROLE_IMAGE: RowRole.ValueType  # 1
 """Features of a part of the picture."""
 ROW_ROLE_NEWLINE: RowRole.ValueType  # 2

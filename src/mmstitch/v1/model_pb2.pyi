@@ -21,7 +21,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class ModelIdentity(_message.Message):
-    """What two services must agree on before one may use the other's results."""
+    """A model's identity: two services must agree on it before they share results."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -27,7 +27,7 @@ from mmstitch.v1 import model_pb2 as mmstitch_dot_v1_dot_model__pb2
 from mmstitch.v1 import prompt_pb2 as mmstitch_dot_v1_dot_prompt__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bmmstitch/v1/tokenizer.proto\x12\x0bmmstitch.v1\x1a\x17mmstitch/v1/image.proto\x1a\x17mmstitch/v1/model.proto\x1a\x18mmstitch/v1/prompt.proto\"\x8e\x01\n\x0fTokenizeRequest\x12#\n\x06prompt\x18\x01 \x01(\x0b\x32\x13.mmstitch.v1.Prompt\x12\"\n\x06images\x18\x02 \x03(\x0b\x32\x12.mmstitch.v1.Image\x12\x32\n\x0e\x65xpected_model\x18\x03 \x01(\x0b\x32\x1a.mmstitch.v1.ModelIdentity\"\xb4\x01\n\x10TokenizeResponse\x12,\n\x06prompt\x18\x01 \x01(\x0b\x32\x1c.mmstitch.v1.TokenizedPrompt\x12@\n\ntimings_ms\x18\x02 \x03(\x0b\x32,.mmstitch.v1.TokenizeResponse.TimingsMsEntry\x1a\x30\n\x0eTimingsMsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\" \n\x1eTokenizerServiceGetInfoRequest\"Y\n\x1fTokenizerServiceGetInfoResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12%\n\x05model\x18\x02 \x01(\x0b\x32\x16.mmstitch.v1.ModelInfo2\xc1\x01\n\x10TokenizerService\x12G\n\x08Tokenize\x12\x1c.mmstitch.v1.TokenizeRequest\x1a\x1d.mmstitch.v1.TokenizeResponse\x12\x64\n\x07GetInfo\x12+.mmstitch.v1.TokenizerServiceGetInfoRequest\x1a,.mmstitch.v1.TokenizerServiceGetInfoResponseB7\n\x0bmmstitch.v1B\x0eTokenizerProtoP\x01Z\x16mmstitch/v1;mmstitchv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bmmstitch/v1/tokenizer.proto\x12\x0bmmstitch.v1\x1a\x17mmstitch/v1/image.proto\x1a\x17mmstitch/v1/model.proto\x1a\x18mmstitch/v1/prompt.proto\"\x8e\x01\n\x0fTokenizeRequest\x12#\n\x06prompt\x18\x01 \x01(\x0b\x32\x13.mmstitch.v1.Prompt\x12\"\n\x06images\x18\x02 \x03(\x0b\x32\x12.mmstitch.v1.Image\x12\x32\n\x0e\x65xpected_model\x18\x03 \x01(\x0b\x32\x1a.mmstitch.v1.ModelIdentity\"\xb4\x01\n\x10TokenizeResponse\x12,\n\x06prompt\x18\x01 \x01(\x0b\x32\x1c.mmstitch.v1.TokenizedPrompt\x12@\n\ntimings_ms\x18\x02 \x03(\x0b\x32,.mmstitch.v1.TokenizeResponse.TimingsMsEntry\x1a\x30\n\x0eTimingsMsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\" \n\x1eTokenizerServiceGetInfoRequest\"k\n\x1fTokenizerServiceGetInfoResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12%\n\x05model\x18\x02 \x01(\x0b\x32\x16.mmstitch.v1.ModelInfo\x12\x10\n\x08\x66\x65\x61tures\x18\x03 \x03(\t2\xc1\x01\n\x10TokenizerService\x12G\n\x08Tokenize\x12\x1c.mmstitch.v1.TokenizeRequest\x1a\x1d.mmstitch.v1.TokenizeResponse\x12\x64\n\x07GetInfo\x12+.mmstitch.v1.TokenizerServiceGetInfoRequest\x1a,.mmstitch.v1.TokenizerServiceGetInfoResponseB7\n\x0bmmstitch.v1B\x0eTokenizerProtoP\x01Z\x16mmstitch/v1;mmstitchv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -46,7 +46,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TOKENIZERSERVICEGETINFOREQUEST']._serialized_start=448
   _globals['_TOKENIZERSERVICEGETINFOREQUEST']._serialized_end=480
   _globals['_TOKENIZERSERVICEGETINFORESPONSE']._serialized_start=482
-  _globals['_TOKENIZERSERVICEGETINFORESPONSE']._serialized_end=571
-  _globals['_TOKENIZERSERVICE']._serialized_start=574
-  _globals['_TOKENIZERSERVICE']._serialized_end=767
+  _globals['_TOKENIZERSERVICEGETINFORESPONSE']._serialized_end=589
+  _globals['_TOKENIZERSERVICE']._serialized_start=592
+  _globals['_TOKENIZERSERVICE']._serialized_end=785
 # @@protoc_insertion_point(module_scope)

@@ -29,6 +29,7 @@ class TokenizerServiceStub:
     """Expands image placeholders. It reads image headers and never decodes pixels.
 
     Errors carry a google.rpc.ErrorInfo with the domain "mmstitch".
+    A request with a field that the service does not know gives INVALID_ARGUMENT, except in GetInfo.
     """
 
     def __init__(self, channel):
@@ -53,6 +54,7 @@ class TokenizerServiceServicer:
     """Expands image placeholders. It reads image headers and never decodes pixels.
 
     Errors carry a google.rpc.ErrorInfo with the domain "mmstitch".
+    A request with a field that the service does not know gives INVALID_ARGUMENT, except in GetInfo.
     """
 
     def Tokenize(self, request, context):
@@ -94,6 +96,7 @@ class TokenizerService:
     """Expands image placeholders. It reads image headers and never decodes pixels.
 
     Errors carry a google.rpc.ErrorInfo with the domain "mmstitch".
+    A request with a field that the service does not know gives INVALID_ARGUMENT, except in GetInfo.
     """
 
     @staticmethod

@@ -30,6 +30,7 @@ class TokenizerServiceStub:
     """Expands image placeholders. It reads image headers and never decodes pixels.
 
     Errors carry a google.rpc.ErrorInfo with the domain "mmstitch".
+    A request with a field that the service does not know gives INVALID_ARGUMENT, except in GetInfo.
     """
 
     @_typing.overload
@@ -46,6 +47,7 @@ class TokenizerServiceAsyncStub(TokenizerServiceStub):
     """Expands image placeholders. It reads image headers and never decodes pixels.
 
     Errors carry a google.rpc.ErrorInfo with the domain "mmstitch".
+    A request with a field that the service does not know gives INVALID_ARGUMENT, except in GetInfo.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -58,6 +60,7 @@ class TokenizerServiceServicer(metaclass=_abc_1.ABCMeta):
     """Expands image placeholders. It reads image headers and never decodes pixels.
 
     Errors carry a google.rpc.ErrorInfo with the domain "mmstitch".
+    A request with a field that the service does not know gives INVALID_ARGUMENT, except in GetInfo.
     """
 
     @_abc_1.abstractmethod

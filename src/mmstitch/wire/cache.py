@@ -12,18 +12,19 @@ _Stats = TypeVar("_Stats", EncoderStats, RedisStats)
 
 def status_to_proto(status: CacheStatus) -> cache_pb2.CacheStatus:
     values = asdict(status)
-    values["size"] = status.size and size_to_proto(status.size)
+    if status.size:
+        values["size"] = size_to_proto(status.size)
     return cache_pb2.CacheStatus(**values)
 
 
 def status_from_proto(status: cache_pb2.CacheStatus) -> CacheStatus:
     return CacheStatus(
-        status.sha256,
-        size_from_proto(status.size) if status.HasField("size") else None,
-        status.has_more_frames,
-        status.in_memory,
-        status.in_redis if status.HasField("in_redis") else None,
-        status.redis_bytes,
+        sha256=status.sha256,
+        size=size_from_proto(status.size) if status.HasField("size") else None,
+        has_more_frames=status.has_more_frames,
+        in_memory=status.in_memory,
+        in_redis=status.in_redis if status.HasField("in_redis") else None,
+        redis_bytes=status.redis_bytes,
     )
 
 
@@ -33,12 +34,12 @@ def stats_to_proto(stats: ReplicaStats) -> cache_pb2.ReplicaStats:
 
 def stats_from_proto(stats: cache_pb2.ReplicaStats) -> ReplicaStats:
     return ReplicaStats(
-        stats.address,
-        _copy(EncoderStats, stats.encoder) if stats.HasField("encoder") else None,
-        _copy(RedisStats, stats.redis) if stats.HasField("redis") else None,
-        stats.error or None,
+        address=stats.address,
+        encoder=_copy_fields(EncoderStats, stats.encoder) if stats.HasField("encoder") else None,
+        redis=_copy_fields(RedisStats, stats.redis) if stats.HasField("redis") else None,
+        error=stats.error or None,
     )
 
 
-def _copy(kind: type[_Stats], message: Any) -> _Stats:
+def _copy_fields(kind: type[_Stats], message: Any) -> _Stats:
     return kind(**{field.name: getattr(message, field.name) for field in fields(kind)})

@@ -22,7 +22,7 @@ def dtype_to_proto(dtype: Dtype) -> embedding_pb2.Dtype.ValueType:
 def dtype_from_proto(number: embedding_pb2.Dtype.ValueType) -> Dtype:
     """The dtype in an encoder's GetInfo reply. Raises IncompatibleError if it is unknown.
 
-    A gateway could use none of that encoder's embeddings, so it treats it as one with another model.
+    A gateway could read none of that encoder's embeddings, so it must not use the encoder.
     """
     dtype = DTYPES.from_proto(number)
     dtype.require_known()

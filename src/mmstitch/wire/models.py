@@ -14,8 +14,11 @@ def identity_to_proto(identity: ModelIdentity) -> model_pb2.ModelIdentity:
 
 
 def identity_from_proto(identity: model_pb2.ModelIdentity) -> ModelIdentity:
-    options = dict(sorted(identity.image_options.items()))
-    return ModelIdentity(identity.revision or None, identity.config_digest, options)
+    return ModelIdentity(
+        revision=identity.revision or None,
+        config_digest=identity.config_digest,
+        image_options=dict(sorted(identity.image_options.items())),
+    )
 
 
 def require_expected(ours: ModelIdentity, expected: model_pb2.ModelIdentity, service: str) -> None:
@@ -43,10 +46,14 @@ def info_to_proto(info: ModelInfo) -> model_pb2.ModelInfo:
 def info_from_proto(info: model_pb2.ModelInfo) -> ModelInfo:
     worst = info.worst_case
     return ModelInfo(
-        info.name,
-        info.family,
-        identity_from_proto(info.identity),
-        info.context_length,
-        info.embedding_width,
-        WorstCase(size_from_proto(worst.size), worst.embedding_count, worst.token_count or None),
+        name=info.name,
+        family=info.family,
+        identity=identity_from_proto(info.identity),
+        context_length=info.context_length,
+        embedding_width=info.embedding_width,
+        worst_case=WorstCase(
+            size=size_from_proto(worst.size),
+            embedding_count=worst.embedding_count,
+            token_count=worst.token_count or None,
+        ),
     )

@@ -34,7 +34,7 @@ def image_to_proto(image: Image) -> image_pb2.Image:
 
 def image_from_proto(image: image_pb2.Image) -> Image:
     size = size_from_proto(image.size) if image.HasField("size") else None
-    return Image(image.data or None, image.sha256 or None, size)
+    return Image(data=image.data or None, sha256=image.sha256 or None, size=size)
 
 
 def prompt_to_proto(prompt: Prompt) -> prompt_pb2.Prompt:
@@ -59,14 +59,7 @@ def prompt_from_proto(prompt: prompt_pb2.Prompt) -> Prompt:
         case "token_ids":
             return TokenIds(list(prompt.token_ids.ids))
         case "chat":
-            chat = prompt.chat
-            return Chat(
-                [_message_from_proto(message) for message in chat.messages],
-                [parse_json_object(tool, "a tool definition") for tool in chat.tools_json],
-                parse_json_object(chat.template_arguments_json, "template_arguments_json"),
-                chat.add_generation_prompt or not chat.HasField("add_generation_prompt"),
-                chat.continue_final_message,
-            )
+            return _chat_from_proto(prompt.chat)
     raise InvalidRequestError("the request has no prompt: set chat, text or token_ids")
 
 
@@ -107,6 +100,20 @@ def _chat_to_proto(chat: Chat) -> prompt_pb2.Chat:
     )
 
 
+def _chat_from_proto(chat: prompt_pb2.Chat) -> Chat:
+    messages = [_message_from_proto(message) for message in chat.messages]
+    tools = [parse_json_object(tool, "a tool definition") for tool in chat.tools_json]
+    arguments = parse_json_object(chat.template_arguments_json, "template_arguments_json")
+    is_set = chat.HasField("add_generation_prompt")
+    return Chat(
+        messages=messages,
+        tools=tools,
+        template_arguments=arguments,
+        add_generation_prompt=chat.add_generation_prompt if is_set else True,
+        continue_final_message=chat.continue_final_message,
+    )
+
+
 def _message_to_proto(message: Message) -> prompt_pb2.Message:
     proto = prompt_pb2.Message(
         role=message.role,
@@ -139,10 +146,10 @@ def _message_from_proto(message: prompt_pb2.Message) -> Message:
         for call in message.tool_calls
     ]
     return Message(
-        message.role,
-        parts or message.text,
-        tuple(calls),
-        message.tool_call_id or None,
-        message.name or None,
-        message.reasoning or None,
+        role=message.role,
+        content=parts or message.text,
+        tool_calls=tuple(calls),
+        tool_call_id=message.tool_call_id or None,
+        name=message.name or None,
+        reasoning=message.reasoning or None,
     )

@@ -69,9 +69,12 @@ def generated_to_proto(event: TextDelta | Summary) -> gateway_pb2.GenerateRespon
     return gateway_pb2.GenerateResponse(summary=summary)
 
 
-def generated_from_proto(response: gateway_pb2.GenerateResponse) -> TextDelta | Summary:
+def generated_from_proto(response: gateway_pb2.GenerateResponse) -> TextDelta | Summary | None:
+    """None for a kind of event that only a newer release knows."""
     if not response.HasField("summary"):
         return TextDelta(response.delta.text, list(response.delta.token_ids))
+    if not response.HasField("summary"):
+        return None
     summary = response.summary
     return Summary(
         finish_reason=FINISH_REASONS.from_proto(summary.finish_reason),

@@ -10,8 +10,8 @@ _DOMAIN = "mmstitch"
 _DETAILS_KEY = "grpc-status-details-bin"
 # A status travels in trailers, which clients cap at 8 KiB. The message is there twice, once
 # percent-encoded, beside up to 64 hashes.
-_MESSAGE_BYTES = 400
-_MOST_HASHES = 64
+_MAX_MESSAGE_BYTES = 400
+_MAX_HASHES = 64
 
 _CODES: dict[type[errors.MmstitchError], grpc.StatusCode] = {
     errors.InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
@@ -37,9 +37,11 @@ _BY_REASON = {kind.reason: kind for kind in _CODES}
 def to_status(error: errors.MmstitchError) -> grpc.Status:
     info = error_details_pb2.ErrorInfo(reason=error.reason, domain=_DOMAIN)
     if isinstance(error, errors.UnknownImageError):
-        info.metadata["sha256"] = ",".join(error.hashes[:_MOST_HASHES])
-    code = _CODES.get(_BY_REASON.get(error.reason, type(error)), grpc.StatusCode.INTERNAL)
-    message = str(error).encode(errors="replace")[:_MESSAGE_BYTES].decode(errors="ignore")
+        info.metadata["sha256"] = ",".join(error.hashes[:_MAX_HASHES])
+    kind = _BY_REASON.get(error.reason, type(error))  # a subclass shares its parent's reason
+    code = _CODES.get(kind, grpc.StatusCode.INTERNAL)
+    encoded = str(error).encode(errors="replace")
+    message = encoded[:_MAX_MESSAGE_BYTES].decode(errors="ignore")  # the cut may split a character
     status = status_pb2.Status(code=code.value[0], message=message)
     status.details.add().Pack(info)
     return rpc_status.to_status(status)
@@ -51,7 +53,8 @@ def from_rpc_error(error: grpc.aio.AioRpcError, peer: str) -> errors.MmstitchErr
     if info := _error_info(error):
         if info.reason == errors.UnknownImageError.reason:
             return errors.UnknownImageError(info.metadata["sha256"].split(","))
-        return _BY_REASON.get(info.reason, errors.MmstitchError)(message)
+        kind = _BY_REASON.get(info.reason, errors.MmstitchError)
+        return kind(message)
     match error.code():
         # A server that shuts down cancels the calls that it has not begun or cannot finish.
         case grpc.StatusCode.UNAVAILABLE | grpc.StatusCode.CANCELLED:

@@ -46,8 +46,8 @@ class RedisClient:
 
     @property
     def commands(self) -> Any:
-        """A Redis or a RedisCluster. They share their commands, and no usable base class."""
-        # Made at its first use, because a RedisCluster dials its nodes when it is made.
+        """A Redis or a RedisCluster. They share their commands, but no usable base class."""
+        # Made at its first use, because a RedisCluster connects to its nodes when it is made.
         with self._lock:
             if self._client is None:
                 self._client = self._create()
@@ -81,7 +81,7 @@ class RedisClient:
 
 
 def connect(url: str, password: str | None, timeout_seconds: float) -> RedisClient:
-    """Nothing is dialled until the first command."""
+    """A client for a --redis-url. It opens no connection until the first command."""
     try:
         return _connect(url.strip(), password, timeout_seconds)
     except ValueError:
@@ -93,14 +93,11 @@ def _connect(url: str, password: str | None, timeout_seconds: float) -> RedisCli
     transport, _, topology = scheme.lower().partition("+")
     parts = urlsplit(f"{transport}://{rest}")
     credentials, _, hosts = parts.netloc.rpartition("@")
-    # Left to itself, the library would refuse a list of hosts, and take a name for a database.
-    options: dict[str, Any] = dict(parse_url(f"redis://{credentials}@?{parts.query}"))
-    allowed = _OTHER_OPTIONS | (_TLS_OPTIONS if transport == "rediss" else set())
-    if unknown := sorted(options.keys() - allowed):
-        raise SetupError(f"--redis-url: {unknown[0]!r} is not an option of {transport}://")
-    sentinel = {
-        n.removeprefix("sentinel_"): options.pop(n) for n in list(options) if "sentinel" in n
-    }
+    options = _url_options(transport, credentials, parts.query)
+    sentinel_options = {}
+    for name in ("username", "password"):
+        if f"sentinel_{name}" in options:
+            sentinel_options[name] = options.pop(f"sentinel_{name}")
     if password:
         options["password"] = password
     options |= {
@@ -116,25 +113,56 @@ def _connect(url: str, password: str | None, timeout_seconds: float) -> RedisCli
         return RedisClient(partial(Redis.from_pool, pool))
     if transport not in ("redis", "rediss"):
         raise ValueError
-
     options["ssl"] = transport == "rediss"
     if topology == "cluster":
-        seeds = [_address(host, 6379) for host in hosts.split(",")]
-        # The seeds are kept, so that a cluster whose nodes all moved is found again by name.
-        options |= {"dynamic_startup_nodes": False, "require_full_coverage": False}
-        return RedisClient(
-            lambda: RedisCluster(startup_nodes=[ClusterNode(*seed) for seed in seeds], **options)
-        )
-    name, _, database = parts.path.strip("/").partition("/")
-    if topology != "sentinel" or not name:
+        return _cluster_client(hosts, options)
+    if topology == "sentinel":
+        return _sentinel_client(hosts, parts.path, options, sentinel_options)
+    raise ValueError
+
+
+def _url_options(transport: str, credentials: str, query: str) -> dict[str, Any]:
+    """redis-py's options, from a URL's user, password and query."""
+    # Without hosts and path: redis-py would refuse a list of hosts, and take a name for a database.
+    options: dict[str, Any] = dict(parse_url(f"redis://{credentials}@?{query}"))
+    allowed = _OTHER_OPTIONS | _TLS_OPTIONS if transport == "rediss" else _OTHER_OPTIONS
+    if unknown := sorted(options.keys() - allowed):
+        raise SetupError(f"--redis-url: {unknown[0]!r} is not an option of {transport}://")
+    return options
+
+
+def _cluster_client(hosts: str, options: dict[str, Any]) -> RedisClient:
+    seeds = [_address(host, 6379) for host in hosts.split(",")]
+    # The seeds are kept, so that a cluster whose nodes all moved is found again by name.
+    options = options | {"dynamic_startup_nodes": False, "require_full_coverage": False}
+
+    def create() -> RedisCluster:
+        nodes = [ClusterNode(host, port) for host, port in seeds]
+        return RedisCluster(startup_nodes=nodes, **options)
+
+    return RedisClient(create)
+
+
+def _sentinel_client(
+    hosts: str, path: str, options: dict[str, Any], sentinel_options: dict[str, Any]
+) -> RedisClient:
+    """`path` is /NAME or /NAME/DATABASE. `options` are for the primary."""
+    name, _, database = path.strip("/").partition("/")
+    if not name:
         raise ValueError
-    # A share of the time each, so that one sentinel that hangs leaves time to ask the next.
     addresses = [_address(host, 26379) for host in hosts.split(",")]
-    patience = timeout_seconds / (len(addresses) + 1)
-    sentinel |= {n: value for n, value in options.items() if n.startswith(("ssl", "protocol"))}
-    sentinel |= {"socket_timeout": patience, "socket_connect_timeout": patience}
-    group: Any = Sentinel(addresses, sentinel_kwargs=sentinel | {"retry": Retry(NoBackoff(), 0)})
-    options.setdefault("db", int(database or 0))
+    # A share of the time each, so that one sentinel that hangs leaves time to ask the next.
+    seconds_each = options["socket_timeout"] / (len(addresses) + 1)
+    shared = {key: value for key, value in options.items() if key.startswith(("ssl", "protocol"))}
+    sentinel_options = {
+        **sentinel_options,
+        **shared,
+        "socket_timeout": seconds_each,
+        "socket_connect_timeout": seconds_each,
+        "retry": Retry(NoBackoff(), 0),
+    }
+    group: Any = Sentinel(addresses, sentinel_kwargs=sentinel_options)
+    options = {"db": int(database or 0)} | options
     return RedisClient(partial(group.master_for, unquote(name), **options), group.sentinels)
 
 

@@ -20,6 +20,8 @@ _ENTRY_OVERHEAD_BYTES = 1024  # the key, the header and Redis's tables
 
 
 class _HeaderField(BaseModel):
+    """The JSON in an entry's header field."""
+
     version: Literal[1]
     sha256: str
     dtype: Dtype
@@ -35,7 +37,7 @@ def chunk_field(index: int) -> bytes:
 
 
 def chunk_count(data_bytes: int) -> int:
-    return -(-data_bytes // CHUNK_BYTES)
+    return _divide_rounding_up(data_bytes, CHUNK_BYTES)
 
 
 def field_count(header: EntryHeader) -> int:
@@ -103,5 +105,10 @@ def redis_bytes(data_bytes: int) -> int:
     full_chunks, rest = divmod(data_bytes, CHUNK_BYTES)
     last_chunk = rest + _STRING_OVERHEAD_BYTES
     size_step = 1 << max(0, last_chunk.bit_length() - 3)
-    last_allocation = -(-last_chunk // size_step) * size_step
+    last_allocation = _divide_rounding_up(last_chunk, size_step) * size_step
     return full_chunks * 2**20 + last_allocation + _ENTRY_OVERHEAD_BYTES
+
+
+def _divide_rounding_up(amount: int, step: int) -> int:
+    # In integers, because a damaged header's shape may be too large for a float.
+    return (amount + step - 1) // step

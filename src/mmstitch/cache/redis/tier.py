@@ -10,8 +10,8 @@ from mmstitch.cache.entry import CorruptEntryError, Entry, EntryHeader
 from mmstitch.cache.keys import Key
 from mmstitch.cache.redis import fields, transfer
 from mmstitch.cache.redis.clients import RedisClient, connect
+from mmstitch.cache.redis.executor import RedisExecutor
 from mmstitch.cache.redis.fields import CHECKSUM_FIELD, CHUNK_BYTES, HEADER_FIELD, chunk_field
-from mmstitch.cache.redis.operations import Operations
 from mmstitch.cache.tier import Tier, Ttl, Usage
 from mmstitch.memory.arena import Allocate, allocate_on_heap
 from mmstitch.settings import RedisSettings
@@ -20,7 +20,7 @@ _Command = tuple[Any, ...]
 
 
 class RedisTier(Tier):
-    """The tier that a fleet shares."""
+    """The cache tier in Redis, which all encoders and vLLM's connectors share."""
 
     def __init__(
         self,
@@ -32,26 +32,28 @@ class RedisTier(Tier):
         """Without `ttl` it neither sets nor renews TTLs."""
         self._client = client
         self._ttl = ttl
-        self._operations = Operations(client, timeout_seconds, on_failure)
+        self._executor = RedisExecutor(client, timeout_seconds, on_failure)
 
     @property
     def errors(self) -> int:
-        return self._operations.errors
+        return self._executor.errors
 
     async def close(self) -> None:
-        await self._operations.close()
+        await self._executor.close()
 
     async def get(self, key: Key, allocate: Allocate = allocate_on_heap) -> Entry | None:
-        """Reading an entry also renews its TTL."""
+        """The whole entry, checked against its checksum. Reading it also renews its TTL."""
         first_fields = ("HMGET", str(key), HEADER_FIELD, CHECKSUM_FIELD, chunk_field(0))
         replies = await self._run(key, first_fields, ("HLEN", str(key)), *self._renewal(key))
-        (header_field, checksum, first_chunk), field_count, *_ = replies
+        header_field, checksum, first_chunk = replies[0]
+        field_count = replies[1]
         if header_field is None and checksum is None:
             return None
         try:
             header = fields.parse_header(key, header_field, field_count)
             data = allocate(header.embedding.byte_count)
-            if await self._read_values(key, data, header_field, first_chunk or b"") != checksum:
+            computed = await self._read_values(key, data, header_field, first_chunk or b"")
+            if computed != checksum:
                 raise CorruptEntryError("its checksum does not match")
         except CorruptEntryError:
             # The read takes several commands. Between them, an entry may be evicted or replaced.
@@ -62,7 +64,7 @@ class RedisTier(Tier):
         return Entry(header, data)
 
     async def header(self, key: Key, *, renew: bool = False) -> EntryHeader | None:
-        """None unless all of the entry's fields are there. Their checksum is not checked."""
+        """The header, if all of the entry's fields are there. Their checksum is not checked."""
         commands: list[_Command] = [("HGET", str(key), HEADER_FIELD), ("HLEN", str(key))]
         if renew:
             commands += self._renewal(key)
@@ -83,7 +85,7 @@ class RedisTier(Tier):
         def send(deadline: transfer.Deadline) -> None:
             transfer.write_transaction(self._client.server_of(str(key)), commands, deadline)
 
-        await self._operations.transfer(key, len(entry.data), send)
+        await self._executor.transfer(key, len(entry.data), send)
 
     async def remove(self, key: Key) -> bool:
         (removed,) = await self._run(key, ("UNLINK", str(key)))
@@ -94,7 +96,7 @@ class RedisTier(Tier):
             servers = [self._client.server_of(str(key))] if key else self._client.primaries()
             return [server.info() for server in servers]
 
-        infos = await self._operations.command(key, ask)
+        infos = await self._executor.command(key, ask)
         limits = [info.get("maxmemory", 0) for info in infos]
         return Usage(
             entries=sum(map(_key_count, infos)),
@@ -126,7 +128,7 @@ class RedisTier(Tier):
             transfer.read_chunks(server, str(key), buffers, checksum, deadline)
 
         if buffers:
-            await self._operations.transfer(key, size, receive)
+            await self._executor.transfer(key, size, receive)
         return checksum.hexdigest().encode()
 
     def _renewal(self, key: Key) -> list[_Command]:
@@ -134,7 +136,7 @@ class RedisTier(Tier):
 
     async def _run(self, key: Key, *commands: _Command, atomic: bool = False) -> list[Any]:
         """The replies to some small commands on one key, in one round trip."""
-        return await self._operations.command(key, partial(self._execute, commands, atomic))
+        return await self._executor.command(key, partial(self._execute, commands, atomic))
 
     def _execute(self, commands: tuple[_Command, ...], atomic: bool) -> list[Any]:
         with self._client.commands.pipeline(transaction=atomic) as pipeline:
@@ -153,7 +155,7 @@ def open_redis(
     ttl: Ttl | None = None,
     on_failure: Callable[[], None] = lambda: None,
 ) -> RedisTier | None:
-    """The tier that the settings name, if they name one. Nothing is dialled yet."""
+    """The tier that the settings name, if they name one. It opens no connection yet."""
     if not settings.redis_url:
         return None
     password = settings.redis_password.get_secret_value() if settings.redis_password else None

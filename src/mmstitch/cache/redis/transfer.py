@@ -16,21 +16,22 @@ from mmstitch.cache.entry import CorruptEntryError
 
 _T = TypeVar("_T")
 
-# Chunks that are asked for ahead. Asking for all at once makes Redis copy the whole entry before
+# How many chunks are pipelined. Asking for all at once makes Redis copy the whole entry before
 # it sends any, which takes several times as long, and holds up its other clients.
-_WINDOW = 4
+_PIPELINE_DEPTH = 4
 _LINE_END = b"\r\n"
 _NIL = b"$-1\r\n"
 
 
 class Deadline:
-    """When a transfer's thread must give up."""
+    """The time at which a transfer's thread must give up. A thread cannot be cancelled."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
         self._end = time.monotonic() + seconds
 
     def expire(self) -> None:
+        """Make the thread give up at its next step."""
         self._end = 0
 
     def limit(self, steps: Iterable[_T]) -> Iterator[_T]:
@@ -47,12 +48,12 @@ def read_chunks(
     """Fill each buffer from the hash field of its name, and add its bytes to `checksum`."""
     with _borrow(server, deadline) as connection, connection._sock.makefile("rb") as replies:
         fields = list(buffers)
-        for field in fields[:_WINDOW]:
+        for field in fields[:_PIPELINE_DEPTH]:
             connection.send_command("HGET", key, field)
         for index, field in enumerate(deadline.limit(fields)):
             _read_value(replies, buffers[field])
-            if index + _WINDOW < len(fields):
-                connection.send_command("HGET", key, fields[index + _WINDOW])
+            if index + _PIPELINE_DEPTH < len(fields):
+                connection.send_command("HGET", key, fields[index + _PIPELINE_DEPTH])
             checksum.update(buffers[field])  # while the chunk is still in the CPU's cache
 
 
@@ -60,9 +61,10 @@ def write_transaction(server: Any, commands: Sequence[tuple[Any, ...]], deadline
     """Run the commands as one transaction. If it is cut off midway, Redis runs none of them."""
     transaction = [("MULTI",), *commands, ("EXEC",)]
     with _borrow(server, deadline) as connection:
-        connection.send_packed_command(deadline.limit(connection.pack_commands(transaction)))
-        *_, results = [connection.read_response() for _ in transaction]
-    for result in results:
+        packed = connection.pack_commands(transaction)
+        connection.send_packed_command(deadline.limit(packed))
+        replies = [connection.read_response() for _ in transaction]
+    for result in replies[-1]:  # EXEC's reply holds each command's result
         if isinstance(result, Exception):
             raise result
 

@@ -94,12 +94,15 @@ def _load(image: ImageFile.ImageFile, target: Pixels) -> bool:
 
 def _scale_colour_key(image: ImageFile.ImageFile) -> None:
     """Pillow brings a PNG's samples to 8 bits, but not the colour that stands for transparent."""
-    if image.format != "PNG" or not image.tile or (key := image.info.get("transparency")) is None:
+    key = image.info.get("transparency")
+    if image.format != "PNG" or not image.tile or key is None:
         return
     stored_as = str(image.tile[0].args)
     if stored_as == "RGB;16B":
         image.info["transparency"] = tuple(sample >> 8 for sample in key)
-    elif (largest := {"L;2": 3, "L;4": 15}.get(stored_as)) and key <= largest:
+        return
+    largest = {"L;2": 3, "L;4": 15}.get(stored_as)  # of a 2-bit or a 4-bit sample
+    if largest and key <= largest:
         image.info["transparency"] = key * (255 // largest)
 
 
@@ -117,10 +120,13 @@ def _to_rgb(image: Image.Image) -> Image.Image:
 def _scale_16_bit_grey(image: Image.Image) -> Image.Image:
     # Pillow's own conversion clips at 255, which turns nearly everything white.
     tags = getattr(image, "tag_v2", {})  # a TIFF may use fewer bits, or count from white
-    (bits, *_), samples = tags.get(ExifTags.Base.BitsPerSample, (16,)), np.arange(2**16)
-    shades = np.rint(np.minimum(samples / (2**bits - 1), 1) * 255).astype(np.uint8)
+    bits, *_ = tags.get(ExifTags.Base.BitsPerSample, (16,))
+    # A lookup table from each 16-bit sample to its 8-bit shade.
+    brightness = np.minimum(np.arange(2**16) / (2**bits - 1), 1)
+    shades = np.rint(brightness * 255).astype(np.uint8)
     if tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
         shades = 255 - shades
-    if (transparent := image.info.get("transparency")) is not None:
+    transparent = image.info.get("transparency")
+    if transparent is not None:
         shades[transparent] = 255
     return Image.fromarray(shades[np.asarray(image)])

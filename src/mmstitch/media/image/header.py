@@ -15,7 +15,7 @@ from mmstitch.types.layout import Size
 
 # Pillow's names. Its JPEG reader also opens MPO.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
-_PREVIEW = 1
+_PREVIEW = 1  # TIFF's NewSubfileType for a reduced copy of another picture
 _PNG_SIGNATURE_BYTES = 8
 _PNG_ORIENTATION_CHUNKS = (b"IHDR", b"eXIf", b"iTXt", b"tEXt", b"zTXt")
 
@@ -30,6 +30,8 @@ warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")
 
 @dataclass(frozen=True)
 class Header:
+    """What an image file says about its picture, before any pixel is decoded."""
+
     size: Size  # as displayed
     orientation: int  # EXIF's 1 to 8: what is left to apply to the decoder's output
     has_more_frames: bool
@@ -58,7 +60,7 @@ def read_header(data: bytes) -> Header:
         orientation = _orientation(image, data)
         size = Size(*image.size)
         if isinstance(image, TiffImagePlugin.TiffImageFile):
-            # Pillow turns a TIFF itself while decoding, and has sometimes turned `.size` already.
+            # Pillow rotates a TIFF itself while decoding, and may have rotated `.size` already.
             tags = image.tag_v2
             if tags.get(ExifTags.Base.NewSubfileType) == _PREVIEW and ExifTags.Base.SubIFDs in tags:
                 raise InvalidImageError(
@@ -68,7 +70,7 @@ def read_header(data: bytes) -> Header:
             left_to_apply = 1
         else:
             left_to_apply = orientation
-        if orientation >= 5:
+        if orientation >= 5:  # these four swap width and height
             size = Size(size.height, size.width)
         if size.pixels == 0:
             raise InvalidImageError(f"the picture is empty ({size})")
@@ -103,14 +105,16 @@ def _orientation(image: ImageFile.ImageFile, data: bytes) -> int:
 def _png_metadata(data: bytes) -> bytes:
     """A PNG with the chunks that can hold an orientation, wherever they stood, and no pixels."""
     kept = [data[:_PNG_SIGNATURE_BYTES]]
-    start, kind = _PNG_SIGNATURE_BYTES, b""
+    start = _PNG_SIGNATURE_BYTES
+    kind = b""
     while kind != b"IEND" and start + 8 <= len(data):
         length, kind = struct.unpack_from(">I4s", data, start)
         end = start + length + 12  # the length, the kind and a CRC surround the body
         if kind in _PNG_ORIENTATION_CHUNKS:
             kept.append(data[start:end])
         start = end
-    return b"".join([*kept, struct.pack(">I4sI", 0, b"IDAT", zlib.crc32(b"IDAT"))])
+    no_pixels = struct.pack(">I4sI", 0, b"IDAT", zlib.crc32(b"IDAT"))
+    return b"".join([*kept, no_pixels])
 
 
 def _has_more_frames(image: ImageFile.ImageFile) -> bool:

@@ -16,7 +16,7 @@ BYTES_PER_PIXEL = 4
 
 
 class MemoryOrder(NamedTuple):
-    """A view of pixels, taken apart: mirror `pixels` first, and then transpose them."""
+    """A view of pixels, as contiguous memory plus the flips and then the transpose to apply."""
 
     pixels: Pixels  # contiguous
     mirrored_axes: tuple[int, ...]
@@ -28,7 +28,7 @@ def size_of(pixels: Pixels) -> Size:
 
 
 def in_memory_order(view: Pixels) -> MemoryOrder:
-    """Undo a view's turns, so that they can be applied after a resize. Only a crop is copied."""
+    """Undo a view's flips and transpose, to apply them after a resize. Only a crop is copied."""
     is_transposed = abs(view.strides[0]) < abs(view.strides[1])
     if is_transposed:
         view = view.swapaxes(0, 1)

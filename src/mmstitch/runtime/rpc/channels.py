@@ -1,4 +1,4 @@
-"""The calling end of a gRPC call: channels, error translation, and what passes down."""
+"""The calling end of a gRPC call: channels, error translation, and context propagation."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,7 +31,7 @@ _CHANNEL_OPTIONS = (
 
 
 def open_channel(address: str, tls: Tls | None = None, name: str | None = None) -> grpc.aio.Channel:
-    """`name` is the HOST:PORT that `address` was looked up under, which its certificate has."""
+    """A channel to HOST:PORT. If `address` was resolved from `name`, TLS checks that name."""
     target = f"dns:///{address}"
     if not tls:
         return grpc.aio.insecure_channel(target, _CHANNEL_OPTIONS)
@@ -40,21 +40,25 @@ def open_channel(address: str, tls: Tls | None = None, name: str | None = None) 
 
 
 def onward_headers() -> dict[str, str]:
-    """The trace, and the ID of the request being answered."""
-    call = current_call.get()
-    return trace_headers() | ({REQUEST_ID_HEADER: call.id} if call else {})
+    """The headers to propagate downstream: the trace context, and the current request's ID."""
+    headers = trace_headers()
+    if call := current_call.get():
+        headers[REQUEST_ID_HEADER] = call.id
+    return headers
 
 
 def onward(timeout: float | None = None) -> dict[str, Any]:
-    """Arguments for a call that is made for the one being answered, and ends by its deadline."""
+    """A stub's arguments for a downstream call: the current request's headers and deadline."""
     call = current_call.get()
-    limits = [s for s in (timeout, call.seconds_left if call else None) if s is not None]
-    return {"timeout": min(limits, default=None), "metadata": tuple(onward_headers().items())}
+    seconds_left = call.seconds_left if call else None
+    if seconds_left is not None:
+        timeout = seconds_left if timeout is None else min(timeout, seconds_left)
+    return {"timeout": timeout, "metadata": tuple(onward_headers().items())}
 
 
 @contextmanager
 def calling(peer: str) -> Iterator[None]:
-    """Around a call: its failures become our errors."""
+    """Turn a gRPC failure inside the block into an MmstitchError that names `peer`."""
     try:
         yield
     except grpc.aio.AioRpcError as error:

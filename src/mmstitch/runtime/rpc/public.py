@@ -10,20 +10,26 @@ import grpc
 
 from mmstitch.runtime.rpc.interceptor import Context
 
-_MOST_BYTES = 4096
-_READERS = 2  # for each method
+_MAX_REQUEST_BYTES = 4096
+_CONCURRENT_READS = 2  # for each method
 _READ_SECONDS = 5
 
 
-class PublicGuard(grpc.aio.ServerInterceptor):
-    """gRPC has one message limit for a whole server, so only a few are received at a time."""
+class PublicInterceptor(grpc.aio.ServerInterceptor):
+    """Limits the size and number of health and reflection requests that are being received.
+
+    gRPC has one message limit for a whole server, so any of them could be as large as a request
+    full of images. Only a few are therefore read at a time.
+    """
 
     def __init__(self) -> None:
-        self._readers = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(_READERS))
+        self._read_slots: defaultdict[str, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(_CONCURRENT_READS)
+        )
         self._streams: set[asyncio.Task[None]] = set()
 
     def end_streams(self) -> None:
-        """A health watch never ends by itself, and would take up all of a drain."""
+        """Cancel the open calls. A health watch never ends, and would hold up the drain."""
         for stream in self._streams:
             stream.cancel()
 
@@ -42,13 +48,18 @@ class PublicGuard(grpc.aio.ServerInterceptor):
             if handler.stream_stream:
                 async for response in handler.stream_stream(requests(context), context):
                     await context.write(response)
-            elif (request := await anext(requests(context), None)) is not None:
-                call = handler.unary_unary or handler.unary_stream
-                if response := await call(request, context):
-                    await context.write(response)
+                return
+            request = await anext(requests(context), None)
+            if request is None:
+                return
+            serve = handler.unary_unary or handler.unary_stream
+            response = await serve(request, context)  # a watch writes its own, and returns None
+            if response:
+                await context.write(response)
 
         async def handle(_: object, context: Context) -> None:
-            self._streams.add(stream := asyncio.create_task(answer(context)))
+            stream = asyncio.create_task(answer(context))
+            self._streams.add(stream)
             try:
                 await asyncio.wait([stream])
             finally:
@@ -57,19 +68,19 @@ class PublicGuard(grpc.aio.ServerInterceptor):
             if not stream.cancelled():
                 stream.result()
 
-        serve: Any = grpc.stream_stream_rpc_method_handler
-        return serve(handle, response_serializer=handler.response_serializer)
+        make_handler: Any = grpc.stream_stream_rpc_method_handler
+        return make_handler(handle, response_serializer=handler.response_serializer)
 
     async def _read(self, method: str, context: Context) -> bytes | None:
-        """None once the caller has finished, or has gone quiet."""
+        """The next request's bytes. None once the caller has finished, or has gone quiet."""
         data = None
         with suppress(TimeoutError):
-            async with self._readers[method], asyncio.timeout(_READ_SECONDS):
+            async with self._read_slots[method], asyncio.timeout(_READ_SECONDS):
                 data = await context.read()
         if not isinstance(data, bytes):
             return None
-        if len(data) > _MOST_BYTES:
-            del data
-            cause = f"a health or reflection request has at most {_MOST_BYTES} bytes"
+        if len(data) > _MAX_REQUEST_BYTES:
+            del data  # the exception's traceback would keep it in memory
+            cause = f"a health or reflection request has at most {_MAX_REQUEST_BYTES} bytes"
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, cause)
         return data

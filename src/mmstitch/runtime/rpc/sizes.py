@@ -1,7 +1,9 @@
 """Checks a request's size limits on its bytes, before protobuf parses it.
 
-The scanner is written by hand because protobuf can only parse a whole message, and cannot stop
-after so many fields. MEASURED
+Parsed, a request of many small fields takes some 40 times its size in memory, so the limits must
+apply first. The scanner is written by hand because protobuf has no public way to do that: it parses
+a whole message or nothing, copies each image as it goes, and cannot stop after so many fields.
+Its own varint reader is in a private module. The scanner only measures; protobuf does the parsing.
 """
 
 from collections.abc import Iterator
@@ -30,6 +32,8 @@ _NOT_PROTOBUF = "the request is not a protobuf message"
 
 
 class _WireField(NamedTuple):
+    """One field of a serialized message."""
+
     descriptor: FieldDescriptor
     size: int  # with its tag and length
     value: memoryview
@@ -49,7 +53,10 @@ def check_sizes(
 
 
 def _image_bytes(image: _WireField) -> int:
-    """An image's file and a little more, so that a flood of small fields cannot hide in it."""
+    """The bytes that count as image, not prompt: its file, and a little for its other fields.
+
+    Counting the whole message would let a flood of small fields inside it reach the parser.
+    """
     fields = islice(_scan(image.value, Image.DESCRIPTOR), _MAX_IMAGE_FIELDS)
     file_bytes = sum(f.size for f in fields if f.descriptor.number == Image.DATA_FIELD_NUMBER)
     return min(image.size, file_bytes + _IMAGE_OVERHEAD_BYTES)
@@ -57,6 +64,7 @@ def _image_bytes(image: _WireField) -> int:
 
 def _scan(data: memoryview, message_type: Descriptor) -> Iterator[_WireField]:
     """A message's own fields, without looking inside them or copying them."""
+    known_fields = dict(message_type.fields_by_number)
     start = 0
     while start < len(data):
         tag, value_start = _read_varint(data, start)
@@ -73,14 +81,16 @@ def _scan(data: memoryview, message_type: Descriptor) -> Iterator[_WireField]:
         if end > len(data) or not 0 < number < 2**29:
             raise InvalidRequestError(_NOT_PROTOBUF)
         # Otherwise a large new field, such as a video, would be reported as too long a prompt.
-        if number not in message_type.fields_by_number:
+        if number not in known_fields:
             raise unknown_field_error(message_type, number)
-        yield _WireField(message_type.fields_by_number[number], end - start, data[value_start:end])
+        yield _WireField(known_fields[number], end - start, data[value_start:end])
         start = end
 
 
 def _read_varint(data: memoryview, start: int) -> tuple[int, int]:
     """Its value, and the position after it."""
+    if start < len(data) and data[start] < 0x80:  # most are one byte
+        return data[start], start + 1
     value = 0
     for index, byte in enumerate(data[start : start + _MAX_VARINT_BYTES]):
         value |= (byte & 0x7F) << 7 * index

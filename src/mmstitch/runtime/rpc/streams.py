@@ -12,16 +12,16 @@ from typing import Any, TypeAlias, TypeVar, cast
 import grpc
 
 _T = TypeVar("_T")
-_Call: TypeAlias = "grpc.aio.StreamStreamCall[Any, Any]"
+_BidiCall: TypeAlias = "grpc.aio.StreamStreamCall[Any, Any]"
 
 _FAILED_WRITE = (grpc.StatusCode.INTERNAL, "Internal error from Core")
-_STATUS_WAIT_SECONDS = 5  # the call has ended, so its status is only a turn of the loop away
+_STATUS_WAIT_SECONDS = 5  # ample: the call has ended, so its status is about to be delivered
 
 
 class RequestWriter:
     """The sending half of a call. Make it as soon as the call is made."""
 
-    def __init__(self, call: _Call) -> None:
+    def __init__(self, call: _BidiCall) -> None:
         self._call = call
         self._has_status = asyncio.Event()
         self._code = grpc.StatusCode.UNAVAILABLE  # if no status ever comes
@@ -40,7 +40,7 @@ class RequestWriter:
             raise grpc.aio.AioRpcError(self._code, headers, self._trailers, self._details) from None
 
     def _keep_status(self, call: Any) -> None:
-        """gRPC calls it for each status that it sets. By the loop's next turn, that may be gone."""
+        """Save the first true status at once, before gRPC can overwrite it with its own."""
         code = _result_now(call.code())
         details = _result_now(call.details())
         if (code, details) == _FAILED_WRITE or self._has_status.is_set():

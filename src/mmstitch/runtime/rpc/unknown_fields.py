@@ -12,6 +12,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 import mmstitch
 from mmstitch.errors import InvalidRequestError
+from mmstitch.v1.prompt_pb2 import Chat
 
 
 def check_known_fields(message: Message) -> None:
@@ -20,6 +21,8 @@ def check_known_fields(message: Message) -> None:
     It reads only the fields that are messages, so it neither walks token IDs nor copies an image.
     Call it after `check_sizes`, which bounds how many unknown fields there can be.
     """
+    if isinstance(message, Chat) and _is_all_known(message):
+        return
     if unknown := UnknownFieldSet(message):
         raise unknown_field_error(message.DESCRIPTOR, unknown[0].field_number)
     for name, is_repeated in _message_fields(message.DESCRIPTOR):
@@ -31,10 +34,22 @@ def check_known_fields(message: Message) -> None:
 
 
 def unknown_field_error(message_type: Descriptor, number: int) -> InvalidRequestError:
+    """The refusal. It gives the field's number, because its name is not on the wire."""
     return InvalidRequestError(
         f"the request has field {number} of {message_type.full_name}, which is unknown to "
         f"mmstitch {mmstitch.__version__}; upgrade the service, or leave the field out"
     )
+
+
+def _is_all_known(chat: Chat) -> bool:
+    """A shortcut in protobuf's C code, because a chat may have thousands of messages.
+
+    It cannot say which field is unknown. It makes copies, so it would not suit images.
+    """
+    known = Chat()
+    known.CopyFrom(chat)
+    known.DiscardUnknownFields()
+    return known.ByteSize() == chat.ByteSize()
 
 
 @cache

@@ -12,30 +12,35 @@ from mmstitch.runtime.telemetry.tracing import trace_id
 _PACKAGES = ("mmstitch", "mmstitch_tokenizer", "mmstitch_encoder", "mmstitch_gateway")
 
 
-class _Discreet(logging.Formatter):
+class _RedactingFormatter(logging.Formatter):
+    """Logs an exception's type and traceback, but not its message, which may quote a prompt."""
+
     def formatException(self, ei: Any) -> str:
-        """Where it was raised, and its type. Its message may quote a prompt."""
-        return "".join(["Traceback:\n", *traceback.format_tb(ei[2]), ei[0].__qualname__])
+        kind, _, frames = ei
+        return "".join(["Traceback:\n", *traceback.format_tb(frames), kind.__qualname__])
 
 
-class _Text(_Discreet):
+class _TextLogFormatter(_RedactingFormatter):
+    """A line of text that ends with the request's ID."""
+
     def formatMessage(self, record: logging.LogRecord) -> str:
-        request = getattr(record, "request_id", None)
-        return super().formatMessage(record) + (f" [{request}]" if request else "")
+        line = super().formatMessage(record)
+        request_id = getattr(record, "request_id", None)
+        return f"{line} [{request_id}]" if request_id else line
 
 
-class _Json(_Discreet, JsonFormatter):
-    pass
+class _JsonLogFormatter(_RedactingFormatter, JsonFormatter):
+    """A JSON object on one line."""
 
 
 def start_logging(component: str, level: str, form: str) -> None:
-    """`level` is for our own messages. Libraries speak up from warnings on."""
+    """Log to stderr: our own messages from `level` up, and libraries' from warnings up."""
     handler = logging.StreamHandler()
     handler.addFilter(_add_ids)
     if form == "json":
         renamed = {"levelname": "level", "name": "logger", "exc_info": "exception"}
         handler.setFormatter(
-            _Json(
+            _JsonLogFormatter(
                 ["levelname", "name", "message"],
                 rename_fields=renamed,
                 static_fields={"component": component},
@@ -43,7 +48,7 @@ def start_logging(component: str, level: str, form: str) -> None:
             )
         )
     else:
-        handler.setFormatter(_Text("%(asctime)s %(levelname)s %(message)s"))
+        handler.setFormatter(_TextLogFormatter("%(asctime)s %(levelname)s %(message)s"))
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(True)
     for package in _PACKAGES:

@@ -16,11 +16,20 @@ from prometheus_client import MetricsHandler
 Check = Callable[[], str | None]  # returns the problem, if there is one
 
 
+_SHUTDOWN_POLL_SECONDS = 0.05
+
+
+class _MonitorServer(ThreadingHTTPServer):
+    def handle_error(self, *_: Any) -> None:
+        """Log nothing for a probe that hangs up early."""
+
+
 @contextmanager
 def monitoring(listener: socket.socket, alive: Check, ready: Check) -> Iterator[None]:
+    """Serve /healthz, /readyz and /metrics on a listening socket."""
     checks = {"/healthz": alive, "/readyz": ready}
 
-    class Handler(MetricsHandler):
+    class _ProbeHandler(MetricsHandler):
         timeout = 10
 
         def do_GET(self) -> None:
@@ -36,14 +45,15 @@ def monitoring(listener: socket.socket, alive: Check, ready: Check) -> Iterator[
             else:
                 self.send_error(HTTPStatus.NOT_FOUND)
 
-    class Server(ThreadingHTTPServer):
-        def handle_error(self, *_: Any) -> None:
-            """A prober that hangs up early is no news."""
-
-    with Server(listener.getsockname()[:2], Handler, bind_and_activate=False) as server:
+    address = listener.getsockname()[:2]
+    with _MonitorServer(address, _ProbeHandler, bind_and_activate=False) as server:
+        # http.server cannot be given a socket, so its own is replaced.
         server.socket.close()
         server.socket = listener
-        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        thread = threading.Thread(
+            target=server.serve_forever, args=[_SHUTDOWN_POLL_SECONDS], daemon=True
+        )
+        thread.start()
         try:
             yield
         finally:

@@ -27,12 +27,15 @@ def start_tracing(component: str) -> None:
 
 @contextmanager
 def span(name: str, caller_headers: Mapping[str, str] | None = None) -> Iterator[trace.Span]:
-    """It records no exception, because an error's message may quote the request."""
+    """Trace a block. With `caller_headers`, it is a server span in the caller's trace.
+
+    It records no exception, because an error's message may quote the request.
+    """
     is_call = caller_headers is not None
     with _tracer.start_as_current_span(
         name,
-        propagate.extract(caller_headers) if is_call else None,
-        trace.SpanKind.SERVER if is_call else trace.SpanKind.INTERNAL,
+        context=propagate.extract(caller_headers) if is_call else None,
+        kind=trace.SpanKind.SERVER if is_call else trace.SpanKind.INTERNAL,
         record_exception=False,
         set_status_on_exception=False,
     ) as current:

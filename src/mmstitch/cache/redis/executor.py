@@ -26,13 +26,16 @@ _SLOW_TRANSFERS_TO_TRIP = 3  # in a row: then it is the link that is slow, and n
 _TIMEOUTS = (TimeoutError, exceptions.TimeoutError)
 
 
-class Operations:
-    """Turns every failure into a TierError, and decides whether it counts against the server."""
+class RedisExecutor:
+    """A thread pool for Redis operations, with timeouts and a circuit breaker.
+
+    It turns each failure into a TierError, and decides whether that trips the breaker.
+    """
 
     def __init__(
         self, client: RedisClient, timeout_seconds: float, on_failure: Callable[[], None]
     ) -> None:
-        """`on_failure` hears of each operation that fails, or that the breaker skips."""
+        """`on_failure` is called for each operation that fails, or that the breaker skips."""
         self._client = client
         self._timeout_seconds = timeout_seconds
         self._on_failure = on_failure
@@ -68,7 +71,7 @@ class Operations:
             except _TIMEOUTS as error:
                 self._slow_transfers[server] += 1
                 trips = self._slow_transfers[server] >= _SLOW_TRANSFERS_TO_TRIP
-                raise self._failure(error, key, server, trips) from None
+                raise self._failure(error, key, server, trips=trips) from None
             except Exception as error:
                 raise self._failure(error, key, server, trips=not _is_refusal(error)) from None
             finally:
@@ -81,7 +84,10 @@ class Operations:
             return await asyncio.wrap_future(self._threads.submit(work))
 
     def _available_server(self, key: Key | None) -> str:
-        """The breaker's name for the key's server. A cluster's nodes fail one by one."""
+        """The name of the key's server. Raises TierError if its circuit is open.
+
+        Each node of a cluster has a circuit of its own.
+        """
         node = self._client.node_name(str(key)) if key else None
         server = f"the Redis node {node}" if node else "Redis"
         if cause := self._breaker.cause(server):
@@ -113,7 +119,7 @@ class Operations:
 
 
 def _is_refusal(error: Exception) -> bool:
-    """The server has said no: it is full, or takes no writes. It still serves reads."""
+    """Whether the server answered with an error, as when full or read-only. It still reads."""
     is_reply = isinstance(error, exceptions.ResponseError)
     return is_reply and not isinstance(error, exceptions.ClusterError)
 
@@ -122,4 +128,5 @@ def _describe(error: Exception) -> str:
     if isinstance(error, _TIMEOUTS):
         return "no answer in time (--redis-timeout-seconds)"
     # A pipeline's message quotes the command, with its values, before the cause.
-    return f"{type(error).__name__}: {str(error).rpartition('caused error: ')[2][:200]}"
+    _, _, cause = str(error).rpartition("caused error: ")
+    return f"{type(error).__name__}: {cause[:200]}"
