@@ -8,8 +8,8 @@ from unittest.mock import patch
 import torch
 from torch.nn import functional
 
-from mmstitch_encoder.towers.attention import Segments
-from mmstitch_encoder.towers.layers import Activation, Linear
+from mmstitch_encoder.towers.nn.attention import Segments
+from mmstitch_encoder.towers.nn.linear import Activation, Linear
 
 
 @contextmanager

@@ -19,26 +19,25 @@ from mmstitch_encoder.servicer import EncoderServicer
 
 logger = logging.getLogger(__name__)
 
-_MOST_OTHER_BYTES = 4 * 2**20  # of a request beside its images: hashes, and a namespace
+_MAX_OTHER_BYTES = 4 * 2**20  # of a request beside its images: hashes, and a namespace
 
 
 @asynccontextmanager
 async def running(settings: EncoderSettings) -> AsyncIterator[None]:
+    """Load the tower and serve it, until the context is left."""
     check_can_serve(settings.server, settings.connector_port)
     pipeline = Pipeline(Model.open(settings.checkpoint), settings.pipeline)
     if pipeline.device == "cuda":
         pipeline.warm_up()
     encoder = Encoder(pipeline, settings)
     direct = _direct_server(encoder, settings)
+    servicer = EncoderServicer(encoder, settings.limits, direct)
     service = Service(
-        pb.DESCRIPTOR.services_by_name["EncoderService"],
-        partial(
-            rpc.add_EncoderServiceServicer_to_server,
-            EncoderServicer(encoder, settings.limits, direct),
-        ),
-        Admission("encoder", settings.server),
-        Health(),
-        _MOST_OTHER_BYTES,
+        descriptor=pb.DESCRIPTOR.services_by_name["EncoderService"],
+        register=partial(rpc.add_EncoderServiceServicer_to_server, servicer),
+        admission=Admission("encoder", settings.server),
+        health=Health(),
+        max_prompt_bytes=_MAX_OTHER_BYTES,
     )
     try:
         async with (

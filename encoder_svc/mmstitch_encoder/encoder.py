@@ -1,32 +1,31 @@
 """Gets an image's rows the cheapest way: from memory, Redis, a running encode, or a new one."""
 
 import logging
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from mmstitch.cache.entry import Entry, EntryHeader
 from mmstitch.cache.keys import Key
-from mmstitch.cache.redis.fields import redis_bytes
 from mmstitch.cache.tier import TierError
 from mmstitch.errors import InvalidImageError, UnknownImageError
-from mmstitch.media.image.header import Header
 from mmstitch.media.intake import InspectedImage
 from mmstitch.memory.arena import Arena
 from mmstitch.runtime.budget import Budget
 from mmstitch.runtime.stopwatch import Stopwatch
 from mmstitch.settings import EncoderSettings
-from mmstitch.types.cache_reports import CacheStatus, EncoderStats, RedisStats, ReplicaStats
+from mmstitch.types.cache_reports import CacheStatus, ReplicaStats
 from mmstitch.types.layout import Size
 from mmstitch.types.results import CacheResult, EmbeddingHeader, ImageReport
-from mmstitch_encoder import metrics
 from mmstitch_encoder.cache.policy import WritePolicy
-from mmstitch_encoder.cache.tiered import open_cache
+from mmstitch_encoder.cache.tiers import open_cache, shared_footprint
 from mmstitch_encoder.pipeline import Pipeline
+from mmstitch_encoder.scheduling.open_images import OpenImage, OpenImages
 from mmstitch_encoder.scheduling.priority import Priority
 from mmstitch_encoder.scheduling.single_flight import SingleFlight
+from mmstitch_encoder.stats import CacheCounters
 from mmstitch_encoder.tensors import as_bytes, describe
-from mmstitch_encoder.tiles import Tiles
+from mmstitch_encoder.tiles import TileEncoder
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +36,7 @@ FetchUpload = Callable[[], Awaitable[InspectedImage | None]]
 
 
 @dataclass(frozen=True)
-class Result:
+class EncodeResult:
     """What a get-or-encode call gives."""
 
     report: ImageReport
@@ -48,24 +47,12 @@ class Result:
 
 @dataclass(frozen=True)
 class _Found:
+    """An image's entry, and where it came from."""
+
     header: EntryHeader
     rows: memoryview | None  # None if they were left in the shared tier
     source: CacheResult
     pieces_encoded: int = 0
-
-
-@dataclass
-class _OpenImage:
-    """What the open calls for one image share.
-
-    A call can miss in Redis just before another call's write lands, and then take a while to get
-    its file. It finds the finished entry here, even if the memory tier did not keep it.
-    """
-
-    calls: int = 0
-    header: Header | None = None  # of the file, once an encode has started
-    priority: Priority = field(default_factory=Priority)
-    encoded: Entry | None = None
 
 
 class Encoder:
@@ -78,22 +65,25 @@ class Encoder:
         )
         self.cache = open_cache(settings.cache, self._arena.allocate)
         self._geometry = pipeline.model.family.geometry
-        self._tiles = Tiles(
+        self._tiles = TileEncoder(
             pipeline, self.cache, self._arena.allocate, enabled=settings.cache.tile_ttl_seconds > 0
         )
-        self._open_images: dict[Key, _OpenImage] = {}
+        self._open_images = OpenImages()
         self._encodes: SingleFlight[_Found] = SingleFlight()
         self._queue = Budget(settings.queue.max_queue_tokens, "queued tokens", "queue_tokens")
-        self._counts = EncoderStats()
+        self._counters = CacheCounters()
         if self.cache.shared:
             self._warn_of_large_entries(settings.cache.max_pending_write_bytes)
 
     async def get_or_encode(
         self, key: Key, policy: WritePolicy, fetch_upload: FetchUpload
-    ) -> Result:
-        """Calls `fetch_upload` only on a miss. If that gives no file, raises UnknownImageError."""
+    ) -> EncodeResult:
+        """An image's embedding, from the cache or newly encoded. `policy` says where it must go.
+
+        It calls `fetch_upload` only on a miss. If that gives no file, it raises UnknownImageError.
+        """
         watch = Stopwatch()
-        with self._opening(key) as image:
+        with self._open_images.open(key) as image:
             with watch.stage("cache"):
                 found = await self._find_shared(key, image, policy)
             if found is None:
@@ -103,12 +93,14 @@ class Encoder:
                 if upload is None or upload.data is None:
                     raise UnknownImageError([key.sha256])
                 found = await self._join_or_encode(key, image, upload, policy, watch)
-            if policy.is_live:
-                self._count_hit(found.source)
+            if policy.is_live and found.source is not CacheResult.MISS:
+                self._counters.count_hit(found.source)
             with watch.stage("cache"):
-                is_only_here = policy is WritePolicy.DIRECT and await self._offer(key, found)
-                is_delivered = is_only_here or await self._write(key, found, policy)
-        return Result(
+                is_only_here = False
+                if policy is WritePolicy.DIRECT:
+                    is_only_here = await self._offer_directly(key, found)
+                is_delivered = is_only_here or await self._wait_for_write(key, found, policy)
+        return EncodeResult(
             report=self._report(found, watch),
             header=found.header.embedding if is_delivered else None,
             rows=found.rows if policy is WritePolicy.LIVE else None,
@@ -129,8 +121,9 @@ class Encoder:
                 if header and not status.size:
                     status = _status_of(header)
                 status = replace(status, in_redis=header is not None)
-        if size := status.size or size:
-            status = replace(status, redis_bytes=redis_bytes(self._data_bytes(size)))
+        size = status.size or size
+        if size:
+            status = replace(status, redis_bytes=shared_footprint(self._data_bytes(size)))
         return status
 
     async def evict(self, keys: Sequence[Key]) -> tuple[list[str], list[str]]:
@@ -141,45 +134,9 @@ class Encoder:
         return await self.cache.evict(keys)
 
     async def stats(self) -> ReplicaStats:
-        shared = self.cache.shared
-        redis = error = None
-        if shared:
-            try:
-                usage = await shared.usage()
-            except TierError as failure:
-                error = str(failure)
-            else:
-                redis = RedisStats(
-                    keys=usage.entries,
-                    used_bytes=usage.used_bytes,
-                    limit_bytes=usage.limit_bytes,
-                    eviction_policy=usage.eviction_policy,
-                    evicted_keys=usage.evictions,
-                )
-        memory = await self.cache.memory.usage()
-        own = replace(
-            self._counts,
-            memory_entries=memory.entries,
-            memory_bytes=memory.used_bytes,
-            memory_limit_bytes=memory.limit_bytes,
-            queue_tokens=self._queue.used,
-            corrupt_entries=self.cache.corrupt_entries,
-            redis_errors=shared.errors if shared else 0,
-        )
-        return ReplicaStats(address="", encoder=own, redis=redis, error=error)
+        return await self._counters.report(self.cache, self._queue.used)
 
-    @contextmanager
-    def _opening(self, key: Key) -> Iterator[_OpenImage]:
-        image = self._open_images.setdefault(key, _OpenImage())
-        image.calls += 1
-        try:
-            yield image
-        finally:
-            image.calls -= 1
-            if not image.calls:
-                del self._open_images[key]
-
-    async def _find_shared(self, key: Key, image: _OpenImage, policy: WritePolicy) -> _Found | None:
+    async def _find_shared(self, key: Key, image: OpenImage, policy: WritePolicy) -> _Found | None:
         """Ask the shared tier, unless this process has the answer."""
         if policy.is_live and key in self._encodes:
             return None
@@ -195,9 +152,9 @@ class Encoder:
         return None
 
     async def _find_local(
-        self, key: Key, image: _OpenImage, policy: WritePolicy, watch: Stopwatch
+        self, key: Key, image: OpenImage, policy: WritePolicy, watch: Stopwatch
     ) -> _Found | None:
-        """Look in memory, or wait for a running encode. It returns None without waiting."""
+        """Look in memory, or wait for a running encode. If it gives None, it has not waited."""
         if entry := await self.cache.get_local(key):
             return _Found(entry.header, entry.data, CacheResult.MEMORY)
         if entry := image.encoded:
@@ -212,7 +169,7 @@ class Encoder:
     async def _join_or_encode(
         self,
         key: Key,
-        image: _OpenImage,
+        image: OpenImage,
         upload: InspectedImage,
         policy: WritePolicy,
         watch: Stopwatch,
@@ -231,7 +188,7 @@ class Encoder:
     async def _encode(
         self,
         key: Key,
-        image: _OpenImage,
+        image: OpenImage,
         upload: InspectedImage,
         policy: WritePolicy,
         watch: Stopwatch,
@@ -252,10 +209,12 @@ class Encoder:
             await self.cache.put(key, image.encoded, hold=policy is WritePolicy.DIRECT)
             for tile_key, tile in result.new_entries:
                 await self.cache.put(tile_key, tile)
-        self._count_miss(encoded=result.encoded, reused=layout.pieces - result.encoded)
+        self._counters.count_miss(
+            pieces_encoded=result.encoded, pieces_reused=layout.pieces - result.encoded
+        )
         return _Found(header, image.encoded.data, CacheResult.MISS, result.encoded)
 
-    async def _offer(self, key: Key, found: _Found) -> bool:
+    async def _offer_directly(self, key: Key, found: _Found) -> bool:
         """Start a missing entry's write. Returns whether it can be fetched from here meanwhile."""
         if found.rows is None:
             return False
@@ -263,7 +222,7 @@ class Encoder:
             await self.cache.put(key, Entry(found.header, found.rows), hold=True)
         return await self.cache.get_local(key) is not None
 
-    async def _write(self, key: Key, found: _Found, policy: WritePolicy) -> bool:
+    async def _wait_for_write(self, key: Key, found: _Found, policy: WritePolicy) -> bool:
         """Do the write that the policy waits for. Returns whether the caller can have the entry."""
         if policy is WritePolicy.LIVE or found.rows is None:
             return True
@@ -284,26 +243,6 @@ class Encoder:
             timings_ms=watch.timings_ms,
             has_more_frames=found.header.has_more_frames,
         )
-
-    def _count_hit(self, source: CacheResult) -> None:
-        match source:
-            case CacheResult.MEMORY:
-                self._counts.memory_hits += 1
-            case CacheResult.REDIS:
-                self._counts.redis_hits += 1
-            case CacheResult.JOINED:
-                self._counts.joins += 1
-            case CacheResult.MISS:
-                return  # it was counted where it was encoded
-        metrics.IMAGES.labels(source).inc()
-
-    def _count_miss(self, encoded: int, reused: int) -> None:
-        self._counts.misses += 1
-        self._counts.pieces_encoded += encoded
-        self._counts.pieces_reused += reused
-        metrics.IMAGES.labels(CacheResult.MISS).inc()
-        metrics.PIECES.labels("tower").inc(encoded)
-        metrics.PIECES.labels("cache").inc(reused)
 
     def _data_bytes(self, size: Size) -> int:
         return self.pipeline.data_bytes(self._geometry.layout(size))

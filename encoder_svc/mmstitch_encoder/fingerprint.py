@@ -1,8 +1,10 @@
-"""A digest of everything but the image that decides an embedding's values."""
+"""The fingerprint: a digest of everything but the image that decides an embedding's values.
+
+It is part of every cache key, so a change to its inputs empties every user's cache.
+"""
 
 import hashlib
 import json
-from dataclasses import asdict
 
 from mmstitch.models.model import Model
 from mmstitch_encoder.towers.base import Tower
@@ -13,13 +15,16 @@ NUMERICS_VERSION = 1
 
 
 def fingerprint(model: Model, tower: Tower, weights: Weights) -> str:
-    """The model's name and path are left out, so that copies share their entries."""
-    facts = {
+    """The model's name and path are left out, so that copies share their entries.
+
+    Of the geometry and the configs, only the fields that they list as `facts` go in.
+    """
+    inputs = {
         "numerics": NUMERICS_VERSION,
         "family": model.family_name,
         "dtype": str(weights.dtype),
-        "geometry": asdict(model.family.geometry),
-        "settings": [config.model_dump(mode="json") for config in tower.settings],
+        "geometry": model.family.geometry.fact_values(),
+        "settings": [config.fact_values() for config in tower.configs],
         "tensors": weights.digests,
     }
-    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:32]
+    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:32]

@@ -1,4 +1,4 @@
-"""The decoded picture that a tower cuts into pieces."""
+"""The decoded image that a tower cuts into pieces."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -15,7 +15,7 @@ from mmstitch_encoder.resizing.pillow import resize_with_pillow
 
 @dataclass(frozen=True, eq=False)
 class Picture:
-    """An upright 8-bit RGB picture. Crops and transposes are views of the same memory."""
+    """An upright 8-bit RGB image. Crops and transposes are views of the same memory."""
 
     pixels: Pixels
     resizer: Resize = resize_with_pillow
@@ -34,10 +34,11 @@ class Picture:
         return replace(self, pixels=self.pixels.swapaxes(0, 1))
 
     def centre_on(self, canvas: Size, shade: int, round_to_even: bool = False) -> Self:
-        """Pad it with grey. Half a spare pixel rounds down, or to even."""
+        """Pad it to `canvas` with one `shade` of grey. Half a pixel rounds down, or to even."""
         width, height = self.size
-        margins = ((canvas.width - width) / 2, (canvas.height - height) / 2)
-        left, top = (round(margin) if round_to_even else int(margin) for margin in margins)
+        to_pixels = round if round_to_even else int
+        left = to_pixels((canvas.width - width) / 2)
+        top = to_pixels((canvas.height - height) / 2)
         padded = np.full((canvas.height, canvas.width, BYTES_PER_PIXEL), shade, np.uint8)
         padded[top : top + height, left : left + width] = self.pixels
         return replace(self, pixels=padded)

@@ -27,7 +27,7 @@ from mmstitch_encoder.scheduling.batcher import Batcher
 from mmstitch_encoder.scheduling.priority import Priority, PrioritySemaphore
 from mmstitch_encoder.tensors import empty_rows
 from mmstitch_encoder.towers import load_tower
-from mmstitch_encoder.towers.base import Piece
+from mmstitch_encoder.towers.piece import Piece
 from mmstitch_encoder.weights import SafetensorsFiles, TensorSource, Weights
 
 logger = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ _REUSED_BYTES_PER_DECODER = 128 * 2**20  # a photo of 32 megapixels; larger ones
 
 
 class Pipeline:
-    """Images decode on a pool of threads while the tower works on those before them."""
+    """The decoder, the batcher and the tower. Images decode while the tower runs earlier ones."""
 
     def __init__(
         self, model: Model, settings: PipelineSettings, source: TensorSource | None = None
@@ -68,14 +68,16 @@ class Pipeline:
         )
 
     async def embed(self, upload: InspectedImage, layout: Layout) -> torch.Tensor:
-        """The three steps in a row. The encoder takes them singly, with its tiles between."""
-        priority, watch = Priority(), Stopwatch()
+        """An image's embedding, with no cache. `Encoder` takes these three steps one by one."""
+        priority = Priority()
         pieces = await self.split(upload, layout, priority)
-        return await self.assemble(layout, await self.batcher.encode(pieces, priority, watch))
+        rows = await self.batcher.encode(pieces, priority, Stopwatch())
+        return await self.assemble(layout, rows)
 
     async def split(
         self, upload: InspectedImage, layout: Layout, priority: Priority
     ) -> list[Piece]:
+        """Decode an image and cut it into pieces, on a decoder thread."""
         pixel_bytes = decoded_bytes(layout.size)
         async with self._decode_slots.take(priority), self._decoded.wait(pixel_bytes):
             work = self._decoders.submit(self._split, upload, layout)
@@ -133,7 +135,8 @@ class Pipeline:
         self.tower.assemble(layout, rows, out=embedding)
         # A NaN or an infinity shows in the extremes, which take one pass and no memory.
         parts = (*rows, *self.tower.separators.values())
-        if not torch.stack([end for part in parts for end in part.aminmax()]).isfinite().all():
+        extremes = torch.stack([extreme for part in parts for extreme in part.aminmax()])
+        if not extremes.isfinite().all():
             raise MmstitchError(
                 f"the tower gave values that are not finite in {self.dtype}; "
                 "if the weights are sound, use a --dtype with more range"

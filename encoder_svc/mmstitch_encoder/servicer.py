@@ -21,12 +21,14 @@ from mmstitch.wire.prompts import image_from_proto
 from mmstitch.wire.results import report_to_proto
 from mmstitch_encoder.cache.policy import WritePolicy
 from mmstitch_encoder.direct_server import DirectServer
-from mmstitch_encoder.encoder import Encoder, Result
+from mmstitch_encoder.encoder import Encoder, EncodeResult
 
 _ImageRequest = pb.EncodeRequest | pb.StoreRequest | pb.EncoderServiceWarmRequest
 
 
 class EncoderServicer(rpc.EncoderServiceServicer):
+    """Converts between protos and the `Encoder`. Encode and Store serve gateways of release 0.1."""
+
     def __init__(self, encoder: Encoder, limits: Limits, direct: DirectServer | None) -> None:
         self._encoder = encoder
         self._direct = direct
@@ -36,8 +38,9 @@ class EncoderServicer(rpc.EncoderServiceServicer):
     async def GetOrEncode(  # type: ignore[override]
         self, request: pb.GetOrEncodeRequest, context: Context
     ) -> None:
-        """The guard gives it the stream's first request. `context` reads the second."""
-        key = self._keys(request)(parse_sha256(request.image.sha256))
+        """`request` is the stream's first message, with the hash. A second brings the file."""
+        key_of = self._key_maker(request)
+        key = key_of(parse_sha256(request.image.sha256))
 
         async def fetch_upload() -> InspectedImage | None:
             if not request.has_file:
@@ -83,19 +86,19 @@ class EncoderServicer(rpc.EncoderServiceServicer):
         return pb.EncoderServiceWarmResponse(report=report_to_proto(result.report))
 
     async def Lookup(self, request: pb.LookupRequest, context: Context) -> pb.LookupResponse:
-        key = self._keys(request)
+        key_of = self._key_maker(request)
         sent = list(map(image_from_proto, request.images))
         images = await asyncio.to_thread(inspect_all, sent, self._limits)
-        statuses = [
-            await self._encoder.lookup(key(require_hash(i)), i.size, request.always_ask_redis)
-            for i in images
-        ]
+        statuses = []
+        for image in images:
+            key = key_of(require_hash(image))
+            statuses.append(await self._encoder.lookup(key, image.size, request.always_ask_redis))
         return pb.LookupResponse(images=map(status_to_proto, statuses))
 
     async def Evict(self, request: pb.EvictRequest, context: Context) -> pb.EvictResponse:
-        key = self._keys(request)
-        images = [key(parse_sha256(sha256)) for sha256 in request.sha256]
-        tiles = [key(parse_sha256(sha256), is_tile=True) for sha256 in request.tile_sha256]
+        key_of = self._key_maker(request)
+        images = [key_of(parse_sha256(sha256)) for sha256 in request.sha256]
+        tiles = [key_of(parse_sha256(sha256), is_tile=True) for sha256 in request.tile_sha256]
         removed, their_tiles = await self._encoder.evict([*images, *tiles])
         return pb.EvictResponse(removed_sha256=removed, tile_sha256=their_tiles)
 
@@ -115,28 +118,29 @@ class EncoderServicer(rpc.EncoderServiceServicer):
             features=[GET_OR_ENCODE],
         )
 
-    def _keys(
+    def _key_maker(
         self, request: pb.GetOrEncodeRequest | pb.LookupRequest | pb.EvictRequest | _ImageRequest
     ) -> Callable[..., Key]:
-        """Makes the keys of a request, once it is known to be for our model."""
+        """A function from a hash to its cache key. Raises if the request is for another model."""
         require_expected(self._info.identity, request.expected_model, "encoder")
         namespace = request.namespace or DEFAULT_NAMESPACE
         return partial(Key, namespace, self._encoder.pipeline.fingerprint)
 
-    async def _get_or_encode(self, request: _ImageRequest, policy: WritePolicy) -> Result:
+    async def _get_or_encode(self, request: _ImageRequest, policy: WritePolicy) -> EncodeResult:
         """For the calls whose one request holds the file, if the caller has it."""
-        key = self._keys(request)
+        key_of = self._key_maker(request)
         image = await asyncio.to_thread(inspect, image_from_proto(request.image), self._limits)
 
         async def fetch_upload() -> InspectedImage | None:
             return image
 
-        return await self._encoder.get_or_encode(key(require_hash(image)), policy, fetch_upload)
+        key = key_of(require_hash(image))
+        return await self._encoder.get_or_encode(key, policy, fetch_upload)
 
 
-def _header_of(result: Result) -> embedding_pb2.EmbeddingHeader | None:
+def _header_of(result: EncodeResult) -> embedding_pb2.EmbeddingHeader | None:
     return header_of(result.header) if result.header else None
 
 
-def _chunks_of(result: Result) -> Iterable[embedding_pb2.EmbeddingChunk]:
+def _chunks_of(result: EncodeResult) -> Iterable[embedding_pb2.EmbeddingChunk]:
     return () if result.rows is None else chunks_of(result.report.sha256, result.rows)

@@ -19,7 +19,7 @@ from mmstitch_encoder.cache.tiered import TieredCache
 from mmstitch_encoder.pipeline import Pipeline
 from mmstitch_encoder.scheduling.priority import Priority
 from mmstitch_encoder.tensors import as_bytes, as_tensor, describe, empty_rows
-from mmstitch_encoder.towers.base import Piece
+from mmstitch_encoder.towers.piece import Piece
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,8 @@ class EncodedPieces:
     new_entries: Sequence[tuple[Key, Entry]] = ()  # to be cached, if the image turns out sound
 
 
-class Tiles:
-    """Runs an image's pieces through the tile cache, and the rest through the tower."""
+class TileEncoder:
+    """The tile cache in front of the batcher: only unknown pieces reach the tower."""
 
     def __init__(
         self, pipeline: Pipeline, cache: TieredCache, allocate: Allocate, enabled: bool
@@ -53,7 +53,8 @@ class Tiles:
         keys = [image.tile(str(piece.sha256)) for piece in pieces]
         distinct = dict(zip(keys, pieces, strict=True))  # blank margins are equal tiles
         with watch.stage("cache"):
-            found = await asyncio.gather(*(self._find(*item) for item in distinct.items()))
+            lookups = [self._find(key, piece) for key, piece in distinct.items()]
+            found = await asyncio.gather(*lookups)
         known = {key: entry for key, entry in zip(distinct, found, strict=True) if entry}
         missing = {key: piece for key, piece in distinct.items() if key not in known}
         new_rows = await batcher.encode(list(missing.values()), priority, watch)
@@ -79,10 +80,11 @@ class Tiles:
     def _entries(
         self, pieces: Mapping[Key, Piece], rows: Mapping[Key, torch.Tensor]
     ) -> list[tuple[Key, Entry]]:
-        """Each gets a copy of its rows. A view would keep its whole batch in memory."""
+        """A cache entry for each piece. Its rows are copied: a view would keep the whole batch."""
         entries = []
         for key, piece in pieces.items():
-            own = empty_rows(rows[key].shape, rows[key].dtype, self._allocate).copy_(rows[key])
+            own = empty_rows(rows[key].shape, rows[key].dtype, self._allocate)
+            own.copy_(rows[key])
             header = EntryHeader(describe(own, key, piece.size))
             entries.append((key, Entry(header, as_bytes(own))))
         return entries

@@ -17,6 +17,8 @@ _QUANTISED_PARTS = ("qweight", "weight_packed", "weight_scale", "weight_scale_in
 
 
 class TensorSource(Protocol):
+    """Tensors by name: a checkpoint's files, or random ones in a test."""
+
     @property
     def names(self) -> Collection[str]: ...
 
@@ -64,8 +66,9 @@ class Weights:
     device: torch.device
     dtype: torch.dtype
     prefix: str = ""
-    # Of each tensor taken, here or under any prefix. It names no prefix, so that checkpoints
-    # that differ only in how they were saved share their cache entries.
+    # For the fingerprint: each tensor taken, here or under any prefix, in order. A released tower
+    # must therefore keep taking its tensors in the same order, under the same names. Prefixes are
+    # left out, so that checkpoints that differ only in how they were saved share their entries.
     digests: list[str] = field(default_factory=list)
 
     def under(self, *prefixes: str) -> "Weights":
@@ -85,9 +88,8 @@ class Weights:
     def count(self, prefix: str) -> int:
         """How many numbered layers there are under `prefix`, by the highest number."""
         start = self.under(prefix).prefix
-        layers = {
-            n.removeprefix(start).split(".")[0] for n in self.source.names if n.startswith(start)
-        }
+        names = (name for name in self.source.names if name.startswith(start))
+        layers = {name.removeprefix(start).split(".")[0] for name in names}
         return max((int(layer) + 1 for layer in layers if layer.isdecimal()), default=0)
 
     def shape(self, name: str) -> torch.Size:
@@ -95,6 +97,7 @@ class Weights:
         return self._read(name).shape
 
     def take(self, name: str, *shape: int) -> torch.Tensor:
+        """A tensor of exactly this shape, in the tower's dtype and on its device."""
         tensor = self._read(name)
         if tensor.shape != shape:
             raise SetupError(
@@ -109,8 +112,9 @@ class Weights:
 
     def _read(self, name: str) -> torch.Tensor:
         layer = name.removesuffix("weight")
-        if part := next((part for part in _QUANTISED_PARTS if self.has(layer + part)), None):
-            raise self._quantised(name, f"it has a {part}")
+        for part in _QUANTISED_PARTS:
+            if self.has(layer + part):
+                raise self._quantised(name, f"it has a {part}")
         if not self.has(name):
             raise SetupError(f"the checkpoint has no tensor {self.prefix}{name}")
         tensor = self.source.read(self.prefix + name)

@@ -2,70 +2,120 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
+from typing import TypeVar
 
 from mmstitch.models.model import Model
 from mmstitch.runtime.admission import Admission
 from mmstitch.runtime.health import Health
+from mmstitch.runtime.rpc.channels import open_channel
 from mmstitch.runtime.serving import Service, check_can_serve, serving
-from mmstitch.settings import GatewaySettings
+from mmstitch.runtime.tls import Tls, channel_credentials, tls_from_flags
+from mmstitch.settings import BackendSettings, GatewaySettings, PeerSettings
 from mmstitch.v1 import gateway_pb2 as pb
 from mmstitch.v1 import gateway_pb2_grpc as rpc
-from mmstitch_gateway.backends import load_backend
-from mmstitch_gateway.gateway import Gateway
-from mmstitch_gateway.keys import Keys
-from mmstitch_gateway.openai.completions import Completions
-from mmstitch_gateway.openai.downloads import Downloader
-from mmstitch_gateway.openai.routes import create_app
-from mmstitch_gateway.openai.server import serving_http
-from mmstitch_gateway.readiness import Readiness, require_compatible
-from mmstitch_gateway.servicer import GatewayServicer
+from mmstitch_gateway.backends.base import Backend
+from mmstitch_gateway.backends.vllm.backend import VllmBackend
+from mmstitch_gateway.core.gateway import Gateway
+from mmstitch_gateway.core.readiness import Readiness, require_compatible
+from mmstitch_gateway.frontends.api_keys import ApiKeys
+from mmstitch_gateway.frontends.grpc.servicer import GatewayServicer
+from mmstitch_gateway.frontends.http.downloads import Downloader
+from mmstitch_gateway.frontends.http.endpoint import EndpointContext
+from mmstitch_gateway.frontends.http.routes import create_app
+from mmstitch_gateway.frontends.http.server import serving_http
+from mmstitch_gateway.peers.base import PEER_POLICY, GrpcPeer
+from mmstitch_gateway.peers.encoder import EncoderPeer
+from mmstitch_gateway.peers.tokenizer import TokenizerPeer
+from mmstitch_gateway.replicas.pool import PoolTarget, ReplicaPool
 
 logger = logging.getLogger(__name__)
 
+_Peer = TypeVar("_Peer", bound=GrpcPeer)
+
+_LOOPBACK_HOSTS = ("127.0.0.1", "::1", "localhost")
 # A gRPC client looks a name up again only when a connection ends, and so finds new replicas.
 _CONNECTION_AGE = ("grpc.max_connection_age_ms", 300_000)
 
 
 @asynccontextmanager
 async def running(settings: GatewaySettings) -> AsyncIterator[None]:
-    check_can_serve(settings.server, settings.server.port + 1)
-    if not (keys := Keys(settings.access)) and settings.server.host not in (
-        "127.0.0.1",
-        "::1",
-        "localhost",
-    ):
+    """Serve HTTP on the settings' port and gRPC on the next, until the context is left."""
+    grpc_port = settings.server.port + 1
+    check_can_serve(settings.server, grpc_port)
+    keys = ApiKeys(settings.access)
+    if not keys.are_required and settings.server.host not in _LOOPBACK_HOSTS:
         logger.warning(
             "there are no --api-keys: whoever reaches %s is let in", settings.server.host
         )
-    downloader = Downloader(settings.downloads, settings.limits)
-    model = Model.open(settings.checkpoint)
-    backend = load_backend(model, settings.llm)
-    if backend:
-        await require_compatible(backend)
-    gateway = Gateway(model, backend, settings)
-    readiness = Readiness(gateway.check_peers)
-    cutoff = asyncio.Event()
-    admission = Admission("gateway", settings.server, keys.authenticate)
-    health = Health(lambda: readiness.problem)
-    completions = Completions(gateway, admission, downloader, cutoff)
-    service = Service(
-        pb.DESCRIPTOR.services_by_name["GatewayService"],
-        partial(rpc.add_GatewayServiceServicer_to_server, GatewayServicer(gateway)),
-        admission,
-        health,
-        gateway.most_prompt_bytes,
-        [_CONNECTION_AGE],
-        serving_http(create_app(gateway, completions, admission, health), settings.server, cutoff),
-    )
-    watcher = asyncio.create_task(readiness.watch())
-    try:
-        async with serving(service, settings.server, settings.limits, settings.server.port + 1):
+
+    async with AsyncExitStack() as stack:
+        downloader = Downloader(settings.downloads, settings.limits)
+        stack.push_async_callback(downloader.close)
+        gateway = await _build_core(settings, stack)
+
+        readiness = Readiness(gateway.check_peers)
+        watcher = asyncio.create_task(readiness.watch())
+        stack.callback(watcher.cancel)
+
+        admission = Admission("gateway", settings.server, keys.authenticate)
+        health = Health(lambda: readiness.problem)
+        drain_expired = asyncio.Event()
+        context = EndpointContext(gateway, admission, downloader, drain_expired)
+        http_app = create_app(gateway, context, admission, health)
+        service = Service(
+            descriptor=pb.DESCRIPTOR.services_by_name["GatewayService"],
+            register=partial(rpc.add_GatewayServiceServicer_to_server, GatewayServicer(gateway)),
+            admission=admission,
+            health=health,
+            max_prompt_bytes=gateway.max_prompt_bytes,
+            options=[_CONNECTION_AGE],
+            http_server=serving_http(http_app, settings.server, drain_expired),
+        )
+        async with serving(service, settings.server, settings.limits, grpc_port):
             yield
-    finally:
-        watcher.cancel()
-        await asyncio.gather(gateway.close(), downloader.close())
-        if backend:
-            await backend.close()
+
+
+async def _build_core(settings: GatewaySettings, stack: AsyncExitStack) -> Gateway:
+    """The core, with its backend and its pools of peers, which `stack` will close."""
+    model = Model.open(settings.checkpoint)
+    backend = _load_backend(model, settings.llm)
+    if backend:
+        stack.push_async_callback(backend.close)
+        await require_compatible(backend)
+
+    tls = _peer_tls(settings.peers)
+    tokenizers = _peer_pool(TokenizerPeer, settings.peers.tokenizer, model, tls)
+    stack.push_async_callback(tokenizers.close)
+    encoders = _peer_pool(EncoderPeer, settings.peers.encoder, model, tls)
+    stack.push_async_callback(encoders.close)
+    return Gateway(model, settings, tokenizers=tokenizers, encoders=encoders, backend=backend)
+
+
+def _load_backend(model: Model, settings: BackendSettings) -> Backend | None:
+    if settings.backend == "none":
+        return None
+    if settings.backend == "vllm":
+        return VllmBackend(model, settings)
+    from mmstitch_gateway.backends.local.backend import LocalBackend  # imports torch
+
+    return LocalBackend(model, settings.dtype)
+
+
+def _peer_tls(settings: PeerSettings) -> Tls | None:
+    tls = tls_from_flags(settings.peer_tls_ca, settings.peer_tls_cert, settings.peer_tls_key)
+    if tls:
+        channel_credentials(tls)  # so that a bad file fails the start, not the first connection
+    return tls
+
+
+def _peer_pool(
+    peer_class: type[_Peer], host_ports: Sequence[str], model: Model, tls: Tls | None
+) -> ReplicaPool[_Peer]:
+    def connect(host_port: str, address: str) -> _Peer:
+        return peer_class(address, open_channel(address, tls, host_port), model.identity)
+
+    targets = [PoolTarget(host_port, partial(connect, host_port)) for host_port in host_ports]
+    return ReplicaPool(peer_class.service, targets, PEER_POLICY)

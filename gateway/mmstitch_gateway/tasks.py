@@ -1,4 +1,4 @@
-"""Concurrency that leaves nothing running behind it."""
+"""Two ways to run coroutines together. Neither leaves a task running when it returns."""
 
 import asyncio
 from collections.abc import Coroutine, Iterable
@@ -7,33 +7,34 @@ from typing import Any, TypeVar
 _T = TypeVar("_T")
 
 
-async def all_or_none(work: Iterable[Coroutine[Any, Any, _T]]) -> list[_T]:
-    """Like gather, but the first failure cancels the rest."""
-    tasks = [asyncio.create_task(item) for item in work]
+async def gather_or_cancel(work: Iterable[Coroutine[Any, Any, _T]]) -> list[_T]:
+    """The results, in order. The first failure cancels the rest, and is raised as itself.
+
+    A TaskGroup does the work. Its ExceptionGroup is unwrapped, because each frontend finds a
+    reply's status by the error's class.
+    """
     try:
-        return await asyncio.gather(*tasks)
-    finally:
-        await _end(tasks)
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(coroutine) for coroutine in work]
+    except ExceptionGroup as failures:
+        first_failure = failures.exceptions[0]
+    else:
+        return [task.result() for task in tasks]
+    raise first_failure
 
 
-async def all_then_raise(*work: Coroutine[Any, Any, None]) -> None:
-    """Let all of them end, and then raise the first's failure."""
-    for result in await asyncio.gather(*work, return_exceptions=True):
-        if result:
-            raise result
+async def race(*work: Coroutine[Any, Any, None]) -> None:
+    """Run until one of them returns or fails, and cancel the rest. A tie goes to the first listed.
 
-
-async def until_first(*work: Coroutine[Any, Any, None]) -> None:
-    """Run until one of them ends or fails, and cancel the rest. In a tie the earliest decides."""
-    tasks = [asyncio.create_task(item) for item in work]
+    This is not a task group, asyncio's or anyio's, because those report every failure. Ties are
+    usual here: uvicorn reports a disconnect as soon as a reply is complete, and that is no failure.
+    """
+    tasks = [asyncio.create_task(coroutine) for coroutine in work]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        next(task for task in tasks if task.done()).result()
+        winner = next(task for task in tasks if task.done())
+        winner.result()
     finally:
-        await _end(tasks)
-
-
-async def _end(tasks: list[asyncio.Task[Any]]) -> None:
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from PIL import ImageDraw
 
-from mmstitch_gateway.peers.ranking import rank
+from mmstitch_gateway.replicas.ranking import rank
 from tests.support import checkpoints
 from tests.support.fleet import Processes
 from tests.support.pictures import as_file, picture, png, sha256

@@ -7,7 +7,7 @@ import pytest
 from mmstitch.cache.redis.clients import connect
 from mmstitch.cache.redis.tier import RedisTier
 from mmstitch.cache.tier import TierError
-from mmstitch_encoder.cache.writer import Writer
+from mmstitch_encoder.cache.writer import BackgroundWriter
 from tests.support.entries import item
 from tests.support.relay import relay
 from tests.support.services import eventually
@@ -103,7 +103,7 @@ async def test_an_entry_that_is_evicted_while_it_is_read_is_a_miss(open_tier, li
 
 async def test_the_encoder_writes_several_entries_at_once(open_tier, link, redis_server):
     tier, items = open_tier(), [item(seed, 3 * MIB) for seed in range(6)]
-    writer = Writer(tier, max_pending_bytes=100 * MIB)
+    writer = BackgroundWriter(tier, max_pending_bytes=100 * MIB)
     for key, entry in items:
         writer.add(key, entry)
     await eventually(lambda: link.stalls >= 3)

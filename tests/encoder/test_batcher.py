@@ -8,7 +8,7 @@ from mmstitch import Grid
 from mmstitch.runtime.stopwatch import Stopwatch
 from mmstitch_encoder.scheduling.batcher import Batcher
 from mmstitch_encoder.scheduling.priority import Priority, PrioritySemaphore
-from mmstitch_encoder.towers.base import Piece
+from mmstitch_encoder.towers.piece import Piece
 from tests.support.services import eventually
 
 

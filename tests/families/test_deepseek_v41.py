@@ -11,8 +11,8 @@ from mmstitch import Chat, Grid, ImagePart, Message, RawText, Size, ToolCall
 from mmstitch.errors import InvalidRequestError, SetupError
 from mmstitch.media.image.pixels import from_pillow
 from mmstitch_encoder.picture import Picture
-from mmstitch_encoder.towers.base import Piece
-from mmstitch_encoder.towers.patches import PatchProjection, PixelConfig
+from mmstitch_encoder.towers.nn.patches import PatchProjection, PixelConfig
+from mmstitch_encoder.towers.piece import Piece
 from tests.support import checkpoints
 from tests.support.checkpoints import TINY, altered
 from tests.support.pictures import picture, png

@@ -6,7 +6,7 @@ import torch
 
 from mmstitch import Chat, ImagePart, Message, Size
 from mmstitch.errors import SetupError
-from mmstitch_encoder.towers import onednn
+from mmstitch_encoder.towers.nn import onednn
 from tests.support import checkpoints, needs
 from tests.support.pictures import png
 from tests.support.reference import FLOAT32_PARITY, Reference, relative_error

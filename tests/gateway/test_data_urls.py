@@ -7,7 +7,7 @@ import pytest
 
 from mmstitch.errors import LimitExceededError
 from mmstitch.settings import Limits
-from mmstitch_gateway.openai.image_urls import load_images
+from mmstitch_gateway.frontends.http.image_urls import load_images
 
 FORMS = {
     "padded": lambda data: base64.b64encode(data).decode(),

@@ -15,7 +15,7 @@ import pytest
 import trustme
 
 from mmstitch.errors import SetupError
-from mmstitch_gateway.openai.downloads import AllowList
+from mmstitch_gateway.frontends.http.downloads import AllowList
 from tests.support.pictures import png, sha256
 from tests.support.processes import up
 

@@ -12,7 +12,7 @@ from mmstitch.runtime.rpc import interceptor
 from mmstitch.runtime.rpc.channels import calling, open_channel
 from mmstitch.runtime.rpc.streams import RequestWriter
 from mmstitch.v1 import encoder_pb2, encoder_pb2_grpc
-from mmstitch_encoder import service as encoder_service
+from mmstitch_encoder import app as encoder_app
 from mmstitch_gateway.peers.encoder import EncoderPeer
 from tests.support.fleet import Processes
 from tests.support.pictures import png, sha256
@@ -93,8 +93,8 @@ async def test_a_new_image_costs_one_call_and_one_redis_miss_and_a_cached_one_no
 async def test_an_encoder_without_get_or_encode_is_asked_by_hash_and_then_with_the_file(
     services, tiny, redis_server, reference, connect, calls, uploads, monkeypatch
 ):
-    monkeypatch.delattr(encoder_service.EncoderServicer, "GetOrEncode")
-    monkeypatch.setattr(encoder_service, "GET_OR_ENCODE", "a feature that we do not know")
+    monkeypatch.delattr(encoder_app.EncoderServicer, "GetOrEncode")
+    monkeypatch.setattr(encoder_app, "GET_OR_ENCODE", "a feature that we do not know")
     peer = await connect((await services.encoder(tiny, redis_url=redis_server.url)).address)
     for source in ("miss", "memory"):
         embedding, report = await peer.encode("", sha256(IMAGE), IMAGE)

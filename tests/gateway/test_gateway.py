@@ -6,7 +6,7 @@ from contextlib import aclosing
 import pytest
 
 from mmstitch import AsyncClient, Image, Sampling, Size, TokenIds, errors
-from mmstitch_gateway import gateway as gateway_module
+from mmstitch_gateway.core import gateway as gateway_module
 from tests.support.pictures import SAMPLES, as_file, picture, png, sha256
 from tests.support.reference import FLOAT32_PARITY, relative_error
 from tests.support.services import eventually

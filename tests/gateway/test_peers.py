@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from mmstitch import errors
-from mmstitch_gateway.peers.ranking import rank
+from mmstitch_gateway.replicas.ranking import rank
 from tests.support.checkpoints import altered
 from tests.support.pictures import png, sha256
 from tests.support.processes import free_ports

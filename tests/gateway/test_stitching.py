@@ -3,7 +3,7 @@ import pytest
 from mmstitch import Embedding, Size, TokenizedPrompt
 from mmstitch.errors import IncompatibleError
 from mmstitch.types.results import Dtype, PlacedImage
-from mmstitch_gateway.stitching import stitch
+from mmstitch_gateway.core.stitching import stitch
 
 
 @pytest.mark.parametrize("shape", [(3, 8), (5, 8), (4, 16)])

@@ -14,7 +14,7 @@ from mmstitch.settings import BackendSettings
 from mmstitch.types.results import Dtype, Embedding
 from mmstitch_gateway.backends.vllm import bodies
 from mmstitch_gateway.backends.vllm.families import VllmInput
-from mmstitch_gateway.backends.vllm.items import Item
+from mmstitch_gateway.backends.vllm.items import MultimodalItem
 from mmstitch_gateway.peers.encoder import EncoderPeer
 from tests.support.checkpoints import BUILDERS
 from tests.support.pictures import png
@@ -144,7 +144,7 @@ async def test_gemmas_rows_go_through_the_connector_even_without_redis(
 async def test_a_body_comes_in_small_chunks_of_the_length_that_it_announces(rows):
     values = np.random.default_rng(rows).random((rows + 1, 257), np.float32)
     embedding = Embedding("", Size(1, 1), Dtype.FLOAT32, values.shape, "key", values.tobytes())
-    items = [Item(embedding, 0, 1, 0, {}), Item(embedding, 5, rows, 1, {})]
+    items = [MultimodalItem(embedding, 0, 1, 0, {}), MultimodalItem(embedding, 5, rows, 1, {})]
     body = bodies.inline({"stop": ['"]}}}'], "features": None}, items, VllmInput())
     length, chunks = len(body), [chunk async for chunk in body]
     assert sum(map(len, chunks)) == length

@@ -5,7 +5,7 @@ import torch
 
 from bench import gpu
 from mmstitch_cli.bench.photos import photo
-from mmstitch_encoder.towers import attention
+from mmstitch_encoder.towers.nn import attention
 from tests.support.real_sizes import TOWERS
 from tests.support.towers import DEVICE, FLOAT32_PARITY, RandomTower, error
 

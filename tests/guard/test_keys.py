@@ -8,7 +8,7 @@ from mmstitch import AsyncClient, Image, errors
 from mmstitch.runtime.rpc.channels import open_channel
 from mmstitch.settings import AccessSettings
 from mmstitch.v1 import gateway_pb2
-from mmstitch_gateway.keys import Keys
+from mmstitch_gateway.frontends.api_keys import ApiKeys
 from tests.support.pictures import png, sha256
 from tests.support.processes import run
 from tests.support.vllm import user
@@ -94,7 +94,7 @@ async def test_the_commands_take_a_key_and_any_key_may_warm(gateway, tmp_path):
 
 
 def test_without_keys_nobody_chooses_a_namespace():
-    keys = Keys(AccessSettings(namespace="ours"))
+    keys = ApiKeys(AccessSettings(namespace="ours"))
     assert keys.authenticate({"authorization": "Bearer unused"}).namespace == "ours"
     with pytest.raises(errors.PermissionDeniedError):
         keys.authenticate({"x-mmstitch-namespace": "theirs"})
@@ -105,7 +105,7 @@ def test_without_keys_nobody_chooses_a_namespace():
     ["a:1,b:2", "\ufeffa:1\r\n\r\nb : 2\r\n", " a:1 ,\nb:2,", "# owner: ops, 2\na:1\n #c:2\nb:2"],
 )
 def test_keys_may_come_from_a_file_as_people_save_it(saved):
-    keys = Keys(AccessSettings(api_keys=saved))
+    keys = ApiKeys(AccessSettings(api_keys=saved))
     found = [keys.authenticate({"authorization": f"bearer  {key}"}).namespace for key in "12"]
     assert found == ["a", "b"]
 
@@ -122,5 +122,5 @@ def test_keys_may_come_from_a_file_as_people_save_it(saved):
 )
 def test_a_doubtful_list_is_refused_without_quoting_it(settings, cause):
     with pytest.raises(errors.SetupError, match=cause) as raised:
-        Keys(AccessSettings(**settings))
+        ApiKeys(AccessSettings(**settings))
     assert "secret" not in str(raised.value)

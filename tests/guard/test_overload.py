@@ -7,7 +7,8 @@ import httpx
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from mmstitch import errors, health
+from mmstitch import errors
+from mmstitch.runtime import health
 from mmstitch.v1 import gateway_pb2, gateway_pb2_grpc
 from tests.support import checkpoints
 from tests.support.pictures import png

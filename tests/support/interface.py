@@ -9,7 +9,7 @@ import typer
 import mmstitch
 from mmstitch import errors, settings
 from mmstitch_cli.main import app
-from mmstitch_gateway.openai.routes import create_app
+from mmstitch_gateway.frontends.http.routes import create_app
 
 
 def names():

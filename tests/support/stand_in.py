@@ -15,7 +15,7 @@ from starlette.responses import JSONResponse, StreamingResponse
 from starlette.routing import Route
 
 from mmstitch.settings import ServerSettings
-from mmstitch_gateway.openai.server import serving_http
+from mmstitch_gateway.frontends.http.server import serving_http
 from tests.support.processes import free_ports
 
 

@@ -7,17 +7,14 @@ from contextlib import suppress
 
 from mmstitch.cache.entry import CorruptEntryError, Entry, EntryHeader
 from mmstitch.cache.keys import Key
-from mmstitch.cache.memory import MemoryTier
-from mmstitch.cache.redis.tier import open_redis
-from mmstitch.cache.tier import Tier, TierError, Ttl
+from mmstitch.cache.tier import Tier, TierError
 from mmstitch.errors import UnavailableError, UnsupportedError
 from mmstitch.memory.arena import Allocate
-from mmstitch.settings import CacheSettings
 from mmstitch.types.results import EmbeddingHeader
 from mmstitch_encoder.cache.policy import WritePolicy
 from mmstitch_encoder.cache.warming import WarmingWriter
-from mmstitch_encoder.cache.writer import Writer
-from mmstitch_encoder.metrics import CORRUPT_ENTRIES, MEMORY_BYTES, REDIS_ERRORS
+from mmstitch_encoder.cache.writer import BackgroundWriter
+from mmstitch_encoder.metrics import CORRUPT_ENTRIES, MEMORY_BYTES
 from mmstitch_encoder.scheduling.single_flight import SingleFlight
 
 logger = logging.getLogger(__name__)
@@ -29,7 +26,10 @@ Fits = Callable[[EmbeddingHeader], bool]
 
 
 class TieredCache:
-    """For live traffic, a failure of the shared tier is a miss. For warming, it is an error."""
+    """The memory tier in front of the shared tier, which is Redis.
+
+    For live traffic, a failure of the shared tier is a miss. For warming, it is an error.
+    """
 
     def __init__(
         self, memory: Tier, shared: Tier | None, max_pending_write_bytes: int, allocate: Allocate
@@ -39,7 +39,7 @@ class TieredCache:
         self.memory = memory
         self.shared = shared
         self.corrupt_entries = 0
-        self._writer = Writer(shared, max_pending_write_bytes) if shared else None
+        self._writer = BackgroundWriter(shared, max_pending_write_bytes) if shared else None
         self._warming_writer = WarmingWriter(shared) if shared else None
         self._reads: SingleFlight[Entry | None] = SingleFlight()
 
@@ -59,7 +59,8 @@ class TieredCache:
 
     async def get_shared(self, key: Key, fits: Fits) -> Entry | None:
         """From the shared tier. A hit is copied into the memory tier."""
-        if (shared := self.shared) is None:
+        shared = self.shared
+        if shared is None:
             return None
         return await self._reads.run(key, lambda: self._read(shared, key, fits))
 
@@ -105,7 +106,8 @@ class TieredCache:
         while queue:
             key = queue.popleft()
             copies: list[tuple[str, ...]] = []  # for each copy of the entry, the tiles it names
-            if self._writer and (unwritten := await self._writer.withdraw(key)):
+            unwritten = await self._writer.withdraw(key) if self._writer else None
+            if unwritten:
                 copies.append(unwritten.header.tiles)
             if self.shared:
                 try:
@@ -157,18 +159,6 @@ class TieredCache:
     async def _report_memory(self) -> None:
         usage = await self.memory.usage()
         MEMORY_BYTES.set(usage.used_bytes)
-
-
-def open_cache(settings: CacheSettings, allocate: Allocate) -> TieredCache:
-    """The tiers that the settings name."""
-
-    def ttl(for_images: int) -> Ttl:
-        for_tiles = min(settings.tile_ttl_seconds, for_images)
-        return lambda key: for_tiles if key.is_tile else for_images
-
-    memory = MemoryTier(settings.memory_cache_bytes, ttl(settings.memory_cache_ttl_seconds))
-    redis = open_redis(settings.redis, ttl(settings.cache_ttl_seconds), REDIS_ERRORS.inc)
-    return TieredCache(memory, redis, settings.max_pending_write_bytes, allocate)
 
 
 async def _remove(tier: Tier, key: Key) -> list[tuple[str, ...]]:

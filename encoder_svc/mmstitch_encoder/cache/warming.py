@@ -11,7 +11,7 @@ from mmstitch_encoder.scheduling.single_flight import SingleFlight
 
 
 class WarmingWriter:
-    """Several writes run at once, as long as the tier has room for all of them."""
+    """The writer of warmed entries. Several writes run at once, if the tier has room for all."""
 
     def __init__(self, tier: Tier) -> None:
         self._tier = tier

@@ -26,7 +26,7 @@ class _Write:
     task: asyncio.Task[bool]
 
 
-class Writer:
+class BackgroundWriter:
     """A bounded queue of writes, of which several run at once. Those that are awaited go first."""
 
     def __init__(self, tier: Tier, max_pending_bytes: int) -> None:

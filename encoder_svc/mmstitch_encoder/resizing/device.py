@@ -14,7 +14,7 @@ from mmstitch.types.layout import Size
 from mmstitch_encoder.resizing.base import Resize, passes
 from mmstitch_encoder.resizing.pillow import resize_with_pillow
 from mmstitch_encoder.resizing.taps import FILTERS, WEIGHT_BITS, compute_taps
-from mmstitch_encoder.towers.transfers import to_device, to_host
+from mmstitch_encoder.transfers import to_device, to_host
 
 logger = logging.getLogger(__name__)
 

@@ -19,8 +19,8 @@ from mmstitch.runtime.stopwatch import Stopwatch
 from mmstitch.runtime.telemetry.tracing import span
 from mmstitch_encoder.metrics import BATCH_FILL, TOWER_SECONDS
 from mmstitch_encoder.scheduling.priority import Priority
-from mmstitch_encoder.towers.base import Piece
-from mmstitch_encoder.towers.transfers import device_fault, use_own_stream
+from mmstitch_encoder.towers.piece import Piece
+from mmstitch_encoder.transfers import device_fault, use_own_stream
 
 logger = logging.getLogger(__name__)
 
@@ -28,42 +28,44 @@ Encode = Callable[[Sequence[Piece]], list[torch.Tensor]]
 
 
 @dataclass(eq=False)
-class _Job:
-    """One image's pieces."""
+class _QueuedImage:
+    """One image's pieces, on their way through the tower."""
 
     pieces: Sequence[Piece]
-    waiting: deque[int]
-    rows: dict[int, torch.Tensor]
+    waiting: deque[int]  # the indexes of those that are in no batch yet
+    rows: dict[int, torch.Tensor]  # by index, for those that are finished
     done: asyncio.Future[None]
     priority: Priority
     tower_seconds: float = 0
 
 
-class _Work(NamedTuple):
-    """A piece to encode, and each place where it, or one with the same pixels, is awaited."""
+class _BatchItem(NamedTuple):
+    """A piece to encode, and every (image, index) that waits for a piece with these pixels."""
 
     piece: Piece
-    places: list[tuple[_Job, int]]
+    places: list[tuple[_QueuedImage, int]]
 
 
 class Batcher:
-    """No timer holds a batch open: the next one gathers while the tower is busy.
+    """The dynamic batcher. No timer holds a batch open: it gathers while the tower is busy.
 
     Each lane runs one batch at a time. On a GPU, one lane's copies overlap another's kernels.
     """
 
     def __init__(self, encode: Encode, batch_tokens: int, lanes: int = 1) -> None:
         self._encode = torch.inference_mode()(encode)
-        self._batch_tokens, self._lanes = batch_tokens, lanes
-        self._queue: list[_Job] = []
+        self._batch_tokens = batch_tokens
+        self._lanes = lanes
+        self._queue: list[_QueuedImage] = []
         self.threads = ThreadPoolExecutor(lanes, "tower", initializer=use_own_stream)
-        self._free_lanes, self._taking = asyncio.Semaphore(lanes), asyncio.Lock()
+        self._free_lanes = asyncio.Semaphore(lanes)
+        self._taking = asyncio.Lock()  # or two batches could each hold half the lanes they need
         self._runners: list[asyncio.Task[None]] = []
 
     @property
     def waiting(self) -> int:
         """How many images have pieces that have not started."""
-        return sum(bool(job.waiting) for job in self._queue)
+        return sum(bool(image.waiting) for image in self._queue)
 
     async def encode(
         self, pieces: Sequence[Piece], priority: Priority, watch: Stopwatch
@@ -72,58 +74,63 @@ class Batcher:
         if not pieces:
             return []
         done = asyncio.get_running_loop().create_future()
-        job = _Job(pieces, deque(range(len(pieces))), {}, done, priority)
-        self._queue.append(job)
+        image = _QueuedImage(
+            pieces=pieces, waiting=deque(range(len(pieces))), rows={}, done=done, priority=priority
+        )
+        self._queue.append(image)
         self._runners = [runner for runner in self._runners if not runner.done()]
         while len(self._runners) < self._lanes:
             self._runners.append(asyncio.create_task(self._run(), context=Context()))
         start = time.perf_counter()
         try:
             with span("tower"):
-                await job.done
+                await image.done
         finally:
-            job.waiting.clear()
+            image.waiting.clear()
         seconds = time.perf_counter() - start
-        watch.add("queue", max(0, seconds - job.tower_seconds))
-        watch.add("tower", min(seconds, job.tower_seconds))
-        return [job.rows[index] for index in range(len(pieces))]
+        watch.add("queue", max(0, seconds - image.tower_seconds))
+        watch.add("tower", min(seconds, image.tower_seconds))
+        return [image.rows[index] for index in range(len(pieces))]
 
     async def _run(self) -> None:
         while batch := self._next_batch():
-            BATCH_FILL.observe(sum(work.piece.patches for work in batch) / self._batch_tokens)
+            BATCH_FILL.observe(sum(item.piece.patches for item in batch) / self._batch_tokens)
             start = time.perf_counter()
             await self._run_batch(batch)
             TOWER_SECONDS.inc((time.perf_counter() - start) / self._lanes)
 
-    def _next_batch(self) -> list[_Work]:
+    def _next_batch(self) -> list[_BatchItem]:
         """The oldest pieces that fit. One piece that is over the budget goes alone.
 
         Warming gets no place while live work waits, not even spare room: that would slow the batch.
         """
-        self._queue = [job for job in self._queue if job.waiting and not job.done.done()]
-        batch: dict[str | Piece, _Work] = {}
+        self._queue = [image for image in self._queue if image.waiting and not image.done.done()]
+        batch: dict[str | Piece, _BatchItem] = {}
         tokens = 0
-        for job in [job for job in self._queue if job.priority.is_live] or self._queue:
-            while job.waiting:
-                piece = job.pieces[job.waiting[0]]
-                if (same := piece.sha256 or piece) not in batch:
+        live = [image for image in self._queue if image.priority.is_live]
+        for image in live or self._queue:
+            while image.waiting:
+                piece = image.pieces[image.waiting[0]]
+                same = piece.sha256 or piece  # equal tiles are encoded once
+                if same not in batch:
                     tokens += piece.patches
                     if batch and tokens > self._batch_tokens:
                         return list(batch.values())
-                    batch[same] = _Work(piece, [])
-                batch[same].places.append((job, job.waiting.popleft()))
+                    batch[same] = _BatchItem(piece, [])
+                batch[same].places.append((image, image.waiting.popleft()))
         return list(batch.values())
 
-    async def _run_batch(self, batch: Sequence[_Work], lanes: int = 1) -> None:
-        """A batch that fails is halved, so a bad piece or a lack of memory fails one image.
+    async def _run_batch(self, batch: Sequence[_BatchItem], lanes: int = 1) -> None:
+        """Run a batch. One that fails is halved, so that a bad piece fails only its image.
 
-        A lone piece gets a last try with all the lanes: another may have held the memory.
+        A lone piece gets a last try with all the lanes: another lane may have held the memory.
         """
-        batch = [work for work in batch if not all(job.done.done() for job, _ in work.places)]
+        batch = [item for item in batch if not all(image.done.done() for image, _ in item.places)]
         if not batch:
             return
-        start, pieces = time.perf_counter(), [work.piece for work in batch]
-        jobs = {job for work in batch for job, _ in work.places}
+        start = time.perf_counter()
+        pieces = [item.piece for item in batch]
+        images = {image for item in batch for image, _ in item.places}
         try:
             rows = await self._on_device(pieces, lanes)
         except Exception as error:
@@ -134,17 +141,17 @@ class Batcher:
                     # Only a restart mends it, and until we are gone the gateway tries no other.
                     logger.critical("exiting, because the device has failed: %s", fault)
                     os._exit(1)
-                for job in [job for job in jobs if not job.done.done()]:
-                    job.done.set_exception(error)
+                for image in [image for image in images if not image.done.done()]:
+                    image.done.set_exception(error)
                 return
         else:
-            for work, piece_rows in zip(batch, rows, strict=True):
-                for job, index in work.places:
-                    job.rows[index] = piece_rows
-            for job in jobs:
-                job.tower_seconds += time.perf_counter() - start
-                if len(job.rows) == len(job.pieces) and not job.done.done():
-                    job.done.set_result(None)
+            for item, piece_rows in zip(batch, rows, strict=True):
+                for image, index in item.places:
+                    image.rows[index] = piece_rows
+            for image in images:
+                image.tower_seconds += time.perf_counter() - start
+                if len(image.rows) == len(image.pieces) and not image.done.done():
+                    image.done.set_result(None)
             return
         if len(batch) == 1:
             await self._run_batch(batch, self._lanes)

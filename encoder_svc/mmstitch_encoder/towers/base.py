@@ -1,60 +1,39 @@
-"""What a family's tower module gives, through its `load(model, weights)`."""
+"""The interface of a vision tower, and the assembly of an image's embedding from its pieces."""
 
-import hashlib
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
 
 import torch
 
 from mmstitch.errors import MmstitchError
-from mmstitch.models.checkpoint import Config
-from mmstitch.types.layout import Grid, Layout, RowRole, Rows, Size
+from mmstitch.models.facts import DigestedConfig
+from mmstitch.types.layout import Grid, Layout, RowRole, Rows
 from mmstitch_encoder.picture import Picture
-from mmstitch_encoder.towers.transfers import to_host
-
-
-@dataclass(frozen=True, eq=False)
-class Piece:
-    """A tile or a whole picture. Its rows depend on these pixels alone."""
-
-    pixels: torch.Tensor  # (height, width, 3) on the CPU, from 0 to 255; uint8 where that is exact
-    grid: Grid  # of patches
-    sha256: str | None = None  # of its pixels, where it may recur
-
-    @property
-    def size(self) -> Size:
-        return Size(self.pixels.shape[1], self.pixels.shape[0])
-
-    def hashed(self) -> "Piece":
-        pixels = self.pixels.contiguous().numpy()
-        digest = hashlib.sha256(f"{self.size} {pixels.dtype}\n".encode())
-        digest.update(pixels.data)
-        return replace(self, sha256=digest.hexdigest())
-
-    @property
-    def patches(self) -> int:
-        return self.grid.area
+from mmstitch_encoder.towers.piece import Piece
+from mmstitch_encoder.transfers import to_host
 
 
 class Tower(ABC):
-    """It keeps no state between calls, so any threads may share it.
+    """A family's vision encoder with its projector. It keeps no state, so threads may share it.
 
-    `settings` is all that shapes the rows beyond the geometry and the tensors, for the fingerprint.
-    `separators` are the learned rows that stand between the pieces' own. A square of `merge`
-    patches a side becomes one row.
+    An image takes three steps: `split` into pieces, `encode` those, and `assemble` their rows.
     """
 
     def __init__(
         self,
+        *,
         patch_size: int,
-        settings: Sequence[Config],
-        separators: Mapping[RowRole, torch.Tensor] | None = None,
+        configs: Sequence[DigestedConfig],
         merge: int = 1,
+        separators: Mapping[RowRole, torch.Tensor] | None = None,
     ) -> None:
-        self.merge = merge
         self.patch_size = patch_size
-        self.settings = settings
+        # For the fingerprint: all that shapes the rows, beyond the geometry and the weights.
+        self.configs = configs
+        # A square of this many patches a side becomes one row.
+        self.merge = merge
+        # The learned rows that stand between the pieces' own, each as (1, width).
         self.separators = {role: row.view(1, -1).cpu() for role, row in (separators or {}).items()}
 
     @abstractmethod
@@ -63,7 +42,7 @@ class Tower(ABC):
 
     @abstractmethod
     def encode(self, pieces: Sequence[Piece]) -> list[torch.Tensor]:
-        """The (rows, width) of each piece, on the CPU. They come from any mix of images."""
+        """Each piece's (rows, width), on the CPU. The pieces may come from any mix of images."""
 
     def order(self, layout: Layout, row_count: int) -> torch.Tensor:
         """Which of the pieces' rows, laid end to end, each IMAGE position takes."""
@@ -94,13 +73,18 @@ class Tower(ABC):
         return index
 
     def row_count(self, piece: Piece) -> int:
-        return -(-piece.grid.rows // self.merge) * -(-piece.grid.columns // self.merge)
+        """How many rows `encode` gives for a piece."""
+        lines = math.ceil(piece.grid.rows / self.merge)
+        columns = math.ceil(piece.grid.columns / self.merge)
+        return lines * columns
 
     def unpack(self, rows: torch.Tensor, pieces: Sequence[Piece]) -> list[torch.Tensor]:
-        """A batch's rows as `encode` returns them: off the device in one copy, and by piece."""
-        return list(torch.split(to_host(rows), list(map(self.row_count, pieces))))
+        """Copy a packed batch's rows off the device, and split them by piece."""
+        row_counts = [self.row_count(piece) for piece in pieces]
+        return list(torch.split(to_host(rows), row_counts))
 
     def piece(self, pixels: Picture | torch.Tensor) -> Piece:
+        """One piece of all these pixels."""
         if isinstance(pixels, Picture):
             pixels = pixels.to_tensor()
         height, width, _ = pixels.shape

@@ -1,54 +1,49 @@
-"""The interface of a backend."""
+"""The interface of a backend: one request type in, one stream of steps out."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import ClassVar
 
-from mmstitch.types.prompt import Sampling
-from mmstitch.types.results import FinishReason, TextDelta
-from mmstitch_gateway.job import Job
-
-Body = dict[str, Any]  # a JSON object
+from mmstitch_gateway.backends.events import GenerationStep
+from mmstitch_gateway.backends.request import GenerationRequest
 
 
-@dataclass(frozen=True)
-class ChatOptions:
-    """What an OpenAI request asks for, beside its messages."""
+@dataclass(frozen=True, kw_only=True)
+class BackendCapabilities:
+    """What a backend can do beyond writing text. Frontends refuse requests that need more."""
 
-    sampling: Sampling
-    stream: bool
-    fields: Mapping[str, Any]  # all of them, as the client wrote them
+    # It takes `GenerationOptions.passthrough`, and judges the fields that we do not know.
+    passthrough_fields: bool = False
+    # It obeys `tool_choice`, and parses tool calls out of the answer.
+    tool_calls: bool = False
+    # A request picks a LoRA adapter by its model name. Otherwise, any name means the one model.
+    model_names: bool = False
 
 
 class Backend(ABC):
-    """A job's prompt is expanded already, and fits the context. Closing a stream stops the work."""
+    """An engine that runs the language model on token IDs and image embeddings."""
 
-    default_max_generations: int
-    # Whether it has tool calls, schemas and the like. If not, the door refuses what asks for them.
-    takes_all_fields: bool
+    capabilities: ClassVar[BackendCapabilities]
+    default_max_generations: ClassVar[int]
 
     @property
     @abstractmethod
-    def context_length(self) -> int: ...
+    def context_length(self) -> int:
+        """The most tokens that a prompt and its answer may have together."""
 
     @abstractmethod
-    def generate(
-        self, job: Job, sampling: Sampling, adapter: str | None
-    ) -> AsyncGenerator[TextDelta | FinishReason]:
-        """Deltas, then why they ended."""
+    def generate(self, request: GenerationRequest) -> AsyncGenerator[GenerationStep]:
+        """The answer, step by step. Closing the generator stops the work.
 
-    @abstractmethod
-    def chat(self, job: Job, options: ChatOptions) -> AsyncGenerator[Body]:
-        """The reply's `choices` and `usage` in OpenAI's shape: in one part, unless it is streamed.
-
-        A stream's choices each have a `delta`, and its last part has `usage` and no choice.
+        Without `stream`, there is one step, which holds all of it. With `stream`, each choice ends
+        with a delta that has a `finish_reason`, and the last step has `usage` and no choices.
         """
 
     @property
-    def other_names(self) -> Sequence[str] | None:
-        """The names, beside the model's own, that a request may give. None means any."""
-        return None
+    def other_model_names(self) -> Sequence[str]:
+        """The aliases and LoRA adapters that a request may name, beside the model itself."""
+        return ()
 
     async def check(self, timeout: float) -> None:
         """Raises unless it can serve."""

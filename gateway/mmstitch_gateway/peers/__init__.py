@@ -1,1 +1,1 @@
-"""The gateway's clients of the tokenizer and the encoders."""
+"""The gateway's gRPC clients of the tokenizers and the encoders."""

@@ -1,4 +1,4 @@
-"""One encoder replica, as the gateway calls it."""
+"""The gateway's client of an encoder."""
 
 import asyncio
 from collections.abc import Iterable
@@ -21,23 +21,26 @@ from mmstitch.v1 import image_pb2
 from mmstitch.wire.cache import stats_from_proto, status_from_proto
 from mmstitch.wire.embeddings import Receiver, dtype_from_proto, header_from_proto
 from mmstitch.wire.features import GET_OR_ENCODE
-from mmstitch.wire.models import identity_from_proto, identity_to_proto
+from mmstitch.wire.models import identity_from_proto
 from mmstitch.wire.prompts import image_to_proto
 from mmstitch.wire.results import report_from_proto
+from mmstitch_gateway.peers.base import GrpcPeer
+from mmstitch_gateway.stored_embedding import StoredEmbedding
 
 # These calls go to every replica, and one that hangs must not hold up the report on the others.
 _ADMIN_TIMEOUT_SECONDS = 15
 
 
 @dataclass(frozen=True)
-class StoredEmbedding(EmbeddingHeader):
-    """An embedding that vLLM's connector can read: from Redis, or for now from `direct`."""
+class EvictedHashes:
+    """What one replica removed: the hashes of images, and of their tiles."""
 
-    direct: DirectSource | None
+    images: list[str]
+    tiles: list[str]
 
 
-class _Reply:
-    """An encoder's messages about one image, put together."""
+class _EncoderReply:
+    """An encoder's reply about one image, collected from the messages of its stream."""
 
     report: ImageReport
     header: EmbeddingHeader | None = None
@@ -56,32 +59,31 @@ class _Reply:
             self.direct_fetch = response.direct_fetch
 
 
-class EncoderPeer:
+class EncoderPeer(GrpcPeer):
+    """The client of one encoder replica."""
+
+    service = "encoder"
+
     def __init__(self, address: str, channel: grpc.aio.Channel, identity: ModelIdentity) -> None:
-        self.address = address
-        self._name = f"the encoder at {address}"
-        self._identity = identity
-        self._expected = identity_to_proto(identity)
-        self._channel = channel
-        self._stub = rpc.EncoderServiceStub(self._channel)
-        self._features: frozenset[str] = frozenset()  # as of the last check
+        super().__init__(address, channel, identity)
+        self._stub = rpc.EncoderServiceStub(channel)
+        self.dtype = Dtype.FLOAT32  # of its embeddings, as of the last successful check
 
-    async def close(self, grace: float | None = None) -> None:
-        await self._channel.close(grace)
-
-    async def check(self, timeout: float) -> Dtype:
+    async def check(self, timeout: float) -> None:
         """Raises unless it answers, and runs our model."""
         with calling(self._name):
             response = await self._stub.GetInfo(pb.EncoderServiceGetInfoRequest(), timeout=timeout)
-        identity_from_proto(response.model.identity).require(self._identity, "encoder")
-        self._features = frozenset(response.features)
-        return dtype_from_proto(response.dtype)
+        identity = identity_from_proto(response.model.identity)
+        identity.require(self._identity, self.service)
+        self.features = frozenset(response.features)
+        self.dtype = dtype_from_proto(response.dtype)
+        self.problem = None
 
     async def lookup(self, namespace: str, image: Image, always_ask_redis: bool) -> CacheStatus:
         request = pb.LookupRequest(
             images=[image_to_proto(image)],
             namespace=namespace,
-            expected_model=self._expected,
+            expected_model=self._expected_model,
             always_ask_redis=always_ask_redis,
         )
         with calling(self._name):
@@ -92,22 +94,26 @@ class EncoderPeer:
         request = pb.EncoderServiceWarmRequest(
             image=image_to_proto(image),
             namespace=namespace,
-            expected_model=self._expected,
+            expected_model=self._expected_model,
             allow_eviction=allow_eviction,
         )
         with calling(self._name):
-            return report_from_proto((await self._stub.Warm(request, **onward())).report)
+            response = await self._stub.Warm(request, **onward())
+        return report_from_proto(response.report)
 
     async def evict(
         self, namespace: str, images: Iterable[str], tiles: Iterable[str]
-    ) -> tuple[list[str], list[str]]:
-        """The hashes of the images that it removed, and of their tiles."""
+    ) -> EvictedHashes:
+        """Remove images and tiles, each named by its hash."""
         request = pb.EvictRequest(
-            sha256=images, tile_sha256=tiles, namespace=namespace, expected_model=self._expected
+            sha256=images,
+            tile_sha256=tiles,
+            namespace=namespace,
+            expected_model=self._expected_model,
         )
         with calling(self._name):
             response = await self._stub.Evict(request, **onward(_ADMIN_TIMEOUT_SECONDS))
-        return list(response.removed_sha256), list(response.tile_sha256)
+        return EvictedHashes(images=list(response.removed_sha256), tiles=list(response.tile_sha256))
 
     async def stats(self) -> ReplicaStats:
         with calling(self._name):
@@ -121,12 +127,13 @@ class EncoderPeer:
     ) -> tuple[Embedding, ImageReport]:
         """An image's embedding. The file is uploaded only on a miss."""
         reply = await self._get_or_encode(self._request(namespace, sha256), file)
-        return await asyncio.to_thread(reply.receiver.finish), reply.report
+        embedding = await asyncio.to_thread(reply.receiver.finish)
+        return embedding, reply.report
 
     async def store(
         self, namespace: str, sha256: str, file: bytes | None, allow_direct: bool
     ) -> tuple[StoredEmbedding | None, ImageReport]:
-        """Like `encode`, but leaves the rows for the connector. None if Redis refused them."""
+        """Like `encode`, but gives a reference for the connector, or None if Redis refused it."""
         request = self._request(namespace, sha256)
         request.leave_in_redis = True
         request.allow_direct_fetch = allow_direct
@@ -134,7 +141,8 @@ class EncoderPeer:
         if reply.header is None:
             return None, reply.report
         direct = None
-        if offer := reply.direct_fetch:
+        offer = reply.direct_fetch
+        if offer:
             host = self.address.rpartition(":")[0].strip("[]")
             direct = DirectSource(host=host, port=offer.port, token=offer.token)
         return StoredEmbedding(**vars(reply.header), direct=direct), reply.report
@@ -142,14 +150,17 @@ class EncoderPeer:
     def _request(self, namespace: str, sha256: str) -> pb.GetOrEncodeRequest:
         image = image_to_proto(Image(sha256=sha256))
         return pb.GetOrEncodeRequest(
-            image=image, namespace=namespace, expected_model=self._expected
+            image=image, namespace=namespace, expected_model=self._expected_model
         )
 
-    async def _get_or_encode(self, request: pb.GetOrEncodeRequest, file: bytes | None) -> _Reply:
+    async def _get_or_encode(
+        self, request: pb.GetOrEncodeRequest, file: bytes | None
+    ) -> _EncoderReply:
+        """Ask by hash. On a miss the encoder asks for the file, within the same call."""
         request.has_file = file is not None
-        if GET_OR_ENCODE not in self._features:
+        if GET_OR_ENCODE not in self.features:
             return await self._in_two_calls(request, file)
-        reply = _Reply()
+        reply = _EncoderReply()
         call = self._stub.GetOrEncode(**onward())
         requests = RequestWriter(call)
         try:
@@ -157,16 +168,17 @@ class EncoderPeer:
                 await requests.write(request)
                 async for response in call:
                     if response.wants_file:
-                        await requests.write(
-                            pb.GetOrEncodeRequest(image=image_to_proto(Image(file)))
-                        )
+                        upload = pb.GetOrEncodeRequest(image=image_to_proto(Image(file)))
+                        await requests.write(upload)
                     else:
                         reply.add(response)
         finally:
             call.cancel()
         return reply
 
-    async def _in_two_calls(self, request: pb.GetOrEncodeRequest, file: bytes | None) -> _Reply:
+    async def _in_two_calls(
+        self, request: pb.GetOrEncodeRequest, file: bytes | None
+    ) -> _EncoderReply:
         """For an encoder of release 0.1: ask by hash, and on a miss ask again with the file."""
         try:
             return await self._encode_or_store(request, request.image)
@@ -177,8 +189,8 @@ class EncoderPeer:
 
     async def _encode_or_store(
         self, request: pb.GetOrEncodeRequest, image: image_pb2.Image
-    ) -> _Reply:
-        reply = _Reply()
+    ) -> _EncoderReply:
+        reply = _EncoderReply()
         fields: dict[str, Any] = {
             "image": image,
             "namespace": request.namespace,

@@ -1,4 +1,4 @@
-"""One tokenizer replica, as the gateway calls it."""
+"""The gateway's client of a tokenizer."""
 
 from collections.abc import Sequence
 
@@ -11,37 +11,39 @@ from mmstitch.types.prompt import Image, Prompt
 from mmstitch.types.results import TokenizedPrompt
 from mmstitch.v1 import tokenizer_pb2 as pb
 from mmstitch.v1 import tokenizer_pb2_grpc as rpc
-from mmstitch.wire.models import identity_to_proto, info_from_proto
+from mmstitch.wire.models import info_from_proto
 from mmstitch.wire.prompts import image_to_proto, prompt_to_proto
 from mmstitch.wire.results import tokenized_from_proto
+from mmstitch_gateway.peers.base import GrpcPeer
 
 
-class TokenizerPeer:
+class TokenizerPeer(GrpcPeer):
+    """The client of one tokenizer replica."""
+
+    service = "tokenizer"
+
     def __init__(self, address: str, channel: grpc.aio.Channel, identity: ModelIdentity) -> None:
-        self._name = f"the tokenizer at {address}"
-        self._identity = identity
-        self._channel = channel
-        self._stub = rpc.TokenizerServiceStub(self._channel)
+        super().__init__(address, channel, identity)
+        self._stub = rpc.TokenizerServiceStub(channel)
+        self.info: ModelInfo | None = None  # as of the last successful check
 
-    async def close(self, grace: float | None = None) -> None:
-        await self._channel.close(grace)
-
-    async def check(self, timeout: float) -> ModelInfo:
+    async def check(self, timeout: float) -> None:
         """Raises unless it answers, and runs our model."""
+        request = pb.TokenizerServiceGetInfoRequest()
         with calling(self._name):
-            response = await self._stub.GetInfo(
-                pb.TokenizerServiceGetInfoRequest(), timeout=timeout
-            )
+            response = await self._stub.GetInfo(request, timeout=timeout)
         info = info_from_proto(response.model)
-        info.identity.require(self._identity, "tokenizer")
-        return info
+        info.identity.require(self._identity, self.service)
+        self.info = info
+        self.problem = None
 
     async def tokenize(self, prompt: Prompt, images: Sequence[InspectedImage]) -> TokenizedPrompt:
-        """Only hashes and sizes travel."""
+        """Expand a prompt into token IDs. Only the images' hashes and sizes are sent."""
+        without_files = [Image(sha256=image.sha256, size=image.size) for image in images]
         request = pb.TokenizeRequest(
             prompt=prompt_to_proto(prompt),
-            images=[image_to_proto(Image(None, image.sha256, image.size)) for image in images],
-            expected_model=identity_to_proto(self._identity),
+            images=map(image_to_proto, without_files),
+            expected_model=self._expected_model,
         )
         with calling(self._name):
             response = await self._stub.Tokenize(request, **onward())

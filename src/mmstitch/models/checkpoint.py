@@ -26,16 +26,17 @@ _SMALL_FILES = (
 )
 
 
-class Config(BaseModel):
-    """The keys that we read from one section of a checkpoint's configuration."""
+class ConfigSection(BaseModel):
+    """The keys that we read from one section of a checkpoint's config. Others are ignored."""
 
     model_config = ConfigDict(frozen=True, extra="ignore")
 
 
-_C = TypeVar("_C", bound=Config)
+_Section = TypeVar("_Section", bound=ConfigSection)
 
 
-def parse_config(kind: type[_C], values: Mapping[str, Any], source: str) -> _C:
+def parse_config(kind: type[_Section], values: Mapping[str, Any], source: str) -> _Section:
+    """Validate `values`. The SetupError for a bad one names it and its `source`."""
     try:
         return kind.model_validate(values)
     except ValidationError as error:
@@ -45,13 +46,16 @@ def parse_config(kind: type[_C], values: Mapping[str, Any], source: str) -> _C:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    name: str
+    """A model's folder of files. Every method raises SetupError for a file that is unusable."""
+
+    name: str  # as the user gave it: a path, or an ID on the hub
     folder: Path
     revision: str | None = None  # the hub commit, or the label given to a folder
     on_hub: bool = False
 
     @classmethod
     def open(cls, name: str, revision: str | None = None) -> "Checkpoint":
+        """Open a folder, or else download a hub model's configs and tokenizer files."""
         folder = Path(name).expanduser()
         if folder.is_dir():
             return cls(name, folder, revision)
@@ -71,6 +75,7 @@ class Checkpoint:
         return path
 
     def read_text(self, name: str) -> str | None:
+        """A file's text, or None if there is no such file."""
         path = self.folder / name
         try:
             return path.read_text(encoding="utf-8-sig")
@@ -92,6 +97,7 @@ class Checkpoint:
 
     @cached_property
     def config(self) -> dict[str, Any]:
+        """config.json, which must exist."""
         self.file("config.json")
         return self.read_json("config.json")
 
@@ -106,29 +112,34 @@ class Checkpoint:
         return nested or self.read_json("preprocessor_config.json")
 
     def section(self, name: str) -> dict[str, Any]:
+        """One object of config.json, such as vision_config. It is empty if it is absent."""
         values = self.config.get(name) or {}
         if not isinstance(values, dict):
             raise SetupError(f"config.json: {name} is not an object")
         return values
 
-    def parse(self, kind: type[_C], section: str | None = None) -> _C:
-        """config.json, or one section of it."""
+    def parse(self, kind: type[_Section], section: str | None = None) -> _Section:
+        """Parse config.json, or one section of it."""
         if section is None:
             return parse_config(kind, self.config, "config.json")
         return parse_config(kind, self.section(section), f"config.json: {section}")
 
-    def parse_with_defaults(self, kind: type[_C], section: str, default_type: str) -> _C:
-        """A section that may be of any model type, and may omit that type's default values."""
+    def parse_with_defaults(
+        self, kind: type[_Section], section: str, default_type: str
+    ) -> _Section:
+        """Parse a section that may be of any model type, and may omit that type's defaults."""
         values = self.section(section)
         if not values.keys() >= kind.model_fields.keys():
             # Asking transformers costs seconds, so it is done only when a key is absent.
             from transformers import CONFIG_MAPPING
 
-            if (model_type := values.get("model_type", default_type)) in CONFIG_MAPPING:
+            model_type = values.get("model_type", default_type)
+            if model_type in CONFIG_MAPPING:
                 values = CONFIG_MAPPING[model_type]().to_dict() | values
         return parse_config(kind, values, f"config.json: {section}")
 
-    def parse_image_config(self, kind: type[_C]) -> _C:
+    def parse_image_config(self, kind: type[_Section]) -> _Section:
+        """Parse the image processor's settings, which must exist."""
         # The reference's class defaults belong to one checkpoint, and would be silently wrong here.
         if not self.image_config:
             raise SetupError(f"the model {self.name!r} has no preprocessor_config.json")

@@ -14,35 +14,43 @@ from mmstitch.types.model_info import ModelIdentity, ModelInfo, WorstCase
 
 @dataclass(frozen=True)
 class Model:
+    """A checkpoint's files, and what its family makes of them. It holds no weights."""
+
     checkpoint: Checkpoint
-    family_name: str
+    family_name: str  # of the family's module
     family: Family
 
     @classmethod
     def open(cls, settings: ModelSettings) -> "Model":
+        """Read the configs, downloading them if need be. Raises SetupError."""
         checkpoint = Checkpoint.open(settings.model, settings.revision)
         name = find_family(checkpoint)
-        return cls(checkpoint, name, load_family(name, checkpoint, settings.image_options))
+        family = load_family(name, checkpoint, settings.image_options)
+        return cls(checkpoint, name, family)
 
     @cached_property
     def identity(self) -> ModelIdentity:
+        """What services compare, to know that they serve the same model.
+
+        Its inputs are the revision, the contents of two config files, and the image options that
+        the family lists as facts. Services of different releases must get the same value.
+        """
         configs = [self.checkpoint.config, self.checkpoint.image_config]
         digest = hashlib.sha256(json.dumps(configs, sort_keys=True).encode()).hexdigest()
-        options = self.family.image_options.model_dump()
-        return ModelIdentity(
-            self.checkpoint.revision,
-            digest[:32],
-            {name: json.dumps(value) for name, value in sorted(options.items())},
-        )
+        options = self.family.image_options.fact_values()
+        options_as_json = {name: json.dumps(options[name]) for name in sorted(options)}
+        return ModelIdentity(self.checkpoint.revision, digest[:32], options_as_json)
 
     @cached_property
     def info(self) -> ModelInfo:
-        worst = self.family.geometry.layout(self.family.geometry.worst_case())
+        """What GetInfo reports. Only the tokenizer can add the worst case's token count."""
+        geometry = self.family.geometry
+        worst = geometry.layout(geometry.worst_case())
         return ModelInfo(
-            self.checkpoint.name,
-            self.family_name,
-            self.identity,
-            self.family.context_length,
-            self.family.embedding_width,
-            WorstCase(worst.size, worst.embedding_count, token_count=None),
+            name=self.checkpoint.name,
+            family=self.family_name,
+            identity=self.identity,
+            context_length=self.family.context_length,
+            embedding_width=self.family.embedding_width,
+            worst_case=WorstCase(worst.size, worst.embedding_count, token_count=None),
         )

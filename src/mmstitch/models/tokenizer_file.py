@@ -1,4 +1,4 @@
-"""Loads tokenizer.json, for the tokenizer service and for backends that turn IDs into text."""
+"""The reader of tokenizer.json, for the tokenizer and for backends that turn IDs into text."""
 
 from tokenizers import Tokenizer
 
@@ -7,7 +7,7 @@ from mmstitch.models.checkpoint import Checkpoint
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
-    """The file as it is.
+    """The tokenizer exactly as its file describes it.
 
     transformers 5 rebuilds some tokenizers from their vocabulary alone, and then splits
     whitespace otherwise than the model saw in training.
@@ -24,12 +24,14 @@ def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
 
 
 def named_tokens(checkpoint: Checkpoint) -> dict[str, str]:
-    """`bos_token` and its like, which templates use as variables."""
+    """The spellings of `bos_token` and its like, which chat templates use as variables."""
     config = checkpoint.read_json("special_tokens_map.json")
     config = config | checkpoint.read_json("tokenizer_config.json")
     extra = config.get("extra_special_tokens")
+    if isinstance(extra, dict):
+        config = config | extra
     tokens = {}
-    for name, value in (config | (extra if isinstance(extra, dict) else {})).items():
+    for name, value in config.items():
         spelling = value.get("content") if isinstance(value, dict) else value
         if name.endswith("_token") and isinstance(spelling, str):
             tokens[name] = spelling

@@ -95,5 +95,6 @@ def _read_variables(names: Iterable[str]) -> dict[str, Any]:
 def _group_of(field: FieldInfo) -> type[Settings] | None:
     """The group that a field holds. None if it is one setting."""
     kind = field.annotation
-    is_group = isinstance(kind, type) and issubclass(kind, Settings)
-    return kind if is_group else None
+    if isinstance(kind, type) and issubclass(kind, Settings):
+        return kind
+    return None

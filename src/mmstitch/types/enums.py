@@ -16,7 +16,7 @@ class ReplyEnum(StrEnum):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        unknown = str.__new__(cls, "unknown")
+        unknown: Any = str.__new__(cls, "unknown")
         unknown._name_ = "UNKNOWN"
         unknown._value_ = "unknown"
         cls.UNKNOWN = unknown

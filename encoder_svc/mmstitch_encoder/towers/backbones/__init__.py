@@ -1,1 +1,1 @@
-"""The vision transformers that several families share: pieces in, a vector for each patch out."""
+"""The vision transformers and projectors that several families share."""

@@ -4,20 +4,35 @@ from collections.abc import Sequence
 from typing import Protocol
 
 import torch
-from pydantic import PositiveInt
+from pydantic import AliasChoices, AliasPath, PositiveInt
 
 from mmstitch.errors import SetupError
-from mmstitch.models.checkpoint import Config
-from mmstitch_encoder.towers.base import Piece
+from mmstitch.models.facts import DigestedConfig, Facts
+from mmstitch_encoder.towers.piece import Piece
+
+# transformers 5 saves it under the first, and transformers 4 under the second.
+ROPE_THETA_KEYS = AliasChoices(AliasPath("rope_parameters", "rope_theta"), "rope_theta")
 
 
 class Backbone(Protocol):
+    """A vision transformer: pieces in, a vector for each patch out."""
+
     def __call__(self, pieces: Sequence[Piece]) -> torch.Tensor:
-        """-> (the patches of all pieces in reading order, taps * width)"""
+        """-> (the patches of all pieces in reading order, feature layers * width)"""
 
 
-class BackboneConfig(Config):
-    """Subclasses give transformers' defaults, because checkpoints omit the keys that have them."""
+class BackboneConfig(DigestedConfig):
+    """A backbone's sizes. Subclasses have transformers' defaults, which checkpoints leave out."""
+
+    facts = Facts(
+        always=(
+            "hidden_size",
+            "intermediate_size",
+            "num_hidden_layers",
+            "num_attention_heads",
+            "patch_size",
+        )
+    )
 
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
@@ -25,8 +40,12 @@ class BackboneConfig(Config):
     num_attention_heads: PositiveInt
     patch_size: PositiveInt
 
-    def taps(self, layers: int | Sequence[int]) -> list[int]:
-        """Feature layers as states of the block stack. Negative ones count from the full depth."""
+    @property
+    def head_width(self) -> int:
+        return self.hidden_size // self.num_attention_heads
+
+    def feature_layers(self, layers: int | Sequence[int]) -> list[int]:
+        """A config's feature layers, for `BlockStack`. Negative ones count from the end."""
         states = range(self.num_hidden_layers + 1)
         listed = [layers] if isinstance(layers, int) else layers
         if not listed or not all(-len(states) <= layer < len(states) for layer in listed):

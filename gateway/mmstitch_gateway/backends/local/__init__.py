@@ -1,1 +1,1 @@
-"""transformers, in the gateway's process: one answer at a time."""
+"""The local backend: transformers in the gateway's process, one answer at a time."""

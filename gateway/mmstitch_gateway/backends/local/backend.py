@@ -1,4 +1,4 @@
-"""Generates with transformers, on one thread."""
+"""The local backend: generates with transformers, on one thread."""
 
 import asyncio
 import threading
@@ -19,65 +19,69 @@ from mmstitch.models.tokenizer_file import load_tokenizer, named_tokens
 from mmstitch.runtime.hardware import choose_device, choose_dtype
 from mmstitch.types.prompt import Sampling
 from mmstitch.types.results import FinishReason, PreparedPrompt, TextDelta
-from mmstitch_gateway.backends.base import Backend, Body, ChatOptions
+from mmstitch_gateway.backends.base import Backend, BackendCapabilities
+from mmstitch_gateway.backends.events import GenerationStep
 from mmstitch_gateway.backends.local import adapters
-from mmstitch_gateway.backends.local.choices import as_choices
 from mmstitch_gateway.backends.local.detokenizer import Detokenizer
 from mmstitch_gateway.backends.local.placing import placed
 from mmstitch_gateway.backends.local.pretrained import from_pretrained
-from mmstitch_gateway.job import Job
+from mmstitch_gateway.backends.local.steps import streamed_steps, whole_step
+from mmstitch_gateway.backends.request import GenerationRequest
 
 # Below this, dividing by the temperature overflows, and the choice is the greedy one anyway.
 _GREEDY_TEMPERATURE = 1e-5
 
 
 class LocalBackend(Backend):
+    """A backend in the gateway's own process. It writes plain text, one answer at a time."""
+
+    capabilities = BackendCapabilities()
     default_max_generations = 64
-    takes_all_fields = False
 
     def __init__(self, model: Model, dtype: str) -> None:
         self._context_length = model.family.context_length
         device = choose_device(torch, "auto")
-        chosen = choose_dtype(torch, dtype, device)
-        self._model = _load(model, getattr(torch, chosen)).to(device)
+        dtype_name = choose_dtype(torch, dtype, device)
+        self._model = _load(model, getattr(torch, dtype_name)).to(device)
         self._tokenizer = load_tokenizer(model.checkpoint)
         self._defaults = self._model.generation_config
         eos = self._defaults.eos_token_id
-        self._eos = set(eos if isinstance(eos, list) else [eos]) - {None}
+        self._eos_ids = set(eos if isinstance(eos, list) else [eos]) - {None}
         if not model.checkpoint.generation_config:
             # Then config.json may name only the end of a document, and not the end of a turn.
             end_of_turn = named_tokens(model.checkpoint).get("eos_token", "")
-            self._eos |= {self._tokenizer.token_to_id(end_of_turn)} - {None}
-            self._defaults.eos_token_id = sorted(self._eos) or None
+            self._eos_ids |= {self._tokenizer.token_to_id(end_of_turn)} - {None}
+            self._defaults.eos_token_id = sorted(self._eos_ids) or None
         self._thread = ThreadPoolExecutor(1, "generate")
 
     @property
     def context_length(self) -> int:
         return self._context_length
 
-    def chat(self, job: Job, options: ChatOptions) -> AsyncGenerator[Body]:
-        events = self.generate(job, options.sampling, None)
-        return as_choices(events, len(job.prompt.token_ids), options.stream)
-
-    async def generate(
-        self, job: Job, sampling: Sampling, adapter: str | None
-    ) -> AsyncGenerator[TextDelta | FinishReason]:
-        if adapter:
+    async def generate(self, request: GenerationRequest) -> AsyncGenerator[GenerationStep]:
+        options = request.options
+        if options.model:
             raise UnknownModelError("LoRA adapters need --backend vllm")
-        room = self._context_length - len(job.prompt.token_ids)
-        sampling = replace(sampling, max_tokens=min(sampling.max_tokens or room, room))
+        prompt_tokens = len(request.tokenized.token_ids)
+        room = self._context_length - prompt_tokens
+        max_tokens = min(options.sampling.max_tokens or room, room)
+        sampling = replace(options.sampling, max_tokens=max_tokens)
         async with (
-            job.embeddings() as prepared,
-            aclosing(self._events(prepared, sampling)) as events,
+            request.media.embeddings() as prepared,
+            aclosing(self._deltas(prepared, sampling)) as deltas,
         ):
-            async for event in events:
-                yield event
+            if options.stream:
+                async for step in streamed_steps(deltas, prompt_tokens):
+                    yield step
+            else:
+                yield await whole_step(deltas, prompt_tokens)
 
-    async def _events(
+    async def _deltas(
         self, prepared: PreparedPrompt, sampling: Sampling
     ) -> AsyncGenerator[TextDelta | FinishReason]:
+        """Run the model on its thread. Yields the text as it comes, and then why it ended."""
         loop = asyncio.get_running_loop()
-        deltas: asyncio.Queue[TextDelta | None] = asyncio.Queue()
+        deltas: asyncio.Queue[TextDelta | None] = asyncio.Queue()  # None ends it
         abandoned = threading.Event()
 
         def emit(delta: TextDelta) -> None:
@@ -86,7 +90,10 @@ class LocalBackend(Backend):
         work = loop.run_in_executor(self._thread, self._run, prepared, sampling, emit, abandoned)
         work.add_done_callback(lambda _: deltas.put_nowait(None))
         try:
-            while delta := await deltas.get():
+            while True:
+                delta = await deltas.get()
+                if delta is None:
+                    break
                 yield delta
             yield work.result()
         finally:
@@ -101,12 +108,15 @@ class LocalBackend(Backend):
         emit: Callable[[TextDelta], None],
         abandoned: threading.Event,
     ) -> FinishReason:
-        text = Detokenizer(self._tokenizer, sampling.stop, sampling.skip_special_tokens)
+        detokenizer = Detokenizer(self._tokenizer, sampling.stop, sampling.skip_special_tokens)
 
         def on_token(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-            token = int(ids[0, -1])
-            emit(TextDelta("" if token in self._eos else text.add(token), [token]))
-            return torch.tensor([text.stopped or abandoned.is_set()], device=ids.device)
+            """A stopping criterion, which transformers calls with (1, length) after each token."""
+            token_id = int(ids[0, -1])
+            text = "" if token_id in self._eos_ids else detokenizer.add(token_id)
+            emit(TextDelta(text, [token_id]))
+            should_stop = detokenizer.stopped or abandoned.is_set()
+            return torch.tensor([should_stop], device=ids.device)
 
         if sampling.seed is None:
             torch.seed()  # or one request's seed would decide the answers after it
@@ -116,24 +126,26 @@ class LocalBackend(Backend):
             output = self._model.generate(
                 **inputs,
                 stopping_criteria=StoppingCriteriaList([on_token]),
-                **self._options(sampling),
+                **self._generate_arguments(sampling),
             )
-        if rest := text.finish():
+        rest = detokenizer.finish()
+        if rest:
             emit(TextDelta(rest, []))
-        ended = text.stopped or int(output[0, -1]) in self._eos
+        ended = detokenizer.stopped or int(output[0, -1]) in self._eos_ids
         return FinishReason.STOP if ended else FinishReason.LENGTH
 
-    def _options(self, sampling: Sampling) -> dict[str, Any]:
+    def _generate_arguments(self, sampling: Sampling) -> dict[str, Any]:
+        """The arguments of transformers' `generate`. Those left out take the checkpoint's."""
         options = {
             "max_new_tokens": sampling.max_tokens,
             "num_beams": 1,
             "prefill_chunk_size": None,
         }
         if sampling.temperature is None:
-            sample = bool(self._defaults.do_sample) or sampling.top_p is not None
+            do_sample = bool(self._defaults.do_sample) or sampling.top_p is not None
         else:
-            sample = sampling.temperature >= _GREEDY_TEMPERATURE
-        if not sample:
+            do_sample = sampling.temperature >= _GREEDY_TEMPERATURE
+        if not do_sample:
             return options | {"do_sample": False}
         given = {"temperature": sampling.temperature, "top_p": sampling.top_p}
         return {
@@ -145,6 +157,7 @@ class LocalBackend(Backend):
 
 
 def _load(model: Model, dtype: torch.dtype) -> Any:
+    """The language model, by the family's module in `adapters` if it has one."""
     adapter = f"{adapters.__name__}.{model.family_name}"
     if find_spec(adapter):
         return import_module(adapter).load(model, dtype)

@@ -6,51 +6,71 @@ from tokenizers import Tokenizer
 
 
 class Detokenizer:
-    """It holds back an unfinished character, and text that may yet become a stop string."""
+    """The incremental decoder of one answer.
+
+    It holds back an unfinished character, and text that may yet become a stop string.
+    """
 
     def __init__(
         self, tokenizer: Tokenizer, stop: Sequence[str], skip_special_tokens: bool
     ) -> None:
         self._tokenizer = tokenizer
         self._stop = stop
-        added = tokenizer.get_added_tokens_decoder().items()
-        self._skipped = {i for i, token in added if token.special and skip_special_tokens}
-        self._lead: list[int] = []
-        self._pending: list[int] = []
-        self._held = ""
+        self._skipped_ids: set[int] = set()
+        if skip_special_tokens:
+            added = tokenizer.get_added_tokens_decoder()
+            self._skipped_ids = {token_id for token_id, token in added.items() if token.special}
+        self._prefix_ids: list[int] = []
+        self._pending_ids: list[int] = []  # they do not make a whole character yet
+        self._held_text = ""  # it may be the start of a stop string
         self.stopped = False
 
     def add(self, token_id: int) -> str:
-        if token_id in self._skipped or self._tokenizer.id_to_token(token_id) is None:
+        """Take one token, and return the text that can now be sent."""
+        if token_id in self._skipped_ids or self._tokenizer.id_to_token(token_id) is None:
             return ""
-        self._pending.append(token_id)
-        if (new := self._decode_pending()).endswith("\N{REPLACEMENT CHARACTER}"):
+        self._pending_ids.append(token_id)
+        new_text = self._decode_pending()
+        if new_text.endswith("\N{REPLACEMENT CHARACTER}"):
             return ""
         # Decoders strip a text's first space, so later tokens are decoded behind a letter. Not
         # behind their true neighbours: one bad byte spoils a whole run of byte tokens, and with it
         # text that has been sent. (The library's DecodeStream raises then.)
-        self._lead = self._lead or self._tokenizer.encode("a", add_special_tokens=False).ids
-        self._pending = []
-        return self._release(new)
+        if not self._prefix_ids:
+            self._prefix_ids = self._tokenizer.encode("a", add_special_tokens=False).ids
+        self._pending_ids = []
+        return self._release(new_text)
 
     def finish(self) -> str:
-        return "" if self.stopped else self._release(self._decode_pending()) + self._held
+        """The text that is still held back when the answer ends."""
+        if self.stopped:
+            return ""
+        released = self._release(self._decode_pending())
+        return released + self._held_text
 
     def _decode_pending(self) -> str:
-        lead, whole = (
-            self._tokenizer.decode(ids, skip_special_tokens=False)
-            for ids in (self._lead, self._lead + self._pending)
-        )
-        return str(whole[len(lead) :])
+        prefix = self._decode(self._prefix_ids)
+        whole = self._decode(self._prefix_ids + self._pending_ids)
+        return whole[len(prefix) :]
 
-    def _release(self, new: str) -> str:
-        text = self._held + new
-        if found := [index for stop in self._stop if (index := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(found)]
-        end = next(
-            (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stop)),
-            len(text),
-        )
-        self._held = text[end:]
+    def _decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=False))
+
+    def _release(self, new_text: str) -> str:
+        """The text up to a stop string, or up to what may become one."""
+        text = self._held_text + new_text
+        stop_starts = [text.index(stop) for stop in self._stop if stop in text]
+        if stop_starts:
+            self.stopped = True
+            self._held_text = ""
+            return text[: min(stop_starts)]
+        end = self._partial_stop_start(text)
+        self._held_text = text[end:]
         return text[:end]
+
+    def _partial_stop_start(self, text: str) -> int:
+        """Where the text's longest ending that begins a stop string starts, or else its length."""
+        for start in range(len(text)):
+            if any(stop.startswith(text[start:]) for stop in self._stop):
+                return start
+        return len(text)

@@ -1,4 +1,4 @@
-"""Shows a transformers model a prompt's images: their rows, positions and attention."""
+"""Feeds a prompt's images to a transformers model: their embeddings, positions and attention."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,36 +16,52 @@ def placed(model: Any, prepared: PreparedPrompt) -> Iterator[dict[str, torch.Ten
     The rows go in by hooks, not as `inputs_embeds`: some models read the prompt again in the midst
     of an answer (Phi-3, when it outgrows its short context), and would then lose the images.
     """
-    prompt, runs = prepared.prompt, prepared.prompt.runs
-    ids = torch.tensor([prompt.token_ids])
-    is_image, is_bidirectional = torch.zeros_like(ids, dtype=torch.bool), torch.zeros_like(ids)
+    prompt = prepared.prompt
+    runs = prompt.runs
+    ids = torch.tensor([prompt.token_ids])  # (1, length), as are the two masks
+    is_image = torch.zeros_like(ids, dtype=torch.bool)
+    is_bidirectional = torch.zeros_like(ids)
     for _, run in runs:
-        is_image[0, run.offset : run.offset + run.length] = True
-        is_bidirectional[0, run.offset : run.offset + run.length] = run.bidirectional
+        positions = slice(run.offset, run.offset + run.length)
+        is_image[0, positions] = True
+        is_bidirectional[0, positions] = run.bidirectional
 
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     if is_bidirectional.any():
         inputs["token_type_ids"] = is_bidirectional
     if any(run.position_grid for _, run in runs):
-        # transformers takes the plain index, for its mask, ahead of the three axes.
-        axes = [torch.arange(ids.shape[1])[None], torch.from_numpy(prompt.position_ids())]
-        inputs["position_ids"] = torch.cat(axes)[:, None]
+        # M-RoPE. transformers takes the plain index, for its mask, ahead of the three axes.
+        plain_index = torch.arange(ids.shape[1])[None]  # (1, length)
+        axes = torch.from_numpy(prompt.position_ids())  # (3, length)
+        inputs["position_ids"] = torch.cat([plain_index, axes])[:, None]  # (4, 1, length)
 
     with ExitStack() as hooks:
         if runs:
-            embeddings = [torch.from_numpy(e.numpy()) for e in prepared.embeddings]
-            rows = torch.cat([embeddings[i][run.first_row :][: run.length] for i, run in runs])
-            levels = rows.to(model.device, model.dtype).chunk(prompt.embedding_levels, dim=1)
+            rows = _image_rows(prepared).to(model.device, model.dtype)
+            # (image positions, levels * hidden) -> levels of (image positions, hidden)
+            levels = rows.chunk(prompt.embedding_levels, dim=1)
             _hook(model, is_image.to(model.device), levels, hooks)
         yield {name: tensor.to(model.device) for name, tensor in inputs.items()}
+
+
+def _image_rows(prepared: PreparedPrompt) -> torch.Tensor:
+    """The embedding rows of all the image positions, in the prompt's order."""
+    embeddings = [torch.from_numpy(embedding.numpy()) for embedding in prepared.embeddings]
+    rows = [
+        embeddings[image_index][run.first_row : run.first_row + run.length]
+        for image_index, run in prepared.prompt.runs
+    ]
+    return torch.cat(rows)
 
 
 def _hook(
     model: Any, is_image: torch.Tensor, levels: tuple[torch.Tensor, ...], hooks: ExitStack
 ) -> None:
+    """Level 0 replaces the input embeddings. Level n is added after layer n - 1 (DeepStack)."""
     length = is_image.shape[1]
 
     def holds_prompt(states: torch.Tensor) -> bool:
+        # (batch, positions, hidden). A decoding step has one position.
         return states.ndim == 3 and states.shape[1] >= max(2, length)
 
     def place(_: Any, __: Any, states: torch.Tensor) -> None:

@@ -1,4 +1,4 @@
-"""transformers' `from_pretrained`, with its failures as ours."""
+"""Loads a model with transformers' `from_pretrained`, and refuses one with missing weights."""
 
 from typing import Any
 
@@ -8,10 +8,10 @@ from mmstitch.errors import SetupError
 from mmstitch.models.checkpoint import Checkpoint
 
 
-def from_pretrained(kind: Any, checkpoint: Checkpoint, **options: Any) -> Any:
+def from_pretrained(model_class: Any, checkpoint: Checkpoint, **options: Any) -> Any:
     transformers_logging.disable_progress_bar()
     try:
-        loaded, report = kind.from_pretrained(
+        loaded, report = model_class.from_pretrained(
             checkpoint.name if checkpoint.on_hub else checkpoint.folder,
             revision=checkpoint.revision if checkpoint.on_hub else None,
             use_safetensors=True,
@@ -24,9 +24,12 @@ def from_pretrained(kind: Any, checkpoint: Checkpoint, **options: Any) -> Any:
         cause = str(error).strip().partition("\n")[0]
         raise SetupError(f"transformers cannot load {checkpoint.name!r}: {cause}") from error
     # transformers has filled these with random numbers.
-    if missing := sorted(report["missing_keys"]):
+    missing = sorted(report["missing_keys"])
+    if missing:
         raise SetupError(f"the checkpoint has no tensor {missing[0]}")
-    for name, found, expected in sorted(report["mismatched_keys"]):
+    mismatched = sorted(report["mismatched_keys"])
+    if mismatched:
+        name, found, expected = mismatched[0]
         raise SetupError(
             f"the tensor {name} has the shape {list(found)}, "
             f"but the config calls for {list(expected)}"

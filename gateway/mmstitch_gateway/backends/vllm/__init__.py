@@ -1,1 +1,1 @@
-"""Stock vLLM servers, through their render, generate and derender routes."""
+"""The vLLM backend: stock servers, through their render, generate and derender routes."""

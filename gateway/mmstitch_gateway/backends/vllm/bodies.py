@@ -1,11 +1,12 @@
-"""The body of a generate request, written out as it is sent.
+"""The body of a generate request, for each of the three ways that embeddings reach vLLM.
 
-Inline, it can be hundreds of megabytes. Building that whole would double the memory that the
-embeddings take, and hold up the event loop.
+Inline, a body can be hundreds of megabytes, so it is written out as it is sent. Building it whole,
+as a JSON library would, doubles the memory that the embeddings take, and holds up the event loop.
 """
 
 import asyncio
 import json
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from functools import partial
 
@@ -13,33 +14,41 @@ import pybase64
 
 from mmstitch.cache.references import DIRECT, ENCLOSED, PARAMETER, Reference
 from mmstitch.types.results import Embedding
-from mmstitch_gateway.backends.base import Body
 from mmstitch_gateway.backends.vllm.families import VllmInput
 from mmstitch_gateway.backends.vllm.items import (
-    Item,
+    MultimodalItem,
     Packed,
     inline_modality,
     pack_inline,
     pack_reference,
 )
-from mmstitch_gateway.peers.encoder import StoredEmbedding
+from mmstitch_gateway.json_object import JsonObject
+from mmstitch_gateway.stored_embedding import StoredEmbedding
 
 _CHUNK_BYTES = 3 * 2**17  # a multiple of three, so that the chunks' base64 joins without padding
 
 
 class GenerateBody:
+    """A JSON request body that is encoded chunk by chunk. It can be sent once."""
+
     def __init__(self, head: bytes, items: Sequence[Packed] = (), tail: bytes = b"") -> None:
         """Between `head` and `tail` go the items, as JSON strings of base64."""
-        self._head, self._items, self._tail = head, items, tail
+        self._head = head
+        self._items = items
+        self._tail = tail
         self.on_sent: Callable[[], Awaitable[None]] | None = None
 
     def __len__(self) -> int:
-        encoded = sum(-(-sum(map(len, item)) // 3) * 4 + len('"",') for item in self._items)
-        return len(self._head) + encoded - bool(self._items) + len(self._tail)
+        length = len(self._head) + len(self._tail)
+        for item in self._items:
+            byte_count = sum(map(len, item))
+            length += 4 * math.ceil(byte_count / 3) + len('""')
+        commas = max(0, len(self._items) - 1)
+        return length + commas
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        """It can be sent once: vLLM's answer may take long, and the rows are not kept meanwhile."""
-        items, self._items = self._items, ()
+        items = self._items
+        self._items = ()  # vLLM's answer may take long, and the embeddings are not kept meanwhile
         pending = bytearray(self._head)
         for index, item in enumerate(items):
             pending += b',"' if index else b'"'
@@ -56,58 +65,72 @@ class GenerateBody:
 
 
 def _base64(pieces: Packed) -> Iterator[bytes]:
-    rest = b""
+    """The base64 of the pieces joined, in chunks."""
+    remainder = b""
     for piece in pieces:
         for start in range(0, len(piece), _CHUNK_BYTES):
-            data = rest + piece[start : start + _CHUNK_BYTES]
-            whole = len(data) - len(data) % 3
-            yield pybase64.b64encode(memoryview(data)[:whole])
-            rest = data[whole:]
-    yield pybase64.b64encode(rest)
+            data = remainder + piece[start : start + _CHUNK_BYTES]
+            aligned = len(data) - len(data) % 3
+            yield pybase64.b64encode(memoryview(data)[:aligned])
+            remainder = data[aligned:]
+    yield pybase64.b64encode(remainder)
 
 
-def inline(request: Body, items: Sequence[Item], form: VllmInput) -> GenerateBody:
+def inline(request: JsonObject, items: Sequence[MultimodalItem], form: VllmInput) -> GenerateBody:
+    """A body with the embeddings as vLLM's own tensors. It needs no connector."""
     return _with_features(request, items, inline_modality(form), partial(pack_inline, form=form))
 
 
-def by_reference(request: Body, items: Sequence[Item]) -> GenerateBody:
-    sources = {
+def by_reference(request: JsonObject, items: Sequence[MultimodalItem]) -> GenerateBody:
+    """A body that tells the connector where to fetch each embedding."""
+    parameters = _connector_parameters(items)
+    direct_sources = {
         item.embedding.cache_key: item.embedding.direct.model_dump()
         for item in items
         if isinstance(item.embedding, StoredEmbedding) and item.embedding.direct
     }
-    request = request | _references(items, {DIRECT: sources} if sources else None)
+    if direct_sources:
+        parameters[DIRECT] = direct_sources
+    request = request | {"ec_transfer_params": parameters}
     return _with_features(request, items, "image", pack_reference)
 
 
-def enclosed(request: Body, items: Sequence[Item]) -> GenerateBody:
-    """For the connector, with the entries in the request. It is built whole: use a thread."""
-    entries = {i.embedding.cache_key: i.embedding for i in items}
-    values = {
-        key: pybase64.b64encode_as_string(entry.data)
-        for key, entry in entries.items()
-        if isinstance(entry, Embedding)
+def enclosed(request: JsonObject, items: Sequence[MultimodalItem]) -> GenerateBody:
+    """A body that hands the embeddings to the connector. It is built whole: call it in a thread."""
+    embeddings = {item.embedding.cache_key: item.embedding for item in items}
+    parameters = _connector_parameters(items)
+    parameters[ENCLOSED] = {
+        key: pybase64.b64encode_as_string(embedding.data)
+        for key, embedding in embeddings.items()
+        if isinstance(embedding, Embedding)
     }
-    request = request | _references(items, {ENCLOSED: values})
+    request = request | {"ec_transfer_params": parameters}
     return _with_features(request, items, "image", pack_reference)
 
 
-def _references(items: Sequence[Item], more: Body | None = None) -> Body:
-    references = {i.key: Reference.to(i.embedding, i.first_row).model_dump() for i in items}
-    return {"ec_transfer_params": {PARAMETER: references, **(more or {})}}
+def _connector_parameters(items: Sequence[MultimodalItem]) -> JsonObject:
+    references = {
+        item.key: Reference.to(item.embedding, item.first_row).model_dump() for item in items
+    }
+    return {PARAMETER: references}
 
 
 def _with_features(
-    request: Body, items: Sequence[Item], modality: str, pack: Callable[[Item], Packed]
+    request: JsonObject,
+    items: Sequence[MultimodalItem],
+    modality: str,
+    pack: Callable[[MultimodalItem], Packed],
 ) -> GenerateBody:
+    """The request, with the items in `features`, which is vLLM's field for multimodal input."""
     request = {name: value for name, value in request.items() if name != "features"}
     if not items:
         return GenerateBody(json.dumps(request).encode())
+    placeholders = [{"offset": item.offset, "length": item.length} for item in items]
     request["features"] = {
         "mm_hashes": {modality: [item.key for item in items]},
-        "mm_placeholders": {modality: [{"offset": i.offset, "length": i.length} for i in items]},
+        "mm_placeholders": {modality: placeholders},
         "kwargs_data": {modality: []},  # last, so that the text ends with this list
     }
     tail = b"]}}}"
     head = json.dumps(request).encode().removesuffix(tail)
-    return GenerateBody(head, list(map(pack, items)), tail)
+    return GenerateBody(head, [pack(item) for item in items], tail)

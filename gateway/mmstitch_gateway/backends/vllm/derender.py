@@ -1,151 +1,203 @@
-"""Tool calls and reasoning through vLLM's derender route, for a server that is older than 0.35.
+"""Parses tool calls and reasoning through vLLM's derender route, on servers older than 0.35.
 
 That route works from token IDs alone, so it lacks what the engine does for the chat route. It
-keeps special tokens and the stop string, and has its own idea of finish reasons and IDs. Here it
-is made to agree.
+keeps special tokens and the stop string, and gives other finish reasons and call IDs. This module
+corrects each of those, so that a reply is what the chat route would have sent.
 """
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
-from mmstitch_gateway.backends.base import Body
-from mmstitch_gateway.backends.vllm.connection import DERENDER, Connection
+from mmstitch_gateway.backends.vllm.connection import DERENDER, VllmConnection
+from mmstitch_gateway.json_object import JsonObject
+
+_CALL_ID_LENGTH = 9  # Mistral's templates refuse any other when a client sends the call back
 
 
 @dataclass
-class _Stream:
-    """One choice."""
+class _ChoiceState:
+    """How far the parsing of one streamed choice has come."""
 
-    held: list[int] = field(default_factory=list)
-    state: Body | None = None
-    has_calls: bool = False
+    held_ids: list[int] = field(default_factory=list)  # they may be the start of a stop string
+    parser_state: JsonObject | None = None  # vLLM's own, which each call hands to the next
+    has_tool_calls: bool = False
 
 
 class Derenderer:
-    """Gives each choice of the generate route's output a `message` or a `delta`."""
+    """A parser for one request, which adds a `message` or a `delta` to each generated choice."""
 
     def __init__(
-        self, connection: Connection, chat: Body, prompt_ids: list[int], skipped: set[int]
+        self,
+        connection: VllmConnection,
+        chat: JsonObject,
+        prompt_ids: list[int],
+        skipped_ids: set[int],
     ) -> None:
-        """`skipped` are the special tokens that the answer's text leaves out."""
-        self._skipped = skipped
-        self._connection, self._chat, self._prompt_ids = connection, chat, prompt_ids
+        """`skipped_ids` are the special tokens that the answer's text leaves out."""
+        self._connection = connection
+        self._chat = chat
+        self._prompt_ids = prompt_ids
+        self._skipped_ids = skipped_ids
         self._keeps_stop = bool(chat.get("include_stop_str_in_output"))
-        stops = [stop] if isinstance(stop := chat.get("stop") or [], str) else stop
-        # A token has a byte at least, so no part of a stop string is parsed before its end.
-        self._lag = max((len(stop.encode()) for stop in stops), default=0)
+        stops = chat.get("stop") or []
+        if isinstance(stops, str):
+            stops = [stops]
+        # A token has at least one byte, so this many held back cover the longest stop string.
+        self._hold_back = max((len(stop.encode()) for stop in stops), default=0)
 
-    async def whole(self, output: Body) -> Body:
+    async def whole(self, output: JsonObject) -> JsonObject:
+        """Parse an answer that is not streamed."""
         for choice in output["choices"]:
-            message: Body = {"role": "assistant", "content": ""}
-            if ids := self._shown(choice["token_ids"], choice):
-                tokens = {"choices": [{"index": 0, "token_ids": ids}]}
-                reply = await self._call(
-                    generate_response=tokens | {"prompt_token_ids": self._prompt_ids}
-                )
-                message = reply["choices"][0]["message"]
-            if self._chat.get("parallel_tool_calls") is False and message.get("tool_calls"):
-                del message["tool_calls"][1:]
-            for call in message.get("tool_calls") or ():
-                call["id"] = call["id"][-9:]  # Mistral's templates take no other length back
+            message = await self._parse_message(self._visible_ids(choice))
+            tool_calls = message.get("tool_calls") or []
+            if self._chat.get("parallel_tool_calls") is False:
+                del tool_calls[1:]
+            for call in tool_calls:
+                call["id"] = call["id"][-_CALL_ID_LENGTH:]
             choice["message"] = message
-            self._finish(choice, message, bool(message.get("tool_calls")))
+            self._match_chat_route(choice, message, has_tool_calls=bool(tool_calls))
         return output
 
-    async def stream(self, events: AsyncGenerator[Body]) -> AsyncGenerator[Body]:
-        """Each call parses the whole answer again, so it takes all that came during the last."""
-        streams: defaultdict[int, _Stream] = defaultdict(_Stream)
-        async with aclosing(_in_batches(events)) as batches:
+    async def stream(self, outputs: AsyncGenerator[JsonObject]) -> AsyncGenerator[JsonObject]:
+        """Parse a stream.
+
+        vLLM parses the whole answer again on each call. To keep up, a call takes all the tokens
+        that arrived during the one before.
+        """
+        states: defaultdict[int, _ChoiceState] = defaultdict(_ChoiceState)
+        async with aclosing(_in_batches(outputs)) as batches:
             async for batch in batches:
-                for event in _merged(batch):
-                    for choice in event["choices"]:
-                        await self._parse(choice, streams[choice["index"]])
-                    yield event
+                for output in _merged(batch):
+                    for choice in output["choices"]:
+                        await self._add_delta(choice, states[choice["index"]])
+                    yield output
 
-    async def _parse(self, choice: Body, stream: _Stream) -> None:
-        ids = stream.held + self._shown(choice["token_ids"], choice)
-        ready = len(ids) if choice["finish_reason"] else max(0, len(ids) - self._lag)
-        ids, stream.held = ids[:ready], ids[ready:]
-        choice["delta"] = {}
-        if ids or choice["finish_reason"]:
-            tokens = {"index": 0, "token_ids": ids, "finish_reason": choice["finish_reason"]}
+    async def _parse_message(self, ids: list[int]) -> JsonObject:
+        if not ids:
+            return {"role": "assistant", "content": ""}
+        response = {
+            "choices": [{"index": 0, "token_ids": ids}],
+            "prompt_token_ids": self._prompt_ids,
+        }
+        reply = await self._call(generate_response=response)
+        message: JsonObject = reply["choices"][0]["message"]
+        return message
+
+    async def _add_delta(self, choice: JsonObject, state: _ChoiceState) -> None:
+        finish_reason = choice["finish_reason"]
+        ids = state.held_ids + self._visible_ids(choice)
+        ready_count = len(ids) if finish_reason else max(0, len(ids) - self._hold_back)
+        ready_ids = ids[:ready_count]
+        state.held_ids = ids[ready_count:]
+
+        delta: JsonObject = {}
+        if ready_ids or finish_reason:
+            tokens = {"index": 0, "token_ids": ready_ids, "finish_reason": finish_reason}
             reply = await self._call(
-                stream=True, generate_chunk={"choices": [tokens]}, stream_state=stream.state
+                stream=True, generate_chunk={"choices": [tokens]}, stream_state=state.parser_state
             )
-            stream.state = reply["stream_state"]
-            choice["delta"] = _without_nulls(reply["chunk"]["choices"][0]["delta"])
-        stream.has_calls |= bool(choice["delta"].get("tool_calls"))
-        self._finish(choice, choice["delta"], stream.has_calls)
+            state.parser_state = reply["stream_state"]
+            delta = _without_nulls(reply["chunk"]["choices"][0]["delta"])
+        if delta.get("tool_calls"):
+            state.has_tool_calls = True
+        choice["delta"] = delta
+        self._match_chat_route(choice, delta, has_tool_calls=state.has_tool_calls)
 
-    def _shown(self, ids: list[int], choice: Body) -> list[int]:
-        ended = choice["finish_reason"] == "stop" and not isinstance(choice["stop_reason"], str)
-        ids = ids[:-1] if ended and not self._keeps_stop else ids
-        return [token for token in ids if token not in self._skipped]
+    def _visible_ids(self, choice: JsonObject) -> list[int]:
+        """The choice's tokens, without its stop token and the special tokens that are skipped."""
+        ids = choice["token_ids"]
+        if choice["finish_reason"] == "stop":
+            ends_with_stop_token = not isinstance(choice["stop_reason"], str)
+            if ends_with_stop_token and not self._keeps_stop:
+                ids = ids[:-1]
+        return [token_id for token_id in ids if token_id not in self._skipped_ids]
 
-    def _finish(self, choice: Body, message: Body, has_calls: bool) -> None:
-        if isinstance(stop := choice["stop_reason"], str):
+    def _match_chat_route(
+        self, choice: JsonObject, message: JsonObject, *, has_tool_calls: bool
+    ) -> None:
+        """Cut the text at its stop string, set the finish reason, and hide reasoning if asked."""
+        stop = choice["stop_reason"]
+        if isinstance(stop, str):
+            ending = stop if self._keeps_stop else ""
             for name in ("content", "reasoning"):
-                if stop in (text := message.get(name) or ""):
-                    message[name] = text.partition(stop)[0] + stop * self._keeps_stop
-        wanted = self._chat.get("tool_choice", "auto")
-        is_over = choice["finish_reason"] == "stop" or ("message" in choice and wanted == "auto")
-        if has_calls and is_over and not isinstance(wanted, dict):
+                text = message.get(name) or ""
+                if stop in text:
+                    message[name] = text.partition(stop)[0] + ending
+
+        tool_choice = self._chat.get("tool_choice", "auto")
+        names_one_tool = isinstance(tool_choice, dict)
+        is_whole_and_auto = "message" in choice and tool_choice == "auto"
+        ends_in_calls = choice["finish_reason"] == "stop" or is_whole_and_auto
+        if has_tool_calls and ends_in_calls and not names_one_tool:
             choice["finish_reason"] = "tool_calls"
-        if self._chat.get("include_reasoning") is False:  # these would give it away
-            choice["logprobs"] = choice["token_ids"] = None
 
-    async def _call(self, **fields: object) -> Body:
-        request = {"chat_request": self._chat, "prompt_token_ids": self._prompt_ids, **fields}
-        return await self._connection.call(DERENDER, request | {"model": self._chat["model"]})
+        if self._chat.get("include_reasoning") is False:  # these two would give it away
+            choice["logprobs"] = None
+            choice["token_ids"] = None
+
+    async def _call(self, **fields: object) -> JsonObject:
+        request = {
+            "model": self._chat["model"],
+            "chat_request": self._chat,
+            "prompt_token_ids": self._prompt_ids,
+            **fields,
+        }
+        return await self._connection.call(DERENDER, request)
 
 
-async def _in_batches(events: AsyncGenerator[Body]) -> AsyncGenerator[list[Body]]:
-    """Reads ahead, and yields all that has come."""
-    batch: list[Body] = []
-    arrival = asyncio.Event()
+async def _in_batches(outputs: AsyncGenerator[JsonObject]) -> AsyncGenerator[list[JsonObject]]:
+    """Read ahead, and each time yield all the outputs that have arrived."""
+    arrived: list[JsonObject] = []
+    has_news = asyncio.Event()
 
-    async def read(source: AsyncIterator[Body]) -> None:
-        async for event in source:
-            batch.append(event)
-            arrival.set()
+    async def read() -> None:
+        async for output in outputs:
+            arrived.append(output)
+            has_news.set()
 
-    reader = asyncio.create_task(read(events))
-    reader.add_done_callback(lambda _: arrival.set())
+    # Not a TaskGroup: if the reader failed during a yield, that would cancel our consumer.
+    reader = asyncio.create_task(read())
+    reader.add_done_callback(lambda _: has_news.set())
     try:
-        while batch or not reader.done():
-            await arrival.wait()
-            arrival.clear()
-            taken, batch[:] = batch[:], []
-            yield taken
+        while arrived or not reader.done():
+            await has_news.wait()
+            has_news.clear()
+            batch = arrived.copy()
+            arrived.clear()
+            yield batch
         reader.result()
     finally:
         reader.cancel()
         await asyncio.gather(reader, return_exceptions=True)
 
 
-def _merged(events: list[Body]) -> list[Body]:
-    """One event for each choice, in the order of their latest, and then the one with none."""
-    latest: dict[int | None, Body] = {}
-    for event in events:
-        index = event["choices"][0]["index"] if event["choices"] else None
-        if earlier := latest.pop(index, None):
-            (old,), (new,) = earlier["choices"], event["choices"]
+def _merged(outputs: list[JsonObject]) -> list[JsonObject]:
+    """Join the outputs of each choice into one. They stay in the order of their last parts."""
+    latest: dict[int | None, JsonObject] = {}  # by choice; None is the final output, with the usage
+    for output in outputs:
+        index = output["choices"][0]["index"] if output["choices"] else None
+        earlier = latest.pop(index, None)
+        if earlier:
+            (old,) = earlier["choices"]
+            (new,) = output["choices"]
             new["token_ids"] = old["token_ids"] + new["token_ids"]
             if new["logprobs"]:
-                new["logprobs"]["content"][:0] = old["logprobs"]["content"]
-        latest[index] = event
+                new["logprobs"]["content"] = old["logprobs"]["content"] + new["logprobs"]["content"]
+        latest[index] = output
     return list(latest.values())
 
 
-def _without_nulls(value: Body) -> Body:
-    """A client that adds deltas up would take a null for a new value."""
+def _without_nulls(fields: JsonObject) -> JsonObject:
+    """Drop nulls and empty lists, which a client that adds deltas up would take for new values."""
 
-    def clean(item: object) -> object:
-        if isinstance(item, list):
-            return list(map(clean, item))
-        return _without_nulls(item) if isinstance(item, dict) else item
+    def clean(value: object) -> object:
+        if isinstance(value, list):
+            return [clean(item) for item in value]
+        if isinstance(value, dict):
+            return _without_nulls(value)
+        return value
 
-    return {name: clean(item) for name, item in value.items() if item not in (None, [])}
+    return {name: clean(value) for name, value in fields.items() if value not in (None, [])}

@@ -1,21 +1,22 @@
-"""vLLM's errors as ours."""
+"""Translates vLLM's error replies into our errors."""
 
 import json
 import re
 
 from mmstitch import errors
-from mmstitch_gateway.backends.base import Body
+from mmstitch_gateway.json_object import JsonObject
 
-_MESSAGE_CHARACTERS = 1000
+_MAX_MESSAGE_CHARACTERS = 1000
 # After a validation error's causes, vLLM adds the place in its own source that raised it.
-_SOURCE_PLACE = re.compile(r'\s+File ".*', re.DOTALL)
+_SOURCE_LOCATION = re.compile(r'\s+File ".*', re.DOTALL)
 
 
 class UnreachableError(errors.UnavailableError):
-    """Unlike one that answers that it cannot serve, the server may be gone."""
+    """A vLLM server does not answer, or its engine has died, so it may restart."""
 
 
 def from_response(status: int, content: bytes, server: str) -> errors.MmstitchError:
+    """The error for a reply whose status is not 200. `server` names it in the message."""
     try:
         error = json.loads(content)["error"]
     except (ValueError, LookupError, TypeError):
@@ -23,10 +24,10 @@ def from_response(status: int, content: bytes, server: str) -> errors.MmstitchEr
     return from_error(error if isinstance(error, dict) else {}, status, server)
 
 
-def from_error(error: Body, status: int, server: str) -> errors.MmstitchError:
-    """`error` is the object of that name, in a reply or in a stream's event."""
-    message = _SOURCE_PLACE.sub("", str(error.get("message", f"status {status}")))
-    message = message[:_MESSAGE_CHARACTERS]
+def from_error(error: JsonObject, status: int, server: str) -> errors.MmstitchError:
+    """The error for vLLM's `error` object, from a reply or from a stream's event."""
+    message = _SOURCE_LOCATION.sub("", str(error.get("message", f"status {status}")))
+    message = message[:_MAX_MESSAGE_CHARACTERS]
     match status:
         case 400 | 422:
             return errors.InvalidRequestError(message, field=error.get("param"))

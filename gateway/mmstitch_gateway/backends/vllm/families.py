@@ -1,4 +1,4 @@
-"""How vLLM's class for each model family takes an image's rows."""
+"""How vLLM's model class for each family takes an image's embedding."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,10 +12,11 @@ Vectors = Mapping[str, Sequence[int]]
 class VllmInput:
     """What vLLM needs for one family. By default, rows go as prompt embeddings."""
 
+    # Whether the class takes them as `image_embeds` instead.
     as_image_embeds: bool = False
     # The integer vectors that the class reads beside the rows, by name, from the image's grids.
     vectors: Callable[[Mapping[str, Grid]], Vectors] = lambda _: {}
-    # Where the class takes no image_embeds, and would read prompt embeddings otherwise than images.
+    # For a class that takes no `image_embeds`, and attends to images differently from text.
     needs_connector: bool = False
 
 

@@ -1,95 +1,114 @@
-"""A prompt's images as vLLM's multimodal items."""
+"""A prompt's images as vLLM's multimodal items, and those items in vLLM's msgpack format."""
 
 import hashlib
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import msgpack
 
 from mmstitch.types.results import Embedding, EmbeddingHeader, Placement, TokenizedPrompt
-from mmstitch_gateway.backends.vllm.families import VllmInput
+from mmstitch_gateway.backends.vllm.families import Vectors, VllmInput
 
 Packed = Sequence[bytes | memoryview]  # one msgpack value, in pieces that are not copied together
 
 _RAW_BYTES = 3  # vLLM's msgpack extension type for a tensor's values
-_EXT_32 = 0xC9
-_BATCHED = ["batched", {}]
+_EXT_32 = 0xC9  # msgpack's marker for an extension value with a 32-bit length
 
 
 @dataclass(frozen=True)
-class Item:
-    """Unbroken prompt positions that take consecutive rows of one image's embedding."""
+class MultimodalItem:
+    """A range of prompt positions that takes consecutive rows of one image's embedding."""
 
     embedding: EmbeddingHeader
-    offset: int
+    offset: int  # in the prompt
     length: int
-    first_row: int
-    vectors: Mapping[str, Sequence[int]]
+    first_row: int  # in the embedding
+    vectors: Vectors
 
     @property
     def key(self) -> str:
-        """vLLM trusts it: both of its caches take items with one key to have the same values."""
+        """What vLLM caches it under. If two items shared a key, one would get the other's rows."""
         text = f"{self.embedding.cache_key} {self.first_row} {self.length}"
         return hashlib.sha256(text.encode()).hexdigest()
 
 
 def items_of(
     prompt: TokenizedPrompt, embeddings: Sequence[EmbeddingHeader], form: VllmInput
-) -> list[Item]:
-    """In the prompt's order."""
-    items = [
-        Item(embedding, *stretch, form.vectors(image.grids))
-        for image, embedding in zip(prompt.images, embeddings, strict=True)
-        for placement in image.placements
-        for stretch in _stretches(placement)
-    ]
+) -> list[MultimodalItem]:
+    """The items of a prompt, in its order. `embeddings` has one for each image."""
+    items: list[MultimodalItem] = []
+    for image, embedding in zip(prompt.images, embeddings, strict=True):
+        vectors = form.vectors(image.grids)
+        for placement in image.placements:
+            items += _placement_items(placement, embedding, vectors)
     return sorted(items, key=lambda item: item.offset)
 
 
-def _stretches(placement: Placement) -> Iterator[tuple[int, int, int]]:
-    """Its runs, joined where no vocabulary token stands between them."""
-    first, length = placement.runs[0], 0
+def _placement_items(
+    placement: Placement, embedding: EmbeddingHeader, vectors: Vectors
+) -> Iterator[MultimodalItem]:
+    """One item for each group of runs that have no text token between them."""
+    first = placement.runs[0]
+    length = 0
     for run in placement.runs:
         if run.offset != first.offset + length:
-            yield first.offset, length, first.first_row
-            first, length = run, 0
+            yield MultimodalItem(embedding, first.offset, length, first.first_row, vectors)
+            first = run
+            length = 0
         length += run.length
-    yield first.offset, length, first.first_row
+    yield MultimodalItem(embedding, first.offset, length, first.first_row, vectors)
 
 
 def inline_modality(form: VllmInput) -> str:
     return "image" if form.as_image_embeds else "prompt_embeds"
 
 
-def pack_inline(item: Item, form: VllmInput) -> Packed:
+def pack_inline(item: MultimodalItem, form: VllmInput) -> Packed:
+    """An item with its rows, as a tensor of (length, width). The rows are not copied."""
     embedding = item.embedding
     assert isinstance(embedding, Embedding)
     width = embedding.shape[1]
     row_bytes = width * embedding.dtype.itemsize
-    rows = memoryview(embedding.data)[item.first_row * row_bytes :][: item.length * row_bytes]
-    name, field = "image_embeds", _BATCHED
+    start = item.first_row * row_bytes
+    rows = memoryview(embedding.data)[start : start + item.length * row_bytes]
+
+    # msgpack would copy the rows. They end the value, so it is packed with none, and then the
+    # empty extension at its end is swapped for the header of the real one.
+    no_rows = msgpack.ExtType(_RAW_BYTES, b"")
+    name = "image_embeds" if form.as_image_embeds else "embedding"
+    tensor = {
+        "field": _batching(item, form),
+        "data": [embedding.dtype.value, [item.length, width], no_rows],
+    }
+    packed = msgpack.packb(_vector_tensors(item.vectors) | {name: tensor})
+    head = packed.removesuffix(msgpack.packb(no_rows))
+    rows_header = struct.pack(">BIb", _EXT_32, len(rows), _RAW_BYTES)
+    return [head + rows_header, rows]
+
+
+def _batching(item: MultimodalItem, form: VllmInput) -> list[Any]:
+    """How vLLM is to join this item's rows with those of others in a batch."""
     if not form.as_image_embeds:
-        name, field = "embedding", ["shared", {"batch_size": 1}]
-    elif item.vectors:  # the model cuts a batch's rows apart by them
-        field = ["flat", {"slices": [[[0, item.length, None]]], "dim": 0}]
-    # The tensor's bytes end the value, so it is packed with none, and given the real ones after.
-    empty = msgpack.ExtType(_RAW_BYTES, b"")
-    tensor = {"field": field, "data": [embedding.dtype.value, [item.length, width], empty]}
-    head = msgpack.packb(_vectors(item.vectors) | {name: tensor}).removesuffix(msgpack.packb(empty))
-    return [head + struct.pack(">BIb", _EXT_32, len(rows), _RAW_BYTES), rows]
+        return ["shared", {"batch_size": 1}]
+    if item.vectors:  # concatenated: the model splits them again by the vectors
+        return ["flat", {"slices": [[[0, item.length, None]]], "dim": 0}]
+    return ["batched", {}]
 
 
-def pack_reference(item: Item) -> Packed:
-    """The connector brings the rows. vLLM still wants an item that is not empty."""
-    return [msgpack.packb(_vectors(item.vectors or {"rows": [item.length]}))]
+def pack_reference(item: MultimodalItem) -> Packed:
+    """An item without its rows, which the connector brings. vLLM refuses an empty item."""
+    vectors = item.vectors or {"rows": [item.length]}
+    return [msgpack.packb(_vector_tensors(vectors))]
 
 
-def _vectors(vectors: Mapping[str, Sequence[int]]) -> dict[str, Any]:
-    def tensor(values: Sequence[int]) -> list[Any]:
+def _vector_tensors(vectors: Vectors) -> dict[str, Any]:
+    tensors = {}
+    for name, values in vectors.items():
         data = struct.pack(f"<{len(values)}q", *values)
-        return ["int64", [len(values)], msgpack.ExtType(_RAW_BYTES, data)]
-
-    field = ["batched", {"keep_on_cpu": True}]
-    return {name: {"field": field, "data": tensor(values)} for name, values in vectors.items()}
+        tensors[name] = {
+            "field": ["batched", {"keep_on_cpu": True}],
+            "data": ["int64", [len(values)], msgpack.ExtType(_RAW_BYTES, data)],
+        }
+    return tensors

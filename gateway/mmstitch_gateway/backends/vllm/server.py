@@ -1,4 +1,4 @@
-"""One vLLM server: whether it is up, what it serves, and whether it has what we need."""
+"""One vLLM server as a replica: its health, the models that it serves, and its connector."""
 
 import asyncio
 import logging
@@ -6,164 +6,135 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from mmstitch.cache.references import DIRECT_PROTOCOL, PARAMETER, PROTOCOL
-from mmstitch.errors import (
-    BackendError,
-    IncompatibleError,
-    InvalidRequestError,
-    MmstitchError,
-    UnavailableError,
-)
-from mmstitch_gateway.backends.base import Body
-from mmstitch_gateway.backends.vllm.connection import (
-    GENERATE,
-    MODELS,
-    RENDER,
-    Connection,
-)
+from mmstitch.cache.references import DIRECT_PROTOCOL, PROTOCOL
+from mmstitch.errors import IncompatibleError, InvalidRequestError, MmstitchError, UnavailableError
+from mmstitch_gateway.backends.vllm import handshake
+from mmstitch_gateway.backends.vllm.connection import MODELS, VllmConnection
 from mmstitch_gateway.backends.vllm.failures import UnreachableError
+from mmstitch_gateway.json_object import JsonObject
+from mmstitch_gateway.replicas.replica import Replica
 
 logger = logging.getLogger(__name__)
 
 _HANDSHAKE_SECONDS = 300  # it waits in vLLM's queue like any request
-_MOST_SILENCES = 3
-_NO_TOKEN = 2**31 - 1
+_MAX_TIMEOUTS = 3
 
 
-@dataclass(frozen=True)
-class Catalogue:
-    model: str  # the server's name for our model
-    names: tuple[str, ...]  # with its other names, and its LoRA adapters
-    context_length: int | None
+@dataclass(frozen=True, kw_only=True)
+class ServedModels:
+    """What a server's /v1/models says."""
+
+    base_name: str  # the server's name for our model
+    names: tuple[str, ...] = ()  # that one, its aliases, and its LoRA adapters
+    context_length: int | None = None
 
 
-class Server:
-    def __init__(self, connection: Connection, model: str, transport: str) -> None:
+class VllmServer(Replica):
+    """One vLLM server. It is healthy from a successful handshake until its next failure."""
+
+    def __init__(self, connection: VllmConnection, model: str, transport: str) -> None:
+        """`transport` is how embeddings are to reach it: "inline", "connector" or "auto"."""
         self.connection = connection
-        self.problem: MmstitchError | None = UnavailableError(f"{connection.name} is not checked")
-        self.catalogue = Catalogue(model, (), 0)
-        self._protocols: Collection[int] = ()  # that its connector speaks
-        self.calls = 0  # under way
-        self._model, self._transport = model, transport
-        self._silences = 0  # checks in a row that ran out of time
-        self._handshake: asyncio.Task[None] | None = None
+        self.problem = UnavailableError(f"{connection.name} is not checked")
+        self.models = ServedModels(base_name=model)
+        self._model = model
+        self._transport = transport
+        self._connector_protocols: Collection[int] = ()
+        self._timeouts_in_a_row = 0
+        self._handshake_task: asyncio.Task[None] | None = None
 
     @property
     def uses_connector(self) -> bool:
-        return PROTOCOL in self._protocols
+        """Whether it can read embeddings from Redis, so that we send only references."""
+        return PROTOCOL in self._connector_protocols
 
     @property
     def fetches_directly(self) -> bool:
         """Whether its connector can fetch a new entry from the encoder."""
-        return DIRECT_PROTOCOL in self._protocols
+        return DIRECT_PROTOCOL in self._connector_protocols
 
     async def close(self) -> None:
-        self._forget()
+        self._cancel_handshake()
         await self.connection.close()
 
-    def fail(self, error: MmstitchError) -> None:
-        """It may come back with other flags, so it gets no request until a new handshake."""
-        if type(error) is not type(self.problem):
-            is_wrong = isinstance(error, IncompatibleError)
-            logger.log(logging.ERROR if is_wrong else logging.WARNING, "%s", error)
-        self.problem = error
-        self._protocols = ()
-        self._forget()
+    def mark_unhealthy(self, problem: MmstitchError) -> None:
+        """It may restart with other flags, so it gets no request until a new handshake."""
+        if type(problem) is not type(self.problem):
+            level = logging.ERROR if isinstance(problem, IncompatibleError) else logging.WARNING
+            logger.log(level, "%s", problem)
+        super().mark_unhealthy(problem)
+        self._connector_protocols = ()
+        self._cancel_handshake()
 
     async def check(self, timeout: float) -> None:
-        """Sets `problem`. One slow check does not: that is also how load looks."""
+        """List its models, and start a handshake if it needs one. That may outlast the check."""
         try:
             async with asyncio.timeout(timeout):
-                self.catalogue = self._read_catalogue(await self.connection.call(MODELS))
+                reply = await self.connection.call(MODELS)
         except TimeoutError:
-            self._silences += 1
-            if self._silences >= _MOST_SILENCES:
-                self.fail(UnreachableError(f"{self.connection.name} does not answer"))
-        except MmstitchError as error:
-            self.fail(error)
-        else:
-            self._silences = 0
-            if self.problem:
-                self._handshake = self._handshake or asyncio.create_task(self._shake())
-                await asyncio.wait([self._handshake], timeout=timeout)
+            self._timeouts_in_a_row += 1
+            if self._timeouts_in_a_row < _MAX_TIMEOUTS:
+                return  # a server under load is slow too
+            raise UnreachableError(f"{self.connection.name} does not answer") from None
+        self.models = self._read_models(reply)
+        self._timeouts_in_a_row = 0
+        if self.problem:
+            if self._handshake_task is None:
+                self._handshake_task = asyncio.create_task(self._handshake())
+            await asyncio.wait([self._handshake_task], timeout=timeout)
 
-    def _forget(self) -> None:
-        if self._handshake:
-            self._handshake.cancel()
-        self._handshake = None
-
-    def _read_catalogue(self, reply: Body) -> Catalogue:
+    def _read_models(self, reply: JsonObject) -> ServedModels:
         cards = reply.get("data", [])
-        models = [card for card in cards if not card.get("parent")]
+        base_cards = [card for card in cards if not card.get("parent")]  # adapters have a parent
         wanted = PurePosixPath(self._model)
-        for card in models:
+        for card in base_cards:
             if wanted in (PurePosixPath(card["id"]), PurePosixPath(card.get("root") or "")):
-                names = tuple(card["id"] for card in cards)
-                return Catalogue(card["id"], names, card.get("max_model_len"))
-        served = ", ".join(repr(card["id"]) for card in models) or "no model"
+                return ServedModels(
+                    base_name=card["id"],
+                    names=tuple(listed["id"] for listed in cards),
+                    context_length=card.get("max_model_len"),
+                )
+        served = ", ".join(repr(card["id"]) for card in base_cards) or "no model"
         raise IncompatibleError(
             f"{self.connection.name} serves {served}, not {self._model!r}; "
             "if that is the same checkpoint, give its name with --backend-model"
         )
 
-    async def _shake(self) -> None:
+    async def _handshake(self) -> None:
         name = self.connection.name
         problem: MmstitchError | None = None
         try:
             async with asyncio.timeout(_HANDSHAKE_SECONDS):
-                await self._require_rendering()
-                await self._require_items()
-                if self._transport == "auto":  # it serves inline while the next call is queued
-                    self.problem = None
-                if self._transport != "inline":
-                    self._protocols = await self._connector_protocols()
-            if self._transport == "connector" and not self.uses_connector:
-                raise IncompatibleError(
-                    f"{name} must be started with an --ec-transfer-config that loads "
-                    "mmstitch_vllm; docs/backends.md says when --backend-transport inline will do"
-                )
+                await self._probe()
         except TimeoutError:
             problem = UnavailableError(f"{name} lists its models, but generates nothing")
+        except InvalidRequestError as error:
+            problem = IncompatibleError(f"{name} refuses our requests: {error}")
         except MmstitchError as error:
             problem = error
-        self._handshake = None
-        if isinstance(problem, InvalidRequestError):
-            problem = IncompatibleError(f"{name} refuses our requests: {problem}")
+        self._handshake_task = None
         if problem:
-            self.fail(problem)
+            self.mark_unhealthy(problem)
         else:
             self.problem = None
             logger.info("%s serves, %s", name, "by connector" if self.uses_connector else "inline")
 
-    async def _require_rendering(self) -> None:
-        request = {
-            "model": self.catalogue.model,
-            "messages": [{"role": "user", "content": ""}],
-            "kv_transfer_params": {"prompt_token_ids": [0]},
-        }
-        if (await self.connection.call(RENDER, request)).get("token_ids") != [0]:
-            raise IncompatibleError(f"{self.connection.name} is older than vLLM 0.32")
+    async def _probe(self) -> None:
+        model = self.models.base_name
+        await handshake.require_rendering(self.connection, model)
+        await handshake.require_multimodal_items(self.connection, model)
+        if self._transport == "inline":
+            return
+        if self._transport == "auto":
+            self.problem = None  # it can serve inline while the next probe waits in its queue
+        self._connector_protocols = await handshake.connector_protocols(self.connection, model)
+        if self._transport == "connector" and not self.uses_connector:
+            raise IncompatibleError(
+                f"{self.connection.name} must be started with an --ec-transfer-config that loads "
+                "mmstitch_vllm; docs/backends.md says when --backend-transport inline will do"
+            )
 
-    async def _require_items(self) -> None:
-        """A wrong item can kill the engine, so this one is refused either way: we read why."""
-        features = {
-            "mm_hashes": {"image": ["probe"]},
-            "mm_placeholders": {"image": [{"offset": 0, "length": 1}]},
-        }
-        try:
-            await self._generate(token_ids=[0, _NO_TOKEN], features=features)
-        except (InvalidRequestError, BackendError) as error:
-            if "encoder cache" in str(error):
-                raise IncompatibleError(
-                    f"{self.connection.name} takes text alone; start it with --enable-mm-embeds"
-                ) from None
-
-    async def _connector_protocols(self) -> Collection[int]:
-        # A prompt of one token ends the engine of a Qwen3.5 on a CPU.
-        reply = await self._generate(token_ids=[0, 0], ec_transfer_params={PARAMETER: {}})
-        greeting = (reply.get("ec_transfer_params") or {}).get(PARAMETER, {})
-        return tuple(greeting.get("protocols", ()))
-
-    async def _generate(self, **fields: object) -> Body:
-        request = {"model": self.catalogue.model, "sampling_params": {"max_tokens": 1}, **fields}
-        return await self.connection.call(GENERATE, request)
+    def _cancel_handshake(self) -> None:
+        if self._handshake_task:
+            self._handshake_task.cancel()
+        self._handshake_task = None

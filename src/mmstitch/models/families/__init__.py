@@ -1,4 +1,4 @@
-"""The model families. docs/models.md says how to add one."""
+"""The registry of model families. docs/models.md says how to add one."""
 
 from collections.abc import Mapping
 from importlib import import_module
@@ -7,8 +7,8 @@ from mmstitch.errors import SetupError
 from mmstitch.models.checkpoint import Checkpoint
 from mmstitch.models.families.base import Family
 
-# config.json's model_type, with its tower's where that decides -> the name of the family's module,
-# here and under the encoder's towers.
+# From config.json's model_type to the name of the family's two modules: the one in this package,
+# and the one in mmstitch_encoder.towers.families. A key "a+b" also needs the tower's model_type b.
 FAMILIES = {
     "deepseek_v41": "deepseek_v41",
     "gemma3": "gemma3",
@@ -27,6 +27,7 @@ FAMILIES = {
 
 
 def find_family(checkpoint: Checkpoint) -> str:
+    """The name of a checkpoint's family. Raises SetupError if it is not supported."""
     model_type = str(checkpoint.config.get("model_type"))
     tower_type = checkpoint.section("vision_config").get("model_type")
     if name := FAMILIES.get(f"{model_type}+{tower_type}") or FAMILIES.get(model_type):
@@ -38,5 +39,7 @@ def find_family(checkpoint: Checkpoint) -> str:
 
 
 def load_family(name: str, checkpoint: Checkpoint, image_options: Mapping[str, str]) -> Family:
-    family: Family = import_module(f"{__name__}.{name}").load(checkpoint, image_options)
+    """Call the `load` function of the family's module."""
+    module = import_module(f"{__name__}.{name}")
+    family: Family = module.load(checkpoint, image_options)
     return family

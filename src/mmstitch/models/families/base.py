@@ -1,61 +1,86 @@
-"""What a family's module gives, through its `load(checkpoint, image_options)`."""
+"""The interface of a model family: its module's `load(checkpoint, image_options)` gives a Family.
+
+The words that all families use:
+
+- patch: a square of pixels, which is one token of the vision tower.
+- cell: a square of patches that the tower merges into one embedding row.
+- piece: a tile, or a view of the whole image, that the tower encodes independently.
+- canvas: the size that the image is resized or padded to before it is cut up.
+- reference: the model's own preprocessing code, whose results we must match exactly.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from pydantic import AliasChoices, PositiveInt
 
 from mmstitch.errors import InvalidImageError, SetupError
-from mmstitch.models.checkpoint import Checkpoint, Config, parse_config
+from mmstitch.models.checkpoint import Checkpoint, ConfigSection, parse_config
+from mmstitch.models.facts import DigestedConfig, Facts
 from mmstitch.types.layout import Grid, Layout, RowRole, Rows, Size
 
+# Configs use either name.
 IMAGE_TOKEN_KEYS = AliasChoices("image_token_id", "image_token_index")
 
 
 @dataclass(frozen=True)
 class Geometry(ABC):
-    """Pure arithmetic from a size to a layout. The tokenizer and the encoder both use it.
+    """A family's pure arithmetic from an image's size to its layout, for tokenizer and encoder.
 
-    The fields of a subclass are part of the cache fingerprint. Floating-point steps keep the
-    order of the family's reference: exact fractions give other grids on some sizes.
+    Floating-point steps keep the order of the family's reference: exact fractions give other
+    grids on some sizes.
     """
+
+    facts: ClassVar[Facts]  # the fields that go into the cache fingerprint
+
+    def fact_values(self) -> dict[str, Any]:
+        return self.facts.select(vars(self))
 
     @abstractmethod
     def layout(self, size: Size) -> Layout:
-        """Raises InvalidImageError for a size that the model cannot process."""
+        """How an image is cut up, and what replaces its placeholder in a prompt.
+
+        Raises InvalidImageError for a size that the model cannot process.
+        """
 
     @abstractmethod
     def worst_case(self) -> Size:
-        """A size with the most embedding rows."""
+        """An image size that gives the most embedding rows."""
 
 
 def lines(cells: Grid) -> tuple[Rows, ...]:
-    """A grid in reading order, with a learned newline after each line."""
+    """The rows of a grid in reading order, with a learned newline row after each line."""
     return (Rows(cells.columns), Rows(1, RowRole.NEWLINE)) * cells.rows
 
 
 def require_visible(size: Size, resized: Size) -> None:
+    """Raise InvalidImageError if resizing leaves a side with no pixels."""
     if min(resized) < 1:
         raise InvalidImageError(f"{size} is too thin for this model: its short side vanishes")
 
 
 @dataclass(frozen=True)
 class Placeholder:
-    """The image token stands at every position that takes a row, and is usually the placeholder."""
+    """How a prompt marks an image's place, and the image token that the mark expands into.
+
+    The image token stands at every position that takes a row. Usually it is the mark as well.
+    """
 
     token_id: int | None  # from the config; None where only the vocabulary knows it
-    spellings: tuple[str, ...]  # under which the family's vocabularies have that token
-    # Where the placeholder is text with the image's number in it: what precedes and follows that.
+    spellings: tuple[str, ...]  # the image token's, in the family's various vocabularies
+    # If the mark is text with the image's number in it: what precedes and follows the number.
     numbered_tag: tuple[str, str] | None = None
-    marker: str | None = None  # where the placeholder is another token: its spelling
+    marker: str | None = None  # if the mark is another token: its spelling
 
 
 @dataclass(frozen=True)
 class Family:
+    """All that the services know of a model, apart from its vocabulary and its weights."""
+
     geometry: Geometry
-    image_options: Config  # with the values in force
+    image_options: DigestedConfig  # the checkpoint's values, overridden by --image-options
     placeholder: Placeholder
     embedding_width: int
     context_length: int
@@ -65,20 +90,25 @@ class Family:
     fallback_template: str | None = None  # for a checkpoint that has no chat template
 
 
-class TextConfig(Config):
+class TextConfig(ConfigSection):
+    """The language model's sizes."""
+
     hidden_size: PositiveInt
     max_position_embeddings: PositiveInt
 
 
 def read_text_config(checkpoint: Checkpoint) -> TextConfig:
+    """For families that accept any language model. transformers assumes Llama by default."""
     return checkpoint.parse_with_defaults(TextConfig, "text_config", "llama")
 
 
-_C = TypeVar("_C", bound=Config)
+_Options = TypeVar("_Options", bound=DigestedConfig)
 
 
-def resolve_options(kind: type[_C], overrides: Mapping[str, str], **defaults: Any) -> _C:
-    """The checkpoint's values for a family's image options, under the user's overrides."""
+def resolve_options(
+    kind: type[_Options], overrides: Mapping[str, str], **defaults: Any
+) -> _Options:
+    """A family's image options: the user's `overrides`, or else the checkpoint's `defaults`."""
     if unknown := sorted(overrides.keys() - kind.model_fields.keys()):
         known = ", ".join(kind.model_fields) or "none"
         raise SetupError(f"unknown image option {unknown[0]!r}; this family has: {known}")

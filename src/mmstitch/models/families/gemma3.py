@@ -1,4 +1,4 @@
-"""Gemma 3: one square view of the picture and, with pan and scan, one of each crop."""
+"""Gemma 3's geometry: a square view of the image and, with pan and scan, one of each crop."""
 
 import math
 from collections.abc import Mapping
@@ -8,7 +8,8 @@ from typing import Literal
 from pydantic import AliasPath, Field, PositiveInt
 
 from mmstitch.errors import SetupError
-from mmstitch.models.checkpoint import Checkpoint, Config
+from mmstitch.models.checkpoint import Checkpoint, ConfigSection
+from mmstitch.models.facts import DigestedConfig, Facts
 from mmstitch.models.families.base import (
     IMAGE_TOKEN_KEYS,
     Family,
@@ -20,31 +21,51 @@ from mmstitch.models.families.base import (
 )
 from mmstitch.types.layout import Grid, Layout, Part, Rows, Size, Text, Token
 
-_START, _END, _BREAK = Token("<start_of_image>"), Token("<end_of_image>"), Text("\n\n")
-# The model was trained with these words around the views of a cropped picture.
+_START = Token("<start_of_image>")
+_END = Token("<end_of_image>")
+_BREAK = Text("\n\n")
+# The model was trained with these words around the views of a cropped image.
 _BEFORE_WHOLE = Text("Here is the original image ")
 _BEFORE_CROPS = Text(" and here are some crops to help you see better")
 
 
 @dataclass(frozen=True)
 class Gemma3Geometry(Geometry):
+    """Square views of a fixed size, each with the same number of rows."""
+
+    facts = Facts(
+        always=(
+            "do_pan_and_scan",
+            "pan_and_scan_min_crop_size",
+            "pan_and_scan_max_num_crops",
+            "pan_and_scan_min_ratio_to_activate",
+            "tile",
+            "patch",
+            "merge",
+        )
+    )
+
     do_pan_and_scan: bool
     pan_and_scan_min_crop_size: int
     pan_and_scan_max_num_crops: int
     pan_and_scan_min_ratio_to_activate: float
-    tile: int
-    patch: int
-    merge: int  # a square of this many patches a side becomes one row
+    tile: int  # a view's side, in pixels
+    patch: int  # a patch's side, in pixels
+    merge: int  # a cell is this many patches a side
 
     def crops(self, size: Size) -> list[tuple[int, int, int, int]]:
-        """Each as (left, top, right, bottom): equal steps along the long side, the last cut off."""
-        long, short, least = max(size), min(size), self.pan_and_scan_min_crop_size
+        """Pan and scan's crops, as (left, top, right, bottom).
+
+        They are equal steps along the long side, except that the last may be shorter.
+        """
+        long, short = max(size), min(size)
+        min_crop = self.pan_and_scan_min_crop_size
         if not self.do_pan_and_scan or long / short < self.pan_and_scan_min_ratio_to_activate:
             return []
-        count = max(2, min(math.floor(long / short + 0.5), long // least))
+        count = max(2, min(math.floor(long / short + 0.5), long // min_crop))
         count = min(count, self.pan_and_scan_max_num_crops)
         step = math.ceil(long / count)
-        if min(step, short) < least:
+        if min(step, short) < min_crop:
             return []
         require_visible(size, Size(long - step * (count - 1), short))
         ends = [(step * index, min(long, step * (index + 1))) for index in range(count)]
@@ -53,15 +74,27 @@ class Gemma3Geometry(Geometry):
         return [(0, start, short, end) for start, end in ends]
 
     def layout(self, size: Size) -> Layout:
-        side, count = self.tile // self.patch, len(self.crops(size))
+        side = self.tile // self.patch  # in patches
         rows = Rows((side // self.merge) ** 2, bidirectional=True)
         view: tuple[Part, ...] = (_BREAK, _START, rows, _END, _BREAK)
-        parts, crops = view, Grid(0, 0)
-        if count:
-            parts = (_BEFORE_WHOLE, *view, _BEFORE_CROPS, *(Text(" "), *view) * count)
-            crops = Grid(1, count) if size.width >= size.height else Grid(count, 1)
-        canvas, pieces = Size(self.tile, self.tile), 1 + count
-        return Layout(size, canvas, canvas, {"tiles": crops}, parts, pieces, pieces * side**2)
+        parts = view
+        crop_grid = Grid(0, 0)
+        crop_count = len(self.crops(size))
+        if crop_count:
+            crop_views = (Text(" "), *view) * crop_count
+            parts = (_BEFORE_WHOLE, *view, _BEFORE_CROPS, *crop_views)
+            crop_grid = Grid(1, crop_count) if size.width >= size.height else Grid(crop_count, 1)
+        canvas = Size(self.tile, self.tile)
+        pieces = 1 + crop_count
+        return Layout(
+            size=size,
+            canvas=canvas,
+            content=canvas,
+            grids={"tiles": crop_grid},
+            parts=parts,
+            pieces=pieces,
+            patches=pieces * side**2,
+        )
 
     def worst_case(self) -> Size:
         if not self.do_pan_and_scan:
@@ -71,28 +104,37 @@ class Gemma3Geometry(Geometry):
         return Size(side * math.ceil(ratio), side)
 
 
-class _ModelConfig(Config):
+class _Gemma3ModelConfig(ConfigSection):
     image_token_id: int = Field(262144, validation_alias=IMAGE_TOKEN_KEYS)
     mm_tokens_per_image: PositiveInt = 256
 
 
-class _TextConfig(TextConfig):
+class _Gemma3TextConfig(TextConfig):
     hidden_size: PositiveInt = 2304
     max_position_embeddings: PositiveInt = 131072
 
 
-class _VisionConfig(Config):
+class _Gemma3PatchConfig(ConfigSection):
     image_size: PositiveInt = 224
     patch_size: PositiveInt = 16
 
 
-class _ImageConfig(Config):
+class _Gemma3ProcessorConfig(ConfigSection):
     do_resize: Literal[True] = True
     width: int = Field(224, validation_alias=AliasPath("size", "width"))
     height: int = Field(224, validation_alias=AliasPath("size", "height"))
 
 
-class _Options(Config):
+class _Gemma3Options(DigestedConfig):
+    facts = Facts(
+        always=(
+            "do_pan_and_scan",
+            "pan_and_scan_min_crop_size",
+            "pan_and_scan_max_num_crops",
+            "pan_and_scan_min_ratio_to_activate",
+        )
+    )
+
     do_pan_and_scan: bool = False
     pan_and_scan_min_crop_size: PositiveInt = 256
     pan_and_scan_max_num_crops: int = Field(4, gt=0, le=256)
@@ -100,27 +142,33 @@ class _Options(Config):
 
 
 def load(checkpoint: Checkpoint, image_options: Mapping[str, str]) -> Family:
-    config = checkpoint.parse(_ModelConfig)
-    vision = checkpoint.parse(_VisionConfig, "vision_config")
-    image, tile = checkpoint.parse_image_config(_ImageConfig), vision.image_size
-    if (view := Size(image.width, image.height)) != (tile, tile):
+    config = checkpoint.parse(_Gemma3ModelConfig)
+    vision = checkpoint.parse(_Gemma3PatchConfig, "vision_config")
+    processor = checkpoint.parse_image_config(_Gemma3ProcessorConfig)
+    tile = vision.image_size
+    view = Size(processor.width, processor.height)
+    if view != (tile, tile):
         raise SetupError(f"the preprocessor resizes to {view}, but the tower takes {tile}x{tile}")
-    side, cells = tile // vision.patch_size, math.isqrt(config.mm_tokens_per_image)
+    side = tile // vision.patch_size
+    cells = math.isqrt(config.mm_tokens_per_image)
     if cells**2 != config.mm_tokens_per_image or side % cells:
         raise SetupError(
             f"{side}x{side} patches do not pool evenly into {config.mm_tokens_per_image} rows"
         )
     saved = {name: value for name, value in checkpoint.image_config.items() if value is not None}
-    options = resolve_options(_Options, image_options, **saved)
-    text = checkpoint.parse(_TextConfig, "text_config")
+    options = resolve_options(_Gemma3Options, image_options, **saved)
+    text = checkpoint.parse(_Gemma3TextConfig, "text_config")
+    geometry = Gemma3Geometry(
+        **options.model_dump(), tile=tile, patch=vision.patch_size, merge=side // cells
+    )
     return Family(
-        Gemma3Geometry(
-            **options.model_dump(), tile=tile, patch=vision.patch_size, merge=side // cells
+        geometry=geometry,
+        image_options=options,
+        placeholder=Placeholder(
+            config.image_token_id, ("<image_soft_token>",), marker=_START.spelling
         ),
-        options,
-        Placeholder(config.image_token_id, ("<image_soft_token>",), marker=_START.spelling),
-        text.hidden_size,
-        text.max_position_embeddings,
+        embedding_width=text.hidden_size,
+        context_length=text.max_position_embeddings,
         part_separator="",
         control_tokens=(_START.spelling, _END.spelling),
     )

@@ -1,4 +1,4 @@
-"""Idefics3 and SmolVLM: a grid of square tiles, then one view of the whole picture."""
+"""The geometry of Idefics3 and SmolVLM: square tiles, then a view of the whole image."""
 
 import math
 from collections.abc import Mapping
@@ -8,7 +8,8 @@ from typing import Literal
 from pydantic import AliasPath, Field, PositiveInt
 
 from mmstitch.errors import SetupError
-from mmstitch.models.checkpoint import Checkpoint, Config
+from mmstitch.models.checkpoint import Checkpoint, ConfigSection
+from mmstitch.models.facts import DigestedConfig, Facts
 from mmstitch.models.families.base import (
     Family,
     Geometry,
@@ -20,16 +21,20 @@ from mmstitch.models.families.base import (
 from mmstitch.types.layout import Grid, Layout, Part, Rows, Size, Text, Token
 
 _LONGEST_EDGE_CAP = 4096  # a constant of the reference's image processor
-_FENCE = Token("<fake_token_around_image>")
+_BOUNDARY = Token("<fake_token_around_image>")
 
 
 @dataclass(frozen=True)
 class Idefics3Geometry(Geometry):
+    """A grid of tiles, each after a marker of its row and column, and then the whole view."""
+
+    facts = Facts(always=("longest_edge", "do_image_splitting", "tile", "patch", "merge"))
+
     longest_edge: int
     do_image_splitting: bool
-    tile: int
-    patch: int
-    merge: int  # a square of this many patches a side becomes one row
+    tile: int  # a tile's side, in pixels
+    patch: int  # a patch's side, in pixels
+    merge: int  # a cell is this many patches a side
 
     def scaled(self, size: Size) -> Size:
         """The first resize: the long side to `longest_edge`, the short side to an even length."""
@@ -43,7 +48,8 @@ class Idefics3Geometry(Geometry):
         if not self.do_image_splitting:
             return Grid(1, 1)
         scaled = self.scaled(size)
-        stretched = _with_long_side(scaled, math.ceil(max(scaled) / self.tile) * self.tile)
+        long_side = math.ceil(max(scaled) / self.tile) * self.tile
+        stretched = _with_long_side(scaled, long_side)
         return Grid(math.ceil(stretched.height / self.tile), math.ceil(stretched.width / self.tile))
 
     def layout(self, size: Size) -> Layout:
@@ -59,13 +65,19 @@ class Idefics3Geometry(Geometry):
         parts: list[Part] = []
         for row in range(1, tiles.rows + 1):
             for column in range(1, tiles.columns + 1):
-                parts += [_FENCE, Text(f"<row_{row}_col_{column}>"), features]
+                parts += [_BOUNDARY, Text(f"<row_{row}_col_{column}>"), features]
             parts.append(Text("\n\n" if row == tiles.rows else "\n"))
-        parts += [_FENCE, Text("<global-img>"), features, _FENCE]
+        parts += [_BOUNDARY, Text("<global-img>"), features, _BOUNDARY]
 
         pieces = tiles.area + 1
         return Layout(
-            size, canvas, canvas, {"tiles": tiles}, tuple(parts), pieces, pieces * side**2
+            size=size,
+            canvas=canvas,
+            content=canvas,
+            grids={"tiles": tiles},
+            parts=tuple(parts),
+            pieces=pieces,
+            patches=pieces * side**2,
         )
 
     def worst_case(self) -> Size:
@@ -79,55 +91,58 @@ def _with_long_side(size: Size, long: int) -> Size:
     return Size(int(long * ratio), long)
 
 
-class _ModelConfig(Config):
+class _Idefics3ModelConfig(ConfigSection):
     image_token_id: int = 128257
     scale_factor: PositiveInt = 2
 
 
-class _VisionConfig(Config):
+class _Idefics3PatchConfig(ConfigSection):
     image_size: PositiveInt = 224
     patch_size: PositiveInt = 32
 
 
-class _ImageConfig(Config):
+class _Idefics3ProcessorConfig(ConfigSection):
     do_resize: Literal[True] = True
     do_image_splitting: bool = True
     longest_edge: int = Field(1456, validation_alias=AliasPath("size", "longest_edge"))
     tile: PositiveInt = Field(364, validation_alias=AliasPath("max_image_size", "longest_edge"))
 
 
-class _Options(Config):
+class _Idefics3Options(DigestedConfig):
+    facts = Facts(always=("longest_edge", "do_image_splitting"))
+
     # Even, or rounding the short side up could make it the longer one.
     longest_edge: int = Field(gt=0, le=_LONGEST_EDGE_CAP, multiple_of=2)
     do_image_splitting: bool
 
 
 def load(checkpoint: Checkpoint, image_options: Mapping[str, str]) -> Family:
-    config = checkpoint.parse(_ModelConfig)
-    vision = checkpoint.parse(_VisionConfig, "vision_config")
-    image = checkpoint.parse_image_config(_ImageConfig)
-    if image.tile != vision.image_size:
+    config = checkpoint.parse(_Idefics3ModelConfig)
+    vision = checkpoint.parse(_Idefics3PatchConfig, "vision_config")
+    processor = checkpoint.parse_image_config(_Idefics3ProcessorConfig)
+    if processor.tile != vision.image_size:
         raise SetupError(
-            f"the preprocessor cuts tiles of {image.tile} pixels, "
+            f"the preprocessor cuts tiles of {processor.tile} pixels, "
             f"but the tower takes {vision.image_size}"
         )
     options = resolve_options(
-        _Options,
+        _Idefics3Options,
         image_options,
-        longest_edge=image.longest_edge,
-        do_image_splitting=image.do_image_splitting,
+        longest_edge=processor.longest_edge,
+        do_image_splitting=processor.do_image_splitting,
     )
     text = read_text_config(checkpoint)
+    geometry = Idefics3Geometry(
+        longest_edge=options.longest_edge,
+        do_image_splitting=options.do_image_splitting,
+        tile=processor.tile,
+        patch=vision.patch_size,
+        merge=config.scale_factor,
+    )
     return Family(
-        Idefics3Geometry(
-            options.longest_edge,
-            options.do_image_splitting,
-            image.tile,
-            vision.patch_size,
-            config.scale_factor,
-        ),
-        options,
-        Placeholder(config.image_token_id, ("<image>",)),
-        text.hidden_size,
-        text.max_position_embeddings,
+        geometry=geometry,
+        image_options=options,
+        placeholder=Placeholder(config.image_token_id, ("<image>",)),
+        embedding_width=text.hidden_size,
+        context_length=text.max_position_embeddings,
     )

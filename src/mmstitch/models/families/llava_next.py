@@ -1,4 +1,4 @@
-"""LLaVA-NeXT and Granite Vision 3: a view of the whole, then lines across the best canvas."""
+"""The geometry of LLaVA-NeXT and Granite Vision 3, which their authors call "any resolution"."""
 
 import math
 from collections.abc import Mapping
@@ -8,7 +8,8 @@ from typing import Any, Literal
 from pydantic import Field, PositiveInt
 
 from mmstitch.errors import SetupError
-from mmstitch.models.checkpoint import Checkpoint, Config
+from mmstitch.models.checkpoint import Checkpoint, ConfigSection
+from mmstitch.models.facts import DigestedConfig, Facts
 from mmstitch.models.families.base import (
     IMAGE_TOKEN_KEYS,
     Family,
@@ -20,44 +21,61 @@ from mmstitch.models.families.base import (
 )
 from mmstitch.types.layout import Grid, Layout, Rows, Size
 
-_Pinpoints = tuple[tuple[PositiveInt, PositiveInt], ...]  # height, width
+_Pinpoints = tuple[tuple[PositiveInt, PositiveInt], ...]  # the canvases, as (height, width)
 _DEFAULT_PINPOINTS = ((336, 672), (672, 336), (672, 672), (1008, 336), (336, 1008))
 
 
 @dataclass(frozen=True)
 class LlavaNextGeometry(Geometry):
+    """A view of the whole image, then lines of cells across the tiles of the best canvas."""
+
+    facts = Facts(always=("canvases", "tile", "side"))
+
     canvases: tuple[Size, ...]
-    tile: int
+    tile: int  # a tile's side, in pixels
     side: int  # cells along a tile's side
 
     def layout(self, size: Size) -> Layout:
         # The most useful pixels, then the smallest canvas, then the first listed.
         canvas = min(self.canvases, key=lambda c: (-_useful_pixels(size, c), c.pixels))
         tiles = Grid(canvas.height // self.tile, canvas.width // self.tile)
-        cells = _without_padding(size, Grid(tiles.rows * self.side, tiles.columns * self.side))
-        parts = (Rows(self.side**2), *lines(cells))
+        all_cells = Grid(tiles.rows * self.side, tiles.columns * self.side)
+        cells = _without_padding(size, all_cells)
         pieces = tiles.area + 1
-        grids = {"tiles": tiles, "cells": cells}
-        return Layout(size, canvas, _fit(size, canvas), grids, parts, pieces, pieces * self.side**2)
+        return Layout(
+            size=size,
+            canvas=canvas,
+            content=_fit(size, canvas),
+            grids={"tiles": tiles, "cells": cells},
+            parts=(Rows(self.side**2), *lines(cells)),
+            pieces=pieces,
+            patches=pieces * self.side**2,
+        )
 
     def worst_case(self) -> Size:
         return max(self.canvases, key=lambda canvas: self.layout(canvas).embedding_count)
 
 
 def _useful_pixels(size: Size, canvas: Size) -> int:
+    """How many of the image's own pixels survive on the canvas. Scaling up adds none."""
     zoom = min(canvas.width / size.width, canvas.height / size.height)
     return min(int(size.width * zoom) * int(size.height * zoom), size.pixels)
 
 
 def _fit(size: Size, canvas: Size) -> Size:
-    across, down = canvas.width / size.width, canvas.height / size.height
+    """The largest size of the image's shape that fits on the canvas."""
+    across = canvas.width / size.width
+    down = canvas.height / size.height
     if across < down:
         return Size(canvas.width, min(math.ceil(size.height * across), canvas.height))
     return Size(min(math.ceil(size.width * down), canvas.width), canvas.height)
 
 
 def _without_padding(size: Size, full: Grid) -> Grid:
-    """Equally many cells go on both sides. On a very thin picture none may be left."""
+    """The cells that are left when those of the padding are dropped.
+
+    Equally many are dropped on both sides. Of a very thin image none may be left.
+    """
 
     def kept(cells: int, covered: float) -> int:
         # The reference rounds to 7 places, so that 24.999999999999996 covers 25 cells.
@@ -68,17 +86,17 @@ def _without_padding(size: Size, full: Grid) -> Grid:
     return Grid(full.rows, kept(full.columns, size.width * (full.rows / size.height)))
 
 
-class _ModelConfig(Config):
+class _LlavaNextModelConfig(ConfigSection):
     image_token_id: int = Field(32000, validation_alias=IMAGE_TOKEN_KEYS)
     image_grid_pinpoints: _Pinpoints = Field(_DEFAULT_PINPOINTS, min_length=1)
 
 
-class _VisionConfig(Config):
+class _LlavaNextPatchConfig(ConfigSection):
     image_size: PositiveInt
     patch_size: PositiveInt
 
 
-class _ImageConfig(Config):
+class _LlavaNextProcessorConfig(ConfigSection):
     do_resize: Literal[True] = True
     size: int | dict[str, int | None]
     crop_size: int | dict[str, int | None] | None = None
@@ -86,27 +104,33 @@ class _ImageConfig(Config):
 
 
 def load(checkpoint: Checkpoint, image_options: Mapping[str, str]) -> Family:
-    config = checkpoint.parse(_ModelConfig)
-    vision = checkpoint.parse_with_defaults(_VisionConfig, "vision_config", "clip_vision_model")
-    image = checkpoint.parse_image_config(_ImageConfig)
-    tile, pinpoints = vision.image_size, config.image_grid_pinpoints
+    config = checkpoint.parse(_LlavaNextModelConfig)
+    vision = checkpoint.parse_with_defaults(
+        _LlavaNextPatchConfig, "vision_config", "clip_vision_model"
+    )
+    processor = checkpoint.parse_image_config(_LlavaNextProcessorConfig)
+    tile = vision.image_size
+    pinpoints = config.image_grid_pinpoints
     # The reference cuts tiles by the preprocessor's values and lays them out by the model's.
-    if (sides := _sides(image.size) | _sides(image.crop_size)) != {tile}:
+    sides = _sides(processor.size) | _sides(processor.crop_size)
+    if sides != {tile}:
         raise SetupError(f"the preprocessor's sizes {sorted(sides)} are not the tower's {tile}")
-    if set(image.image_grid_pinpoints) != set(pinpoints):
+    if set(processor.image_grid_pinpoints) != set(pinpoints):
         raise SetupError("image_grid_pinpoints differ between config.json and the preprocessor")
     if any(side % tile for pinpoint in pinpoints for side in pinpoint):
         raise SetupError(f"image_grid_pinpoints are not all multiples of the tile's {tile} pixels")
     canvases = tuple(Size(width, height) for height, width in pinpoints)
     text = read_text_config(checkpoint)
     return Family(
-        LlavaNextGeometry(canvases, tile, tile // vision.patch_size),
-        resolve_options(Config, image_options),
-        Placeholder(config.image_token_id, ("<image>",)),
-        text.hidden_size,
-        text.max_position_embeddings,
+        geometry=LlavaNextGeometry(canvases=canvases, tile=tile, side=tile // vision.patch_size),
+        image_options=resolve_options(DigestedConfig, image_options),  # it has none
+        placeholder=Placeholder(config.image_token_id, ("<image>",)),
+        embedding_width=text.hidden_size,
+        context_length=text.max_position_embeddings,
     )
 
 
 def _sides(size: Any) -> set[int]:
-    return {side for side in (size.values() if isinstance(size, dict) else [size]) if side}
+    """The lengths in a preprocessor's size, which is a number or an object of numbers."""
+    sides = size.values() if isinstance(size, dict) else [size]
+    return {side for side in sides if side}

@@ -1,4 +1,4 @@
-"""Phi-3 and Phi-3.5 vision: lines that run across a map of tiles, then a view of the whole."""
+"""The geometry of Phi-3 and Phi-3.5 vision, which Microsoft calls the "HD transform"."""
 
 import math
 from collections.abc import Mapping
@@ -7,7 +7,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from mmstitch.models.checkpoint import Checkpoint, Config
+from mmstitch.models.checkpoint import Checkpoint, ConfigSection
+from mmstitch.models.facts import DigestedConfig, Facts
 from mmstitch.models.families.base import (
     Family,
     Geometry,
@@ -28,14 +29,19 @@ CELLS = TILE // PATCH // MERGE  # along a tile's side
 
 @dataclass(frozen=True)
 class Phi3Geometry(Geometry):
-    num_crops: int
+    """Lines of cells across a grid of tiles, a separator row, and a view of the whole image."""
+
+    facts = Facts(always=("num_crops",))
+
+    num_crops: int  # the most tiles
 
     def layout(self, size: Size) -> Layout:
         ratio = max(size) / min(size)
         along = 1  # tiles along the long side
         while (along + 1) * math.ceil((along + 1) / ratio) <= self.num_crops:
             along += 1
-        long, short = along * TILE, int(along * TILE / ratio)
+        long = along * TILE
+        short = int(long / ratio)
         across = math.ceil(short / TILE)
         if size.width < size.height:
             content, tiles = Size(short, long), Grid(along, across)
@@ -45,18 +51,24 @@ class Phi3Geometry(Geometry):
 
         cells = Grid(tiles.rows * CELLS, tiles.columns * CELLS)
         parts = (*lines(cells), Rows(1, RowRole.SEPARATOR), *lines(Grid(CELLS, CELLS)))
-        canvas = Size(tiles.columns * TILE, tiles.rows * TILE)
         pieces = tiles.area + 1
-        grids = {"tiles": tiles, "cells": cells}
-        return Layout(size, canvas, content, grids, parts, pieces, pieces * (TILE // PATCH) ** 2)
+        return Layout(
+            size=size,
+            canvas=Size(tiles.columns * TILE, tiles.rows * TILE),
+            content=content,
+            grids={"tiles": tiles, "cells": cells},
+            parts=parts,
+            pieces=pieces,
+            patches=pieces * (TILE // PATCH) ** 2,
+        )
 
     def worst_case(self) -> Size:
         # One column of tiles has the most lines, and so the most newlines.
         return Size(TILE - 1, TILE * self.num_crops)
 
 
-class _EmbeddingLayer(Config):
-    """The only values that the reference runs."""
+class _Phi3EmbeddingConfig(ConfigSection):
+    """The embd_layer section, limited to the only values that the reference can run."""
 
     projection_cls: Literal["mlp"]
     use_hd_transform: Literal[True]
@@ -64,25 +76,27 @@ class _EmbeddingLayer(Config):
     hd_transform_order: Literal["sub_glb"]
 
 
-class _ImageConfig(Config):
+class _Phi3ProcessorConfig(ConfigSection):
     num_crops: int
 
 
-class _Options(Config):
+class _Phi3Options(DigestedConfig):
+    facts = Facts(always=("num_crops",))
+
     num_crops: int = Field(ge=1, le=256)
 
 
 def load(checkpoint: Checkpoint, image_options: Mapping[str, str]) -> Family:
-    checkpoint.parse(_EmbeddingLayer, "embd_layer")
-    image = checkpoint.parse_image_config(_ImageConfig)
-    options = resolve_options(_Options, image_options, num_crops=image.num_crops)
+    checkpoint.parse(_Phi3EmbeddingConfig, "embd_layer")
+    processor = checkpoint.parse_image_config(_Phi3ProcessorConfig)
+    options = resolve_options(_Phi3Options, image_options, num_crops=processor.num_crops)
     text = checkpoint.parse(TextConfig)
     return Family(
-        Phi3Geometry(options.num_crops),
-        options,
+        geometry=Phi3Geometry(options.num_crops),
+        image_options=options,
         # The config names no image token. Engines put this one at the image's positions.
-        Placeholder(None, ("<|image|>",), numbered_tag=("<|image_", "|>")),
-        text.hidden_size,
-        text.max_position_embeddings,
+        placeholder=Placeholder(None, ("<|image|>",), numbered_tag=("<|image_", "|>")),
+        embedding_width=text.hidden_size,
+        context_length=text.max_position_embeddings,
         control_tokens=("</s>",),  # it is not marked special
     )

@@ -1,15 +1,19 @@
-"""Qwen3-VL and Qwen3.5: Qwen2-VL's geometry, with a wider row where the tower has DeepStack."""
+"""The geometry of Qwen3-VL and Qwen3.5: Qwen2-VL's, with wider rows for DeepStack.
+
+DeepStack feeds the outputs of some of the tower's earlier blocks to the language model too. Each
+is a further level of the embedding, and a row holds all its levels side by side.
+"""
 
 from collections.abc import Mapping
 
 from pydantic import NonNegativeInt
 
-from mmstitch.models.checkpoint import Checkpoint, Config
+from mmstitch.models.checkpoint import Checkpoint, ConfigSection
 from mmstitch.models.families import qwen2_vl
 from mmstitch.models.families.base import Family
 
 
-class _DeepStackConfig(Config):
+class _DeepStackConfig(ConfigSection):
     deepstack_visual_indexes: tuple[NonNegativeInt, ...] = (8, 16, 24)
 
 

@@ -82,7 +82,7 @@ def _scan(data: memoryview, message_type: Descriptor) -> Iterator[_WireField]:
             raise InvalidRequestError(_NOT_PROTOBUF)
         # Otherwise a large new field, such as a video, would be reported as too long a prompt.
         if number not in known_fields:
-            raise unknown_field_error(message_type, number)
+            raise unknown_field_error(message_type.full_name, number)
         yield _WireField(known_fields[number], end - start, data[value_start:end])
         start = end
 

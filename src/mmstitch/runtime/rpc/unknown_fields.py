@@ -10,7 +10,6 @@ from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-import mmstitch
 from mmstitch.errors import InvalidRequestError
 from mmstitch.v1.prompt_pb2 import Chat
 
@@ -24,7 +23,7 @@ def check_known_fields(message: Message) -> None:
     if isinstance(message, Chat) and _is_all_known(message):
         return
     if unknown := UnknownFieldSet(message):
-        raise unknown_field_error(message.DESCRIPTOR, unknown[0].field_number)
+        raise unknown_field_error(message.DESCRIPTOR.full_name, unknown[0].field_number)
     for name, is_repeated in _message_fields(message.DESCRIPTOR):
         if is_repeated:
             for item in getattr(message, name):
@@ -33,11 +32,11 @@ def check_known_fields(message: Message) -> None:
             check_known_fields(getattr(message, name))
 
 
-def unknown_field_error(message_type: Descriptor, number: int) -> InvalidRequestError:
+def unknown_field_error(message_name: str, number: int) -> InvalidRequestError:
     """The refusal. It gives the field's number, because its name is not on the wire."""
     return InvalidRequestError(
-        f"the request has field {number} of {message_type.full_name}, which is unknown to "
-        f"mmstitch {mmstitch.__version__}; upgrade the service, or leave the field out"
+        f"the request has field {number} of {message_name}, which is unknown to "
+        "mmstitch at this release; upgrade the service, or leave the field out"
     )
 
 

@@ -1,4 +1,4 @@
-"""DeepSeek-V4.1 has no language model in transformers."""
+"""Refuses DeepSeek-V4.1, whose language model transformers does not have."""
 
 from typing import NoReturn
 

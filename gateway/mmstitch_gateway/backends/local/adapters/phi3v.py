@@ -1,4 +1,4 @@
-"""Phi-3 vision's class ships as remote code. Its language model is transformers' plain Phi-3."""
+"""Loads Phi-3 vision's language model as a plain Phi-3, because its own class is remote code."""
 
 from copy import deepcopy
 from typing import Any
@@ -22,17 +22,20 @@ _NOT_FOR_THE_LANGUAGE_MODEL = frozenset(
     }
 )
 # config.json gives </s> as the end, which the model does not write.
-_ENDS = ("<|end|>", "<|endoftext|>")
+_EOS_TOKENS = ("<|end|>", "<|endoftext|>")
 
 
 def load(model: Model, dtype: torch.dtype) -> Any:
     checkpoint = model.checkpoint
-    values = {k: v for k, v in checkpoint.config.items() if k not in _NOT_FOR_THE_LANGUAGE_MODEL}
-    loaded = from_pretrained(
-        Phi3ForCausalLM, checkpoint, dtype=dtype, config=Phi3Config(**deepcopy(values))
-    )
-    given = loaded.generation_config.eos_token_id
-    ends = {*(given if isinstance(given, list) else [given])}
-    ends.update(map(load_tokenizer(checkpoint).token_to_id, _ENDS))
-    loaded.generation_config.eos_token_id = sorted(ends - {None})
+    values = {
+        name: deepcopy(value)
+        for name, value in checkpoint.config.items()
+        if name not in _NOT_FOR_THE_LANGUAGE_MODEL
+    }
+    loaded = from_pretrained(Phi3ForCausalLM, checkpoint, dtype=dtype, config=Phi3Config(**values))
+    configured = loaded.generation_config.eos_token_id
+    eos_ids = set(configured if isinstance(configured, list) else [configured])
+    tokenizer = load_tokenizer(checkpoint)
+    eos_ids.update(tokenizer.token_to_id(token) for token in _EOS_TOKENS)
+    loaded.generation_config.eos_token_id = sorted(eos_ids - {None})
     return loaded

@@ -1,0 +1,27 @@
+"""Which tiers an encoder has. The rest of the encoder knows only the `Tier` interface."""
+
+from mmstitch.cache.memory import MemoryTier
+from mmstitch.cache.redis.fields import redis_bytes
+from mmstitch.cache.redis.tier import open_redis
+from mmstitch.cache.tier import Ttl
+from mmstitch.memory.arena import Allocate
+from mmstitch.settings import CacheSettings
+from mmstitch_encoder.cache.tiered import TieredCache
+from mmstitch_encoder.metrics import REDIS_ERRORS
+
+
+def open_cache(settings: CacheSettings, allocate: Allocate) -> TieredCache:
+    """The tiers that the settings name."""
+
+    def ttl(for_images: int) -> Ttl:
+        for_tiles = min(settings.tile_ttl_seconds, for_images)
+        return lambda key: for_tiles if key.is_tile else for_images
+
+    memory = MemoryTier(settings.memory_cache_bytes, ttl(settings.memory_cache_ttl_seconds))
+    redis = open_redis(settings.redis, ttl(settings.cache_ttl_seconds), REDIS_ERRORS.inc)
+    return TieredCache(memory, redis, settings.max_pending_write_bytes, allocate)
+
+
+def shared_footprint(data_bytes: int) -> int:
+    """The room that an entry takes in the shared tier. It helps to size one that is not set up."""
+    return redis_bytes(data_bytes)

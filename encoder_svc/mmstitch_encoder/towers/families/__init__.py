@@ -1,0 +1,1 @@
+"""Each family's tower. A module's `load(model, weights)` gives its `Tower`."""

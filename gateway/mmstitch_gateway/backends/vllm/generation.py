@@ -1,0 +1,177 @@
+"""One request on a vLLM server, in up to three calls.
+
+1. Render turns the chat request into vLLM's sampling parameters, grammar and parser state.
+2. Generate runs the model on our token IDs and embeddings.
+3. Derender parses tool calls and reasoning, on a server whose generate route cannot.
+"""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import AsyncExitStack, aclosing, contextmanager
+
+from mmstitch.errors import BackendError, UnavailableError
+from mmstitch.types.results import Embedding
+from mmstitch_gateway.backends.request import GenerationRequest
+from mmstitch_gateway.backends.vllm import bodies
+from mmstitch_gateway.backends.vllm.connection import RENDER
+from mmstitch_gateway.backends.vllm.derender import Derenderer
+from mmstitch_gateway.backends.vllm.failures import UnreachableError
+from mmstitch_gateway.backends.vllm.families import VllmInput
+from mmstitch_gateway.backends.vllm.items import items_of
+from mmstitch_gateway.backends.vllm.server import VllmServer
+from mmstitch_gateway.json_object import JsonObject
+from mmstitch_gateway.metrics import INLINE_REPEATS
+from mmstitch_gateway.replicas.replica import REPLICA_ERRORS, TryNextReplica
+
+logger = logging.getLogger(__name__)
+
+BegunOutputs = tuple[JsonObject, AsyncGenerator[JsonObject]]  # the first output, and the rest
+
+# Render leaves out a value that equals this default, which generate would then take for no limit.
+_DEFAULT_MAX_TOKENS = 16
+# After this many servers have died on a request, the request itself may be what crashes them.
+_MAX_CRASHES = 2
+
+
+class VllmGeneration:
+    """One request's attempts on vLLM servers."""
+
+    def __init__(
+        self,
+        request: GenerationRequest,
+        *,
+        form: VllmInput,
+        always_uses_connector: bool,
+        special_ids: set[int],
+    ) -> None:
+        self._prompt = request.tokenized
+        self._media = request.media
+        self._options = request.options
+        self._form = form
+        self._always_uses_connector = always_uses_connector
+        self._special_ids = special_ids
+        self._crashes = 0
+
+    async def outputs(self, server: VllmServer, chat: JsonObject) -> AsyncGenerator[JsonObject]:
+        """The generate route's outputs. Before the first, it may raise TryNextReplica."""
+        # Render comes first, so that a request that vLLM refuses costs no encode.
+        rendered = await self._render(server, chat)
+        derenderer = self._choose_parsing(server, chat, rendered)
+        async with aclosing(self._generate(server, rendered)) as outputs:
+            if derenderer is None:
+                async for output in outputs:
+                    yield output
+            elif self._options.stream:
+                async with aclosing(derenderer.stream(outputs)) as parsed:
+                    async for output in parsed:
+                        yield output
+            else:
+                yield await derenderer.whole(await anext(outputs))
+
+    async def _render(self, server: VllmServer, chat: JsonObject) -> JsonObject:
+        """The generate request that vLLM makes of `chat`, with our token IDs as its prompt."""
+        our_prompt = {"kv_transfer_params": {"prompt_token_ids": self._prompt.token_ids}}
+        with self._failing_over(server, reaches_engine=False):
+            rendered = await server.connection.call(RENDER, chat | our_prompt)
+        rendered["sampling_params"].setdefault("max_tokens", _DEFAULT_MAX_TOKENS)
+        if self._options.stream:
+            stream_options = rendered["stream_options"] or {}
+            rendered["stream_options"] = stream_options | {"include_usage": True}
+        return rendered
+
+    def _choose_parsing(
+        self, server: VllmServer, chat: JsonObject, rendered: JsonObject
+    ) -> Derenderer | None:
+        """Set the output mode in `rendered`. Returns a derenderer if parsing is left to us."""
+        sampling_params = rendered["sampling_params"]
+        rendered["output_mode"] = "text"
+        if not self._options.parse_output:
+            sampling_params["skip_special_tokens"] = self._options.sampling.skip_special_tokens
+            return None
+        if rendered.get("parse_context"):  # vLLM 0.35 and later parse as they generate
+            rendered["output_mode"] = "derender"
+            return None
+        has_tools = chat.get("tools") and chat.get("tool_choice") != "none"
+        if not (has_tools or rendered.get("reasoning_parser_kwargs")):
+            return None
+        skips_special = sampling_params.get("skip_special_tokens", True)
+        skipped_ids = self._special_ids if skips_special else set()
+        return Derenderer(server.connection, chat, self._prompt.token_ids, skipped_ids)
+
+    async def _generate(
+        self, server: VllmServer, rendered: JsonObject
+    ) -> AsyncGenerator[JsonObject]:
+        begun = await self._begin_by_reference(server, rendered)
+        if begun is None:
+            begun = await self._begin_inline(server, rendered)
+        first, rest = begun
+        async with aclosing(rest):
+            yield first
+            async for output in rest:
+                yield output
+
+    async def _begin_by_reference(
+        self, server: VllmServer, rendered: JsonObject
+    ) -> BegunOutputs | None:
+        """Have the connector fetch the embeddings. None if they must be sent in the request."""
+        if not server.uses_connector:
+            return None
+        references = await self._media.references(allow_direct=server.fetches_directly)
+        # Encoding takes time, in which the server may have restarted without its connector.
+        if not references or not server.uses_connector or server.problem:
+            return None
+        body = bodies.by_reference(rendered, items_of(self._prompt, references, self._form))
+        try:
+            return await self._begin(server, body, rendered["stream"])
+        except BackendError:  # vLLM does not say whether it was the connector that failed
+            logger.warning(
+                "repeating a request inline: %s may lack its entries", server.connection.name
+            )
+            INLINE_REPEATS.inc()
+            return None
+
+    async def _begin_inline(self, server: VllmServer, rendered: JsonObject) -> BegunOutputs:
+        """Send the embeddings in the request."""
+        async with AsyncExitStack() as stack:
+            prepared = await stack.enter_async_context(self._media.embeddings())
+            body = await self._body_with_values(server, rendered, prepared.embeddings)
+            # An answer that is not streamed may take minutes. Free the embeddings once sent.
+            body.on_sent = stack.aclose
+            del prepared
+            return await self._begin(server, body, rendered["stream"])
+
+    async def _body_with_values(
+        self, server: VllmServer, rendered: JsonObject, embeddings: Sequence[Embedding]
+    ) -> bodies.GenerateBody:
+        items = items_of(self._prompt, embeddings, self._form)
+        if not (self._always_uses_connector and items):
+            return bodies.inline(rendered, items, self._form)
+        body = await asyncio.to_thread(bodies.enclosed, rendered, items)
+        if server.problem:  # it may have restarted without its connector
+            raise TryNextReplica(UnavailableError(str(server.problem)))
+        return body
+
+    async def _begin(
+        self, server: VllmServer, body: bodies.GenerateBody, stream: bool
+    ) -> BegunOutputs:
+        """Send a generate request, and wait for its first output."""
+        outputs = server.connection.generate(body, stream)
+        with self._failing_over(server, reaches_engine=True):
+            first = await anext(outputs)
+        return first, outputs
+
+    @contextmanager
+    def _failing_over(self, server: VllmServer, *, reaches_engine: bool) -> Iterator[None]:
+        """Around calls to vLLM alone: if an encoder fails, another vLLM server is no help."""
+        try:
+            yield
+        except REPLICA_ERRORS as error:
+            if isinstance(error, UnreachableError):
+                # A copy, because this one's traceback keeps the whole request alive.
+                server.mark_unhealthy(UnreachableError(str(error)))
+                if reaches_engine:
+                    self._crashes += 1
+            if self._crashes >= _MAX_CRASHES:
+                raise
+            raise TryNextReplica(error) from None

@@ -1,0 +1,1 @@
+"""The steps of a request, the same for every frontend. It knows no transport and no JSON."""

@@ -1,0 +1,80 @@
+"""All the encoder replicas, seen as one embedding cache."""
+
+from collections.abc import Sequence
+
+from mmstitch.types.cache_reports import CacheStatus, Eviction, ReplicaStats
+from mmstitch.types.layout import Size
+from mmstitch.types.prompt import Image
+from mmstitch.types.results import Embedding, ImageReport
+from mmstitch_gateway.peers.encoder import EncoderPeer
+from mmstitch_gateway.replicas.pool import ReplicaPool
+from mmstitch_gateway.stored_embedding import StoredEmbedding
+
+
+class FleetCache:
+    """One namespace of the encoders' cache. Each image goes to the replica that owns its hash."""
+
+    def __init__(self, encoders: ReplicaPool[EncoderPeer], namespace: str, itemsize: int) -> None:
+        self._encoders = encoders
+        self._namespace = namespace
+        self.itemsize = itemsize  # of the widest dtype that a replica sends
+
+    async def embed(self, sha256: str, file: bytes | None) -> tuple[Embedding, ImageReport]:
+        """An image's embedding, from the cache or newly encoded."""
+        return await self._encoders.ask_owner(
+            sha256, lambda peer: peer.encode(self._namespace, sha256, file)
+        )
+
+    async def store(
+        self, sha256: str, file: bytes | None, allow_direct: bool
+    ) -> tuple[StoredEmbedding | None, ImageReport]:
+        """Like `embed`, but only a reference comes back. It is None if Redis refused the entry."""
+        return await self._encoders.ask_owner(
+            sha256, lambda peer: peer.store(self._namespace, sha256, file, allow_direct)
+        )
+
+    async def warm(self, sha256: str, file: bytes | None, allow_eviction: bool) -> ImageReport:
+        """Put an image into Redis ahead of any request for it."""
+        image = Image(file) if file else Image(sha256=sha256)
+        # Warming can wait for a busy owner. On another replica, a live request for the same image
+        # would not find the encode in progress, and would repeat it.
+        return await self._encoders.ask_owner(
+            sha256, lambda peer: peer.warm(self._namespace, image, allow_eviction), spill=False
+        )
+
+    async def lookup(
+        self, sha256: str, size: Size | None = None, *, always_ask_redis: bool = False
+    ) -> CacheStatus:
+        """What the cache knows of an image. Nothing is encoded."""
+        image = Image(sha256=sha256, size=size)
+        return await self._encoders.ask_owner(
+            sha256, lambda peer: peer.lookup(self._namespace, image, always_ask_redis)
+        )
+
+    async def evict(self, hashes: Sequence[str]) -> Eviction:
+        """Remove images and their tiles from every replica.
+
+        It takes two rounds: a replica may hold the tiles of an image that only another one knows.
+        """
+        first_round, _ = await self._encoders.ask_all(
+            lambda peer: peer.evict(self._namespace, hashes, ())
+        )
+        tiles: set[str] = set()
+        for evicted in first_round:
+            tiles.update(evicted.tiles)
+        second_round, failures = await self._encoders.ask_all(
+            lambda peer: peer.evict(self._namespace, hashes, tiles)
+        )
+        removed: set[str] = set()
+        for evicted in first_round + second_round:
+            removed.update(evicted.images)
+        return Eviction(
+            removed=tuple(sha256 for sha256 in dict.fromkeys(hashes) if sha256 in removed),
+            failures={address: str(error) for address, error in sorted(failures.items())},
+        )
+
+    async def stats(self) -> list[ReplicaStats]:
+        """Each replica's statistics, or its error, in the order of their addresses."""
+        replicas, failures = await self._encoders.ask_all(EncoderPeer.stats)
+        replicas += [ReplicaStats(address, error=str(error)) for address, error in failures.items()]
+        return sorted(replicas, key=lambda replica: replica.address)

@@ -1,0 +1,93 @@
+"""One request's images, and how their embeddings are fetched from the encoders."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import TypeVar
+
+from mmstitch.errors import UnknownImageError
+from mmstitch.media.intake import InspectedImage, image_label, naming, require_hash
+from mmstitch.runtime.budget import Budget
+from mmstitch.runtime.stopwatch import Stopwatch
+from mmstitch.types.results import CacheResult, ImageReport, PreparedPrompt, TokenizedPrompt
+from mmstitch_gateway.backends.request import EmbeddingSource
+from mmstitch_gateway.core.fleet_cache import FleetCache
+from mmstitch_gateway.core.stitching import reports_in_order, stitch
+from mmstitch_gateway.stored_embedding import StoredEmbedding
+from mmstitch_gateway.tasks import gather_or_cancel
+
+_T = TypeVar("_T")
+
+
+class RequestMedia(EmbeddingSource):
+    """The images of one tokenized prompt. Nothing is encoded until embeddings are asked for."""
+
+    def __init__(
+        self,
+        prompt: TokenizedPrompt,
+        images: Sequence[InspectedImage],
+        *,
+        cache: FleetCache,
+        embedding_bytes: Budget,
+        watch: Stopwatch,
+    ) -> None:
+        self.prompt = prompt
+        self._cache = cache
+        self._embedding_bytes = embedding_bytes
+        self._watch = watch
+        # All three are by hash, so an image that is sent twice is fetched once.
+        self._files = {image.sha256: image.data for image in images if image.data}
+        self._reports: dict[str, ImageReport] = {}
+        self._first_index: dict[str, int] = {}
+        for index, image in enumerate(images):
+            with naming(image_label(index)):
+                self._first_index.setdefault(require_hash(image), index)
+
+    @property
+    def reports(self) -> tuple[ImageReport, ...]:
+        """For each image, where its embedding came from. Read it after they are fetched."""
+        return reports_in_order(self.prompt, self._reports)
+
+    @asynccontextmanager
+    async def embeddings(self) -> AsyncIterator[PreparedPrompt]:
+        rows_by_hash = {image.sha256: image.embedding_count for image in self.prompt.images}
+        value_count = sum(rows_by_hash.values()) * self.prompt.embedding_width
+        with self._embedding_bytes.take(value_count * self._cache.itemsize):
+            by_hash = await self._fetch_each(self._cache.embed)
+            yield PreparedPrompt(
+                prompt=self.prompt,
+                embeddings=stitch(self.prompt, by_hash),
+                images=self.reports,
+                timings_ms=self._watch.timings_ms,
+            )
+
+    async def references(self, allow_direct: bool) -> tuple[StoredEmbedding, ...] | None:
+        results = await self._fetch_each(partial(self._cache.store, allow_direct=allow_direct))
+        stored = {sha256: result for sha256, result in results.items() if result}
+        if len(stored) < len(results):
+            return None
+        return stitch(self.prompt, stored)
+
+    async def _fetch_each(
+        self, fetch: Callable[[str, bytes | None], Awaitable[tuple[_T, ImageReport]]]
+    ) -> Mapping[str, _T]:
+        """Call `fetch(hash, file)` for all the images at once, and return the results by hash."""
+        results: dict[str, _T] = {}
+
+        async def fetch_one(sha256: str) -> None:
+            with naming(image_label(self._first_index[sha256])):
+                try:
+                    result, report = await fetch(sha256, self._files.get(sha256))
+                except UnknownImageError:
+                    return  # raised below, with every hash that the client must upload
+            results[sha256] = result
+            # A backend's second attempt hits what the first had to encode. Report the miss.
+            if sha256 not in self._reports or report.cache is CacheResult.MISS:
+                self._reports[sha256] = report
+
+        with self._watch.stage("encode"):
+            await gather_or_cancel(map(fetch_one, self._first_index))
+        unknown = [sha256 for sha256 in self._first_index if sha256 not in results]
+        if unknown:
+            raise UnknownImageError(unknown)
+        return results

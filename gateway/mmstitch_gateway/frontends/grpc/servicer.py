@@ -1,0 +1,130 @@
+"""GatewayService: converts protos to the core's types, and its results back."""
+
+import asyncio
+from contextlib import aclosing
+
+import mmstitch
+from mmstitch.media.intake import check_limit, inspect, inspect_all, require_hash
+from mmstitch.runtime.call import this_call
+from mmstitch.runtime.rpc.interceptor import Context
+from mmstitch.runtime.stopwatch import Stopwatch
+from mmstitch.types.prompt import Image, Prompt, parse_sha256
+from mmstitch.v1 import gateway_pb2 as pb
+from mmstitch.v1 import gateway_pb2_grpc as rpc
+from mmstitch.wire.cache import stats_to_proto, status_to_proto
+from mmstitch.wire.embeddings import chunks_of, header_of
+from mmstitch.wire.models import info_to_proto
+from mmstitch.wire.prompts import image_from_proto, prompt_from_proto, sampling_from_proto
+from mmstitch.wire.results import generated_to_proto, report_to_proto, tokenized_to_proto
+from mmstitch_gateway.backends.request import GenerationOptions
+from mmstitch_gateway.core.gateway import Gateway
+from mmstitch_gateway.frontends.grpc.generation import deltas_and_summary
+
+
+class GatewayServicer(rpc.GatewayServiceServicer):
+    """The gateway's gRPC methods. gateway.proto documents each."""
+
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._limits = gateway.settings.limits
+
+    async def Tokenize(
+        self, request: pb.GatewayServiceTokenizeRequest, context: Context
+    ) -> pb.GatewayServiceTokenizeResponse:
+        watch = Stopwatch()
+        prompt, images = _inputs(request)
+        tokenized = await self._gateway.tokenize(prompt, images, watch)
+        return pb.GatewayServiceTokenizeResponse(
+            prompt=tokenized_to_proto(tokenized), timings_ms=watch.timings_ms
+        )
+
+    # The streams are written, not yielded: gRPC does not close a generator whose caller has left,
+    # and what it held would stay held until the garbage collector came by.
+
+    async def Prepare(  # type: ignore[override]
+        self, request: pb.PrepareRequest, context: Context
+    ) -> None:
+        prompt, images = _inputs(request)
+        async with self._gateway.prepare(prompt, images, Stopwatch()) as prepared:
+            await context.write(pb.PrepareResponse(prompt=tokenized_to_proto(prepared.prompt)))
+            distinct = {embedding.sha256: embedding for embedding in prepared.embeddings}
+            for embedding in distinct.values():
+                await context.write(pb.PrepareResponse(header=header_of(embedding)))
+                for chunk in chunks_of(embedding.sha256, embedding.data):
+                    await context.write(pb.PrepareResponse(chunk=chunk))
+            summary = pb.PrepareSummary(
+                images=map(report_to_proto, prepared.images), timings_ms=prepared.timings_ms
+            )
+            await context.write(pb.PrepareResponse(summary=summary))
+
+    async def Generate(  # type: ignore[override]
+        self, request: pb.GenerateRequest, context: Context
+    ) -> None:
+        options = GenerationOptions(
+            sampling=sampling_from_proto(request.sampling),
+            stream=True,
+            model=request.adapter or None,
+        )
+        prompt, images = _inputs(request)
+        events = deltas_and_summary(self._gateway.generate(prompt, images, options))
+        async with aclosing(events):
+            async for event in events:
+                await context.write(generated_to_proto(event))
+
+    async def Warm(self, request: pb.WarmRequest, context: Context) -> pb.WarmResponse:
+        if request.allow_eviction:
+            this_call().caller.require_admin("warming that may evict others' entries")
+        image = await asyncio.to_thread(inspect, image_from_proto(request.image), self._limits)
+        report = await self._gateway.cache.warm(
+            require_hash(image), image.data, request.allow_eviction
+        )
+        return pb.WarmResponse(report=report_to_proto(report))
+
+    async def LookupCache(
+        self, request: pb.LookupCacheRequest, context: Context
+    ) -> pb.LookupCacheResponse:
+        this_call().caller.require_admin("looking into the cache")
+        images = [image_from_proto(image) for image in request.images]
+        inspected = await asyncio.to_thread(inspect_all, images, self._limits)
+        statuses = [
+            await self._gateway.cache.lookup(require_hash(image), image.size, always_ask_redis=True)
+            for image in inspected
+        ]
+        return pb.LookupCacheResponse(images=map(status_to_proto, statuses))
+
+    async def EvictCache(
+        self, request: pb.EvictCacheRequest, context: Context
+    ) -> pb.EvictCacheResponse:
+        this_call().caller.require_admin("removing from the cache")
+        limit = self._limits.max_request_images
+        check_limit(len(request.sha256), "images", limit, "--max-request-images")
+        hashes = [parse_sha256(text) for text in request.sha256]
+        eviction = await self._gateway.cache.evict(hashes)
+        response = pb.EvictCacheResponse(removed_sha256=eviction.removed)
+        for address, error in eviction.failures.items():
+            response.failures.add(address=address, error=error)
+        return response
+
+    async def GetCacheStats(
+        self, request: pb.GetCacheStatsRequest, context: Context
+    ) -> pb.GetCacheStatsResponse:
+        this_call().caller.require_admin("reading the cache's statistics")
+        replicas = await self._gateway.cache.stats()
+        return pb.GetCacheStatsResponse(replicas=map(stats_to_proto, replicas))
+
+    async def GetInfo(
+        self, request: pb.GatewayServiceGetInfoRequest, context: Context
+    ) -> pb.GatewayServiceGetInfoResponse:
+        return pb.GatewayServiceGetInfoResponse(
+            version=mmstitch.__version__,
+            model=info_to_proto(self._gateway.info),
+            backend=self._gateway.settings.llm.backend,
+        )
+
+
+def _inputs(
+    request: pb.GatewayServiceTokenizeRequest | pb.PrepareRequest | pb.GenerateRequest,
+) -> tuple[Prompt, list[Image]]:
+    prompt = prompt_from_proto(request.prompt)
+    images = [image_from_proto(image) for image in request.images]
+    return prompt, images

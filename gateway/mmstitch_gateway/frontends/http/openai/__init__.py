@@ -1,0 +1,1 @@
+"""OpenAI's API: its requests as the core's types, and the core's events as its JSON."""

@@ -1,0 +1,57 @@
+"""The table of HTTP routes."""
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
+from starlette.routing import Route
+
+from mmstitch.errors import InvalidRequestError, UnavailableError
+from mmstitch.runtime.admission import Admission
+from mmstitch.runtime.health import Health
+from mmstitch_gateway.core.gateway import Gateway
+from mmstitch_gateway.frontends.http.endpoint import EndpointContext, GenerationEndpoint
+from mmstitch_gateway.frontends.http.errors import error_response
+from mmstitch_gateway.frontends.http.middleware import AdmissionMiddleware
+from mmstitch_gateway.frontends.http.openai.chat_requests import parse_chat_request
+from mmstitch_gateway.frontends.http.openai.models import add_model_routes
+
+_GENERATION_ROUTES = {"/v1/chat/completions": parse_chat_request}
+# The `method` label of metrics, by the start of the path. The path itself would be unbounded.
+_METHOD_LABELS = {"/v1/chat/completions": "ChatCompletions", "/v1/models": "Models"}
+
+
+def create_app(
+    gateway: Gateway, context: EndpointContext, admission: Admission, health: Health
+) -> FastAPI:
+    # Its own telemetry would export paths and exceptions' messages, and a span for each probe.
+    app = FastAPI(
+        openapi_url=None,
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
+    app.add_middleware(AdmissionMiddleware, admission, _METHOD_LABELS)
+    for path, parse in _GENERATION_ROUTES.items():
+        app.router.routes.append(Route(path, GenerationEndpoint(context, parse), methods=["POST"]))
+    add_model_routes(app, gateway)
+
+    @app.get("/healthz")
+    async def healthz() -> dict[str, str]:
+        return {"status": "ok"}
+
+    @app.get("/readyz")
+    async def readyz() -> Response:
+        problem = health.unready()
+        if problem:
+            return error_response(UnavailableError(problem))
+        return JSONResponse({"status": "ok"})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        message = f"{request.method} {request.url.path}: {error.detail}"
+        return error_response(InvalidRequestError(message), error.status_code)
+
+    return app

@@ -1,1 +1,0 @@
-"""The HTTP door, which speaks OpenAI's chat API."""

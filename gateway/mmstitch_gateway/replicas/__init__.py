@@ -1,0 +1,1 @@
+"""One pool for tokenizers, encoders and vLLM servers: membership, health and failover."""
