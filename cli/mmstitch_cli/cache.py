@@ -84,7 +84,11 @@ def _hash(name: str) -> str:
 
 
 def _where(status: CacheStatus) -> str:
-    tiers = ["memory"] * status.in_memory + ["redis"] * bool(status.in_redis)
+    tiers = []
+    if status.in_memory:
+        tiers.append("memory")
+    if status.in_redis:
+        tiers.append("redis")
     unknown = " (no answer from a Redis)" if status.in_redis is None else ""
     return (", ".join(tiers) or "not cached") + unknown
 

@@ -1,4 +1,4 @@
-"""Child processes that do not outlive their parent, and whose last words are kept."""
+"""ChildProcess processes that do not outlive their parent, and whose error message is kept."""
 
 import asyncio
 import ctypes
@@ -10,10 +10,12 @@ from contextlib import suppress
 
 ERROR_PREFIX = "error: "  # of the one line with which a command fails
 _PR_SET_PDEATHSIG = 1
-_LONGEST_LINE_BYTES = 2**24
+_MAX_LINE_BYTES = 2**24
 
 
-class Child:
+class ChildProcess:
+    """A running program. Its output goes to our standard error, under its name."""
+
     def __init__(self, name: str, process: asyncio.subprocess.Process) -> None:
         self.name = name
         self._process = process
@@ -24,7 +26,7 @@ class Child:
     @classmethod
     async def start(
         cls, name: str, command: Sequence[str], environment: Mapping[str, str] | None = None
-    ) -> "Child":
+    ) -> "ChildProcess":
         prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
         process = await asyncio.create_subprocess_exec(
             *command,
@@ -32,7 +34,7 @@ class Child:
             stdin=asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.STDOUT,
-            limit=_LONGEST_LINE_BYTES,
+            limit=_MAX_LINE_BYTES,
             # Ctrl-C then reaches the parent alone, which stops its children in order.
             start_new_session=True,
             # If the parent is killed outright, Linux tells the child.

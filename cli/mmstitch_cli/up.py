@@ -15,7 +15,7 @@ from mmstitch.errors import SetupError
 from mmstitch.models.model import Model
 from mmstitch.runtime.serving import check_can_serve, join_address, listen, require_free
 from mmstitch.settings import UpSettings, variable
-from mmstitch_cli.children import Child
+from mmstitch_cli.children import ChildProcess
 from mmstitch_cli.extras import require_extra
 from mmstitch_cli.options import as_environment
 
@@ -49,11 +49,13 @@ def _is_all_local(backend_urls: list[str]) -> bool:
 
 
 class _Stack:
+    """The three services, and a Redis if none is given, as child processes."""
+
     def __init__(self, settings: UpSettings, folder: str) -> None:
         self._settings = settings
         self._folder = folder
         self._monitor_port = settings.server.monitor_port or _free_port(settings.server.host)
-        self._children: list[Child] = []
+        self._children: list[ChildProcess] = []
         self._interrupted = asyncio.Event()
 
     async def run(self) -> None:
@@ -85,13 +87,15 @@ class _Stack:
         self._interrupted.set()
 
     async def _start(self) -> str:
-        """Returns what the cache is."""
-        settings, port = self._settings, self._settings.server.port
+        """Start the children. Returns a description of the cache, for the user."""
+        settings = self._settings
+        port = settings.server.port
         environment = as_environment(settings)
         if settings.cache.redis.redis_url:
             cache = "memory, then the Redis at --redis-url"
         elif program := shutil.which("redis-server") or shutil.which("valkey-server"):
-            environment[variable("redis_url")] = url = await self._start_redis(program)
+            url = await self._start_redis(program)
+            environment[variable("redis_url")] = url
             cache = f"memory, then a Redis of its own at {url}, which ends with it"
         else:
             cache = "memory only: no --redis-url, and no redis-server is installed"
@@ -99,15 +103,15 @@ class _Stack:
         async def serve(name: str, **own: object) -> None:
             command = [sys.executable, "-P", "-m", "mmstitch_cli", "serve", name]
             variables = environment | {variable(field): str(value) for field, value in own.items()}
-            self._children.append(await Child.start(name, command, variables))
+            self._children.append(await ChildProcess.start(name, command, variables))
 
         # Only the gateway has any business on another address, and so any need of TLS.
-        behind = {"host": _LOOPBACK, "tls_cert": "", "tls_key": "", "tls_client_ca": ""}
+        internal = {"host": _LOOPBACK, "tls_cert": "", "tls_key": "", "tls_client_ca": ""}
         if _is_all_local(settings.llm.backend_url):
-            behind["connector_port"] = str(_free_port(_LOOPBACK))
+            internal["connector_port"] = str(_free_port(_LOOPBACK))
         for name, place in (("encoder", 2), ("tokenizer", 1)):
             monitor = settings.server.monitor_port + place if settings.server.monitor_port else ""
-            await serve(name, port=port + 1 + place, monitor_port=monitor, **behind)
+            await serve(name, port=port + 1 + place, monitor_port=monitor, **internal)
         peers = {"tokenizer": f"{_LOOPBACK}:{port + 2}", "encoder": f"{_LOOPBACK}:{port + 3}"}
         plain = {"peer_tls_ca": "", "peer_tls_cert": "", "peer_tls_key": ""}
         await serve("gateway", monitor_port=self._monitor_port, **peers, **plain)
@@ -118,11 +122,13 @@ class _Stack:
         command = [program, "--port", str(port), "--dir", self._folder, *_REDIS_FLAGS.split()]
         # It logs to a file, because it greets every start with advice on kernel settings.
         quiet = ["--save", "", "--logfile", "redis.log"]
-        self._children.append(await Child.start("Redis server", command + quiet))
+        self._children.append(await ChildProcess.start("Redis server", command + quiet))
         return f"redis://{_LOOPBACK}:{port}"
 
     async def _announce(self, cache: str) -> None:
-        host, port = self._settings.server.host, self._settings.server.port
+        """Print the addresses once the gateway is ready."""
+        host = self._settings.server.host
+        port = self._settings.server.port
         reachable = {"0.0.0.0": _LOOPBACK, "::": "::1"}.get(host, host)
         url = f"http://{join_address(reachable, self._monitor_port)}/readyz"
         async with httpx.AsyncClient(trust_env=False, verify=False) as client:  # it is plain HTTP

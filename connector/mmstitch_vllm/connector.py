@@ -23,7 +23,7 @@ from mmstitch.cache.references import (
     Reference,
 )
 from mmstitch.settings import ConnectorSettings
-from mmstitch_vllm.handover import Parcel, Receiver, Sender
+from mmstitch_vllm.handover import Parcel, RowReceiver, RowSender
 from mmstitch_vllm.host_cache import HostCache
 from mmstitch_vllm.loads import Loads, Need
 from mmstitch_vllm.reader import Reader, Source
@@ -61,14 +61,14 @@ class MmstitchConnector(ECConnectorBase):  # type: ignore[misc]
         self._reader: Reader | None = None
         if role is ECConnectorRole.WORKER:
             device = torch.device(vllm_config.device_config.device)
-            self._receiver = Receiver(device, vllm_config.model_config.dtype)
+            self._receiver = RowReceiver(device, vllm_config.model_config.dtype)
             return
         settings = ConnectorSettings.load(
             **vllm_config.ec_transfer_config.ec_connector_extra_config
         )
         limit_bytes = settings.max_connector_bytes
         self._reader = Reader(settings.redis)
-        self._sender = Sender(limit_bytes, _local_workers(vllm_config.parallel_config))
+        self._sender = RowSender(limit_bytes, _local_workers(vllm_config.parallel_config))
         self._host_cache = HostCache(self._reader.read, self._sender.arena)
         self._loads = Loads(self._host_cache, limit_bytes)
         self._empty_steps = 0  # in a row

@@ -44,8 +44,8 @@ class _Lease:
     data: memoryview = field(repr=False)  # while this view lives, the arena does not reuse it
 
 
-class Sender:
-    """The scheduler's end."""
+class RowSender:
+    """The scheduler's end: packs an item's rows for the workers, and tracks their leases."""
 
     def __init__(self, size_bytes: int, local_workers: int | None) -> None:
         """`local_workers` is how many workers take each item, if all are on this machine."""
@@ -73,8 +73,8 @@ class Sender:
                 del self._leases[number]
 
 
-class Receiver:
-    """A worker's end."""
+class RowReceiver:
+    """A worker's end: turns a parcel into a tensor on its device, and returns its lease."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._device = device

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from mmstitch.types.results import Dtype
-from mmstitch_vllm.handover import Receiver, Sender, SharedRows
+from mmstitch_vllm.handover import RowReceiver, RowSender, SharedRows
 from mmstitch_vllm.loads import ItemRows
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the shared memory needs Linux")
@@ -34,13 +34,13 @@ def is_full(sender):
 
 
 def worker_of(sender, dtype=torch.float32):
-    receiver = Receiver(CPU, dtype)
+    receiver = RowReceiver(CPU, dtype)
     receiver.attach(sender.shared_path)
     return receiver
 
 
 def test_memory_is_reused_only_once_every_worker_has_dropped_its_rows():
-    sender = Sender(SIZE, local_workers=3)
+    sender = RowSender(SIZE, local_workers=3)
     workers, parcel = [worker_of(sender) for _ in range(3)], send(sender, first_row=5)
     views = [worker.unpack(parcel)[1:] for worker in workers]
     while views:
@@ -52,7 +52,7 @@ def test_memory_is_reused_only_once_every_worker_has_dropped_its_rows():
 
 
 def test_rows_that_a_worker_converts_are_returned_at_once():
-    sender = Sender(SIZE, local_workers=1)
+    sender = RowSender(SIZE, local_workers=1)
     worker = worker_of(sender, torch.float64)
     rows = worker.unpack(send(sender))
     sender.take_back(worker.take_finished_leases())
@@ -65,10 +65,10 @@ def test_a_worker_in_another_process_holds_the_memory_while_its_tensor_lives():
     code = """
 import sys, torch
 from multiprocessing.connection import Connection
-from mmstitch_vllm.handover import Receiver
+from mmstitch_vllm.handover import RowReceiver
 
 scheduler = Connection(int(sys.argv[1]))
-worker = Receiver(torch.device("cpu"), torch.float32)
+worker = RowReceiver(torch.device("cpu"), torch.float32)
 worker.attach(scheduler.recv())
 rows = worker.unpack(scheduler.recv())
 scheduler.send((rows.tolist(), worker.take_finished_leases()))
@@ -76,7 +76,7 @@ scheduler.recv()
 del rows
 scheduler.send(worker.take_finished_leases())
 """
-    sender, (ours, theirs) = Sender(SIZE, local_workers=1), multiprocessing.Pipe()
+    sender, (ours, theirs) = RowSender(SIZE, local_workers=1), multiprocessing.Pipe()
     command = [sys.executable, "-c", code, str(theirs.fileno())]
     with subprocess.Popen(command, pass_fds=[theirs.fileno()]), ours:
         theirs.close()
@@ -99,10 +99,10 @@ def test_rows_outside_the_shared_memory_go_as_a_tensor(cause, monkeypatch):
 
     if cause == "no shared memory":
         monkeypatch.setattr(os, "memfd_create", forbidden)
-    sender = Sender(SIZE, local_workers=None if cause == "remote workers" else 1)
+    sender = RowSender(SIZE, local_workers=None if cause == "remote workers" else 1)
     if cause == "no room":
         send(sender)
-    parcel, worker = send(sender, first_row=5), Receiver(CPU, torch.float32)
+    parcel, worker = send(sender, first_row=5), RowReceiver(CPU, torch.float32)
     assert isinstance(parcel, torch.Tensor)
     assert is_full(sender)
     np.testing.assert_array_equal(worker.unpack(parcel), VALUES[5:])

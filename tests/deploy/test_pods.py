@@ -61,19 +61,19 @@ def test_the_base_starts_gateway_first_is_warmed_by_the_job_and_lives_without_re
 def test_the_cpu_overlay_answers_with_mutual_tls(render, tiny, reference, redis_program, tmp_path):
     objects, programs = render("overlays/cpu", "mutual-tls"), {"redis-server": [redis_program]}
     with Pods(objects, programs, {"MMSTITCH_MODEL": tiny}, {"/tls": tmp_path}) as pods:
-        door = issue(tmp_path / "door", address := pods.address["gateway"])
+        public = issue(tmp_path / "door", address := pods.address["gateway"])
         issue(tmp_path / "internal", pods.address["tokenizer"], pods.address["encoder"])
         started = [pods.start(name) for name in (*BEHIND, "gateway")]
         for pod in started:
             pod.pass_probes()
         ids, text = reference.greedy("What?", [IMAGE], 6)
-        with Client(f"{address}:8001", api_key="key", tls=Tls(door.ca)) as client:
+        with Client(f"{address}:8001", api_key="key", tls=Tls(public.ca)) as client:
             assert client.generate("What?", [IMAGE], Sampling(6)).token_ids == ids
         reply = httpx.post(
             f"https://{address}:8000/v1/chat/completions",
             json={"messages": [user(IMAGE, "What?")], "max_tokens": 6},
             headers={"Authorization": "Bearer key"},
-            verify=ssl.create_default_context(cafile=door.ca),
+            verify=ssl.create_default_context(cafile=public.ca),
             trust_env=False,
         )
         assert reply.json()["choices"][0]["message"]["content"] == text

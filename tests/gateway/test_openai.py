@@ -1,4 +1,4 @@
-"""The HTTP door of `mmstitch up`, through the official client."""
+"""The HTTP frontend of `mmstitch up`, through the official client."""
 
 import base64
 from urllib.parse import quote, quote_from_bytes

@@ -12,18 +12,18 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the memory cap 
 
 
 @pytest.fixture(scope="module")
-def doors(tiny):
-    with up(tiny) as stack, oversize.doors(stack) as doors:
-        for build, send in doors.items():
+def frontends(tiny):
+    with up(tiny) as stack, oversize.frontends(stack) as frontends:
+        for build, send in frontends.items():
             assert send(build([oversize.SMALL])) is None
         for child in psutil.Process(stack.pid).children():
             oversize.cap_memory(child)
-        yield doors
+        yield frontends
 
 
-@pytest.mark.parametrize("door", [oversize.over_http, oversize.over_grpc], ids=["http", "grpc"])
+@pytest.mark.parametrize("frontend", [oversize.over_http, oversize.over_grpc], ids=["http", "grpc"])
 @pytest.mark.parametrize("case", oversize.CASES)
-def test_it_is_refused_by_name_under_a_memory_cap_and_the_next_is_served(doors, door, case):
+def test_it_is_refused_by_name_under_a_memory_cap_and_the_next_is_served(frontends, frontend, case):
     named, build = oversize.CASES[case]
-    assert named in doors[door](build(door))
-    assert doors[door](door([oversize.SMALL])) is None
+    assert named in frontends[frontend](build(frontend))
+    assert frontends[frontend](frontend([oversize.SMALL])) is None

@@ -1,4 +1,4 @@
-"""A request past each default size limit, for each door, made as costly to parse as it can be."""
+"""A request past each default size limit, for each frontend, as costly to parse as it can be."""
 
 import http.client
 import io
@@ -42,8 +42,8 @@ def over_grpc(images=(), text="What?"):
     return request.SerializeToString()
 
 
-def many_messages(door):
-    if door is over_http:
+def many_messages(frontend):
+    if frontend is over_http:
         return b'{"messages": [' + b'{"role":"user"},' * (4 * MIB) + b"{}]}"
     request = pb.GenerateRequest()
     request.prompt.text = "\n\0" * (32 * MIB)  # the bytes of that many empty messages
@@ -54,23 +54,26 @@ def many_messages(door):
     return data[:5] + bytes([number << 3 | 2]) + data[6:]
 
 
-def many_images(door):
-    if door is over_http:
-        return door([SMALL] * 65)
+def many_images(frontend):
+    if frontend is over_http:
+        return frontend([SMALL] * 65)
     return pb.GenerateRequest(images=[{}]).SerializeToString() * (32 * MIB)
 
 
 # What the refusal must name, and the request.
 CASES = {
-    "image bytes": ("--max-image-bytes", lambda door: door([SMALL + bytes(64 * MIB)])),
-    "image pixels": ("--max-image-pixels", lambda door: door([announcing(17_000, 16_000)])),
-    "image side": ("--max-image-side", lambda door: door([announcing(200_001, 2)])),
+    "image bytes": ("--max-image-bytes", lambda frontend: frontend([SMALL + bytes(64 * MIB)])),
+    "image pixels": ("--max-image-pixels", lambda frontend: frontend([announcing(17_000, 16_000)])),
+    "image side": ("--max-image-side", lambda frontend: frontend([announcing(200_001, 2)])),
     "images": ("--max-request-images", many_images),
-    "request pixels": ("--max-request-pixels", lambda door: door([announcing(15_000, 15_000)] * 3)),
-    "request bytes": (str(256 * MIB), lambda door: door() + bytes(256 * MIB)),
-    "text": ("--max-prompt-bytes", lambda door: door(text="a " * MIB)),
+    "request pixels": (
+        "--max-request-pixels",
+        lambda frontend: frontend([announcing(15_000, 15_000)] * 3),
+    ),
+    "request bytes": (str(256 * MIB), lambda frontend: frontend() + bytes(256 * MIB)),
+    "text": ("--max-prompt-bytes", lambda frontend: frontend(text="a " * MIB)),
     "messages": ("--max-prompt-bytes", many_messages),
-    "context": ("context of", lambda door: door([SMALL], "x " * 5000)),
+    "context": ("context of", lambda frontend: frontend([SMALL], "x " * 5000)),
 }
 
 
@@ -81,8 +84,8 @@ def cap_memory(process):
 
 
 @contextmanager
-def doors(stack):
-    """By its builder, a function for each door that sends a request, and returns its error."""
+def frontends(stack):
+    """By its builder, a function for each frontend that sends a request, and returns its error."""
     with grpc.insecure_channel(stack.gateway, [("grpc.enable_http_proxy", 0)]) as channel:
 
         def post(body):

@@ -16,7 +16,7 @@ from mmstitch.errors import InvalidRequestError
 from mmstitch.types.results import Dtype
 from mmstitch.v1 import prompt_pb2
 from mmstitch.wire import prompts
-from mmstitch.wire.embeddings import Receiver, chunks_of, header_of
+from mmstitch.wire.embeddings import EmbeddingAssembler, chunks_of, header_of
 
 CHAT = Chat(
     [
@@ -59,12 +59,12 @@ def test_an_embedding_needs_all_its_chunks_in_order():
     data = bytes(range(256)) * 10000
     embedding = Embedding("a" * 64, Size(2, 1), Dtype.FLOAT16, (1280, 1000), "key", data)
     first, second, third = chunks_of(embedding.sha256, data)
-    receiver = Receiver(header_of(embedding))
-    receiver.add(first)
+    assembler = EmbeddingAssembler(header_of(embedding))
+    assembler.add(first)
     with pytest.raises(MmstitchError, match="out of order"):
-        receiver.add(third)
-    receiver.add(second)
+        assembler.add(third)
+    assembler.add(second)
     with pytest.raises(MmstitchError, match="bytes arrived"):
-        receiver.finish()
-    receiver.add(third)
-    assert receiver.finish() == embedding
+        assembler.finish()
+    assembler.add(third)
+    assert assembler.finish() == embedding

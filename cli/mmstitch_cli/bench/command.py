@@ -8,7 +8,7 @@ from mmstitch.errors import SetupError
 from mmstitch.settings import BenchSettings
 from mmstitch_cli.units import parse_size
 
-_LONGEST_JPEG_SIDE = 65500
+_MAX_JPEG_SIDE = 65500
 
 
 def bench(
@@ -28,17 +28,20 @@ def bench(
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Load a running gateway, and print its throughput, latency and hit rate."""
-    from mmstitch_cli.bench.load import Plan, run
+    from mmstitch_cli.bench.load import LoadPlan, run
 
     if not 0 <= repeat_share <= 1:
         raise SetupError(f"--repeat-share is from 0 to 1, not {repeat_share:g}")
     size = parse_size(image_size)
-    if not size or min(size) < 1 or max(size) > _LONGEST_JPEG_SIDE:
+    if not size or min(size) < 1 or max(size) > _MAX_JPEG_SIDE:
         raise SetupError(
-            f"--image-size is WxH, with sides from 1 to {_LONGEST_JPEG_SIDE}, not {image_size!r}"
+            f"--image-size is WxH, with sides from 1 to {_MAX_JPEG_SIDE}, not {image_size!r}"
         )
-    run(
-        settings.client,
-        Plan(requests, settings.concurrency, repeat_share, size, max_tokens),
-        as_json,
+    plan = LoadPlan(
+        requests=requests,
+        concurrency=settings.concurrency,
+        repeat_share=repeat_share,
+        size=size,
+        max_tokens=max_tokens,
     )
+    run(settings.client, plan, as_json)

@@ -20,11 +20,13 @@ from mmstitch.settings import ClientSettings
 from mmstitch_cli.bench.photos import photo
 from mmstitch_cli.clients import client_options
 
-_MOST_KNOWN_IMAGES = 8
+_MAX_KNOWN_IMAGES = 8
 
 
 @dataclass(frozen=True)
-class Plan:
+class LoadPlan:
+    """The requests that `mmstitch bench` sends."""
+
     requests: int
     concurrency: int
     repeat_share: float
@@ -39,7 +41,7 @@ class _Tally:
     failures: list[MmstitchError] = field(default_factory=list)
 
 
-def run(settings: ClientSettings, plan: Plan, as_json: bool) -> None:
+def run(settings: ClientSettings, plan: LoadPlan, as_json: bool) -> None:
     tally, seconds = asyncio.run(_load(settings, plan))
     figures = _figures(tally, seconds)
     print(json.dumps(figures) if as_json else _describe(figures))
@@ -49,25 +51,28 @@ def run(settings: ClientSettings, plan: Plan, as_json: bool) -> None:
         )
 
 
-async def _load(settings: ClientSettings, plan: Plan) -> tuple[_Tally, float]:
+async def _load(settings: ClientSettings, plan: LoadPlan) -> tuple[_Tally, float]:
     repeats = round(plan.requests * plan.repeat_share)
     async with AsyncClient(settings.gateway, **client_options(settings)) as client:
         # Before the clock starts. It also shows early whether the gateway takes such a request.
-        known = _photos(max(1, min(repeats, _MOST_KNOWN_IMAGES)), plan.size)
+        known = _photos(max(1, min(repeats, _MAX_KNOWN_IMAGES)), plan.size)
         for image in _progress("Caching the images to repeat", known):
             try:
                 await _ask(client, image, plan)
             except UnsupportedError:
                 typer.echo("The gateway runs no language model: stopping at embeddings", err=True)
-                await _ask(client, image, plan := replace(plan, max_tokens=0))
+                plan = replace(plan, max_tokens=0)
+                await _ask(client, image, plan)
         images = [known[index % len(known)] for index in range(repeats)]
         images += _photos(plan.requests - repeats, plan.size)
         random.shuffle(images)
 
-        tally, coming, start = _Tally(), iter(_progress("Sending", images)), time.perf_counter()
+        tally = _Tally()
+        unsent = iter(_progress("Sending", images))  # shared by the users
+        start = time.perf_counter()
 
         async def user() -> None:
-            for image in coming:
+            for image in unsent:
                 sent = time.perf_counter()
                 try:
                     source = await _ask(client, image, plan)
@@ -81,7 +86,7 @@ async def _load(settings: ClientSettings, plan: Plan) -> tuple[_Tally, float]:
         return tally, time.perf_counter() - start
 
 
-async def _ask(client: AsyncClient, image: bytes, plan: Plan) -> CacheResult:
+async def _ask(client: AsyncClient, image: bytes, plan: LoadPlan) -> CacheResult:
     question = f"Question {secrets.token_hex(4)}: what is in this picture?"
     if not plan.max_tokens:
         return (await client.prepare(question, [image])).images[0].cache
@@ -90,7 +95,7 @@ async def _ask(client: AsyncClient, image: bytes, plan: Plan) -> CacheResult:
 
 
 def _photos(count: int, size: Size) -> list[bytes]:
-    """New on every run, or an earlier run would have cached them."""
+    """Random photos: new on every run, or an earlier run would have cached them."""
     return [photo(secrets.randbits(64), *size) for _ in _progress("Making images", range(count))]
 
 

@@ -25,13 +25,15 @@ _DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
 def read_archive(
     file: IO[bytes], name: str, stamp: str | None, fetcher: Fetcher, wanted: Callable[[str], bool]
 ) -> Iterator[Item]:
-    """One pass, so that a compressed or remote shard is never sought in. Members are read here."""
-    held, count = None, 0
+    """An archive's items, already read: one pass, since a stream cannot seek."""
+    held = None  # each member waits for the next, so that the last can carry the count
+    count = 0
     try:
         for item in _members(file, name, stamp, fetcher, wanted):
             if held:
                 yield held
-            held, count = replace(item, archive=name), count + 1
+            held = replace(item, archive=name)
+            count += 1
     except (tarfile.TarError, EOFError, gzip.BadGzipFile, lzma.LZMAError, zlib.error) as error:
         if held:
             yield held
@@ -44,14 +46,18 @@ def _members(
     file: IO[bytes], name: str, stamp: str | None, fetcher: Fetcher, wanted: Callable[[str], bool]
 ) -> Iterator[Item]:
     # tarfile's own decompression stops after the first stream, and parallel compressors write many.
-    if decompress := _DECOMPRESSORS.get(name.partition("?")[0].rpartition(".")[2].lower()):
+    path = name.partition("?")[0]
+    suffix = path.rpartition(".")[2].lower()
+    if decompress := _DECOMPRESSORS.get(suffix):
         file = decompress(file)
     with tarfile.open(fileobj=file, mode="r|*", tarinfo=_StrictInfo) as archive:
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]  # it would keep them all
             source = f"{name}::{member.name}"
-            if not (member.isfile() and wanted(source) and (body := archive.extractfile(member))):
+            if not (member.isfile() and wanted(source)):
                 continue
+            body = archive.extractfile(member)
+            assert body  # a regular file has one
             try:
                 data = fetcher.read(member.name, member.size, _Prefixes(body), optional=True)
             except MmstitchError as error:
@@ -68,7 +74,8 @@ class _Prefixes:
     """Gives ever longer beginnings of a stream that cannot go back."""
 
     def __init__(self, stream: IO[bytes]) -> None:
-        self._stream, self._data = stream, b""
+        self._stream = stream
+        self._data = b""
 
     def __call__(self, length: int) -> bytes:
         self._data += self._stream.read(max(0, length - len(self._data)))
@@ -76,7 +83,7 @@ class _Prefixes:
 
 
 class _StrictInfo(tarfile.TarInfo):
-    """tarfile takes a damaged or missing header for the end, and would drop the rest in silence."""
+    """A member's header that raises if it is damaged. tarfile's own would end the archive."""
 
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> "_StrictInfo":

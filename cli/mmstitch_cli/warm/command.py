@@ -1,4 +1,4 @@
-"""The command: its flags, its threads and its summary."""
+"""The flags of `mmstitch warm`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -40,7 +40,15 @@ def warm(
     as_json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
 ) -> None:
     """Encode images into Redis ahead of their requests. Only missing ones are uploaded."""
-    from mmstitch_cli.warm.run import Job, run
+    from mmstitch_cli.warm.run import WarmOptions, run
 
-    job = Job(sources, report, shard, column, encoding, dry_run, allow_eviction)
-    run(settings, job, as_json)
+    options = WarmOptions(
+        sources=sources,
+        report=report,
+        shard=shard,
+        column=column,
+        encoding=encoding,
+        dry_run=dry_run,
+        allow_eviction=allow_eviction,
+    )
+    run(settings, options, as_json)

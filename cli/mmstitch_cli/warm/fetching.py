@@ -20,25 +20,27 @@ _HTTP_TIMEOUT_SECONDS = 30
 
 
 def stamp_of(info: Mapping[str, Any]) -> str | None:
-    """From what fsspec says of a file. None if that could not show a change."""
+    """A file's stamp (see `Content`), from fsspec's `info`. None if it has no ETag or mtime."""
     mark = info.get("ETag") or info.get("etag") or info.get("mtime")
     return f"{info['size']} {mark}" if mark else None
 
 
 class Fetcher:
+    """Reads image files up to a size limit. A file whose stamp is `known` is not read again."""
+
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
 
     def read(self, name: str, size: int, read: Callable[[int], bytes], optional: bool) -> bytes:
-        """`read` gives a file's first bytes. An `optional` file was found, not asked for.
+        """Check a file and read it whole. `read(n)` gives its first n bytes.
 
-        That one is skipped unless its name or its first bytes say that it is an image.
+        An `optional` file is one that was found in a folder or archive, and not asked for by name.
+        It is skipped unless its name or its first bytes say that it is an image.
         """
-        trusted_name = is_image_name(name) and not PurePosixPath(name).name.startswith(
-            _APPLE_DOUBLE
-        )
-        if optional and not trusted_name and not (size and claimed_format(read(_HEAD_BYTES))):
-            raise NotAnImageError("it is not an image")
+        if optional and not _has_image_name(name):
+            has_image_signature = size > 0 and claimed_format(read(_HEAD_BYTES))
+            if not has_image_signature:
+                raise NotAnImageError("it is not an image")
         self._check_size(size)
         if size == 0:
             raise InvalidImageError("the file is empty")
@@ -51,10 +53,11 @@ class Fetcher:
         stamp = stamp_of(info)
         if known and stamp == known:
             return Content(stamp, None)
-        data = self.read(
-            path, info["size"], lambda end: fs.cat_file(path, start=0, end=end), optional
-        )
-        return Content(stamp, data)
+
+        def read_prefix(length: int) -> Any:
+            return fs.cat_file(path, start=0, end=length)
+
+        return Content(stamp, self.read(path, info["size"], read_prefix, optional))
 
     def from_http(self, url: str, known: str | None) -> Content:
         # A stamp is the header that asks whether the file has changed. HEAD would not do:
@@ -69,9 +72,10 @@ class Fetcher:
         return Content(_stamp(response), data)
 
     def http_stamp(self, url: str) -> str | None:
-        """Without a download: by HEAD or, where that is refused, from a GET that is not read."""
+        """A URL's stamp, without a download: by HEAD, or else from a GET that is not read."""
         with suppress(httpx.HTTPError, httpx.InvalidURL):
-            if (response := self._http.head(url)).is_success:
+            response = self._http.head(url)
+            if response.is_success:
                 return _stamp(response)
         with self.http_get(url, {}) as response:
             return _stamp(response)
@@ -109,6 +113,10 @@ class Fetcher:
             )
 
 
+def _has_image_name(name: str) -> bool:
+    return is_image_name(name) and not PurePosixPath(name).name.startswith(_APPLE_DOUBLE)
+
+
 def _stamp(response: httpx.Response) -> str | None:
     for header, condition in (("ETag", "If-None-Match"), ("Last-Modified", "If-Modified-Since")):
         if header in response.headers:
@@ -117,12 +125,15 @@ def _stamp(response: httpx.Response) -> str | None:
 
 
 def as_file(response: httpx.Response) -> IO[bytes]:
-    return io.BufferedReader(_Body(response.iter_bytes()))
+    return io.BufferedReader(_StreamedBody(response.iter_bytes()))
 
 
-class _Body(io.RawIOBase):
+class _StreamedBody(io.RawIOBase):
+    """An HTTP response's chunks, as a file."""
+
     def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks, self._rest = chunks, b""
+        self._chunks = chunks
+        self._rest = b""
 
     def readable(self) -> bool:
         return True
@@ -130,5 +141,6 @@ class _Body(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         data = self._rest or next(self._chunks, b"")
         count = min(len(buffer), len(data))
-        buffer[:count], self._rest = data[:count], data[count:]
+        buffer[:count] = data[:count]
+        self._rest = data[count:]
         return count

@@ -18,12 +18,16 @@ class NotAnImageError(InvalidRequestError):
 
 @dataclass(frozen=True)
 class Content:
+    """A fetched file, with a stamp by which a later run can tell that it has not changed."""
+
     stamp: str | None  # changes whenever the bytes do: a size and time, or an ETag
     data: bytes | None  # None if the stamp is the one that the caller knew
 
 
 @dataclass(frozen=True)
 class Item:
+    """One file to warm, not yet read."""
+
     name: str
     # Takes the stamp that the caller knows, if any. Raises OSError or one of our errors.
     fetch: Callable[[str | None], Content]
@@ -34,7 +38,7 @@ class Item:
 
 
 def failing(name: str, error: Exception) -> Item:
-    """A source that could not be opened takes its turn like any other, and fails then."""
+    """An item whose fetch raises `error`, so that a bad source is reported like a bad file."""
 
     def fetch(known: str | None) -> Content:
         raise error
@@ -43,6 +47,8 @@ def failing(name: str, error: Exception) -> Item:
 
 
 class Status(StrEnum):
+    """What became of an item."""
+
     ENCODED = "encoded"
     CACHED = "cached"
     MISSING = "missing"  # in a dry run
@@ -50,7 +56,7 @@ class Status(StrEnum):
     FAILED = "failed"
 
 
-class Line(BaseModel):
+class ReportLine(BaseModel):
     """A line of a report. docs/warming.md is the specification."""
 
     version: Literal[1]

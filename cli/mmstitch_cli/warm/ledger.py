@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 from mmstitch.errors import SetupError
-from mmstitch_cli.warm.items import Line, Status
+from mmstitch_cli.warm.items import ReportLine, Status
 
 
 class Ledger:
@@ -43,8 +43,10 @@ class Ledger:
                     self._rewrite(self._path)
 
     def forget_failures(self, source: str) -> None:
-        """A folder, list or archive has lines of its own only while it fails to be read."""
-        first_line, past_lines = (_key(f"{source}:{edge}")[:-1] for edge in "1:")
+        """Drop the lines that say a folder, list or archive was unreadable, as it is reread."""
+        # A list's bad entries are named "LIST:NUMBER", and ":" sorts just after the digits.
+        first_line = _key(f"{source}:1").removesuffix('"')
+        past_lines = _key(f"{source}::").removesuffix('"')
         self._query(
             "DELETE FROM lines WHERE is_unread AND (source = ? OR source BETWEEN ? AND ?)",
             _key(source),
@@ -52,12 +54,12 @@ class Ledger:
             past_lines,
         )
 
-    def previous(self, source: str) -> Line | None:
+    def previous(self, source: str) -> ReportLine | None:
         rows = self._query("SELECT line FROM lines WHERE source = ?", _key(source))
         return _parse(rows[0][0]) if rows else None
 
-    def members(self, archive: str) -> Iterator[Line]:
-        """Lines that are recorded meanwhile keep their place, and so are not met twice."""
+    def members(self, archive: str) -> Iterator[ReportLine]:
+        """The lines of an archive's members. One that is rewritten meanwhile still comes once."""
         query = "SELECT line, rowid FROM lines WHERE archive = ? AND rowid > ? ORDER BY 2 LIMIT 256"
         last = 0
         while rows := self._query(query, _key(archive), last):
@@ -67,11 +69,10 @@ class Ledger:
     def is_first(self, sha256: str) -> bool:
         """True once for each hash."""
         with self._lock:
-            return bool(
-                self._index.execute("INSERT OR IGNORE INTO seen VALUES (?)", [sha256]).rowcount
-            )
+            inserted = self._index.execute("INSERT OR IGNORE INTO seen VALUES (?)", [sha256])
+            return inserted.rowcount > 0
 
-    def record(self, line: Line) -> None:
+    def record(self, line: ReportLine) -> None:
         with self._writing():
             if self._file:
                 print(self._put(line), file=self._file)
@@ -88,7 +89,7 @@ class Ledger:
         with self._lock:
             return self._index.execute(query, values).fetchall()
 
-    def _put(self, line: Line) -> str:
+    def _put(self, line: ReportLine) -> str:
         text = json.dumps(line.model_dump(exclude_defaults=True))
         is_unread = line.status is Status.FAILED and not (line.sha256 or line.archive)
         self._index.execute(
@@ -125,5 +126,5 @@ def _key(name: str) -> str:
     return json.dumps(name)  # a file's name need not be valid Unicode
 
 
-def _parse(text: str) -> Line:
-    return Line.model_validate(json.loads(text))
+def _parse(text: str) -> ReportLine:
+    return ReportLine.model_validate(json.loads(text))

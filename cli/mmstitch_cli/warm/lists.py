@@ -12,14 +12,14 @@ from typing import IO
 import webencodings
 
 from mmstitch.errors import InvalidRequestError
-from mmstitch_cli.warm.names import Listed, is_source_column
+from mmstitch_cli.warm.names import ListEntry, is_source_column
 from mmstitch_cli.warm.tables import has_header, read_table
 
 LIST_SUFFIXES = (".txt", ".lst", ".list", ".csv", ".tsv", ".jsonl", ".ndjson")
 _SAMPLE_LINES = 100
 
 
-def read_list(file: IO[bytes], name: str, column: str | None, encoding: str) -> Iterator[Listed]:
+def read_list(file: IO[bytes], name: str, column: str | None, encoding: str) -> Iterator[ListEntry]:
     """The format follows from the name's ending, or else from the first lines."""
     lines = _lines(file, encoding)
     try:
@@ -51,35 +51,35 @@ def _lines(file: IO[bytes], encoding: str) -> Iterator[str]:
         yield rest
 
 
-def _plain(lines: Iterable[str]) -> Iterator[Listed]:
+def _plain(lines: Iterable[str]) -> Iterator[ListEntry]:
     for number, line in enumerate(lines, start=1):
         text = line.strip()
         if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'":  # as "Copy as path" gives it
             text = text[1:-1]
         is_comment = text.startswith("#") and (text[1:2].isspace() or not PurePath(text).suffix)
         if text and not is_comment:
-            yield Listed(number, text)
+            yield ListEntry(number, text)
 
 
-def _json_lines(lines: Iterable[str], column: str | None) -> Iterator[Listed]:
+def _json_lines(lines: Iterable[str], column: str | None) -> Iterator[ListEntry]:
     for number, line in enumerate(lines, start=1):
         if not line.strip():
             continue
         try:
             value = json.loads(line)
         except (ValueError, RecursionError) as error:
-            yield Listed(number, problem=f"it is not JSON: {error}")
+            yield ListEntry(number, problem=f"it is not JSON: {error}")
             continue
         if isinstance(value, dict):
             keys = [key for key in value if is_source_column(key, column)]
             if len(keys) != 1:
                 problem = f"it has the fields {', '.join(value)}; name one with --column"
-                yield Listed(number, problem=problem)
+                yield ListEntry(number, problem=problem)
                 continue
             value = value[keys[0]]
         for text in value if isinstance(value, list) else [value]:
             text = text.get("url") if isinstance(text, dict) else text  # OpenAI's image_url
             if isinstance(text, str):
-                yield Listed(number, text.strip())
+                yield ListEntry(number, text.strip())
             else:
-                yield Listed(number, problem=f"{json.dumps(text)[:80]} is not a path or URL")
+                yield ListEntry(number, problem=f"{json.dumps(text)[:80]} is not a path or URL")

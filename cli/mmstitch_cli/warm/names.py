@@ -13,7 +13,7 @@ _SOURCE_COLUMN = re.compile(
 
 
 @dataclass(frozen=True)
-class Listed:
+class ListEntry:
     """An entry of a list. Without a path or URL in it, it has a problem or is an empty cell."""
 
     line: int

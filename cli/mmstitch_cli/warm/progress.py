@@ -14,8 +14,10 @@ _LOG_PERIOD_SECONDS = 10  # where it cannot redraw a line
 
 
 class Progress:
+    """A run's counts by status, and its progress bar."""
+
     def __init__(self, count: Callable[[], int | None]) -> None:
-        """`count` gives the number of items, if it can. It runs beside the work."""
+        """`count` gives the number of items, if it can. It runs on a thread of its own."""
         self.statuses = Counter[Status]()
         self.needed_bytes = 0
         period = 0.2 if sys.stderr.isatty() else _LOG_PERIOD_SECONDS
@@ -31,14 +33,15 @@ class Progress:
         self.statuses[line.status] += 1
         self.needed_bytes += outcome.needed_bytes
         if line.status is Status.FAILED:
-            # Names come from other people's files, and may hold line breaks or terminal codes.
-            text = f"failed: {line.source}: {line.cause}"
-            self._bar.write(
-                "".join(c if c.isprintable() else repr(c)[1:-1] for c in text), sys.stderr
-            )
+            self._bar.write(_printable(f"failed: {line.source}: {line.cause}"), sys.stderr)
         tally = ", ".join(f"{count} {status}" for status, count in self.statuses.items())
         self._bar.set_postfix_str(tally, refresh=False)
         self._bar.update()
 
     def close(self) -> None:
         self._bar.close()
+
+
+def _printable(text: str) -> str:
+    """Escape line breaks and terminal codes, which other people's file names may hold."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

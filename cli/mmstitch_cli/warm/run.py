@@ -25,7 +25,9 @@ from mmstitch_cli.warm.warmer import Warmer
 
 
 @dataclass(frozen=True)
-class Job:
+class WarmOptions:
+    """The arguments of `mmstitch warm` that are not settings."""
+
     sources: Sequence[str]
     report: Path | None
     shard: str
@@ -35,69 +37,76 @@ class Job:
     allow_eviction: bool
 
 
-def run(settings: WarmSettings, job: Job, as_json: bool) -> None:
-    shard = _parse_shard(job.shard)
-    if webencodings.lookup(job.encoding) is None:
-        raise SetupError(f"--encoding: {job.encoding!r} is not known; try windows-1252")
-    with Ledger(job.report) as ledger, connect(settings.client) as client:
+def run(settings: WarmSettings, options: WarmOptions, as_json: bool) -> None:
+    shard = _parse_shard(options.shard)
+    if webencodings.lookup(options.encoding) is None:
+        raise SetupError(f"--encoding: {options.encoding!r} is not known; try windows-1252")
+    with Ledger(options.report) as ledger, connect(settings.client) as client:
         try:
             replicas = client.cache_stats()  # which also fails at once on a wrong address
-            redis = _redis(replicas) if job.dry_run or not job.allow_eviction else None
+            redis = (
+                _require_redis(replicas) if options.dry_run or not options.allow_eviction else None
+            )
         except PermissionDeniedError:
-            if job.dry_run or job.allow_eviction or settings.client.namespace:
+            if options.dry_run or options.allow_eviction or settings.client.namespace:
                 raise
             redis = None  # any key may warm its own namespace
         warmer = Warmer(
-            client,
-            ledger,
-            job.dry_run,
-            job.allow_eviction,
-            settings.patience_seconds,
-            threading.Event(),
+            client=client,
+            ledger=ledger,
+            dry_run=options.dry_run,
+            allow_eviction=options.allow_eviction,
+            patience_seconds=settings.patience_seconds,
+            stopping=threading.Event(),
         )
         sources = Sources(
-            Fetcher(settings.max_image_bytes),
-            shard,
-            job.column,
-            job.encoding,
-            warmer.replay,
-            ledger.forget_failures,
+            fetcher=Fetcher(settings.max_image_bytes),
+            shard=shard,
+            column=options.column,
+            encoding=options.encoding,
+            replay=warmer.replay,
+            on_opening=ledger.forget_failures,
         )
-        progress = Progress(partial(_count, sources, job.sources))
+        progress = Progress(partial(_count, sources, options.sources))
         try:
-            _work(sources.items(job.sources), warmer, settings.concurrency, progress)
+            _work(sources.items(options.sources), warmer, settings.concurrency, progress)
         finally:
             warmer.stopping.set()
             progress.close()
-            _summarise(progress, client.uploaded_bytes, redis if job.dry_run else None, as_json)
+            _summarise(progress, client.uploaded_bytes, redis if options.dry_run else None, as_json)
     if failed := progress.statuses[Status.FAILED]:
         raise MmstitchError(f"{failed} source(s) failed; each is listed above")
 
 
 def _parse_shard(text: str) -> Shard:
     match = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", text)
-    if not match or not int(match[1]) <= int(match[2]) > 0:
-        raise SetupError(f"--shard is I/N, with I from 0 to N-1 or from 1 to N, not {text!r}")
-    # N/N is 0/N, so both ways of counting cover everything once.
-    return Shard(int(match[1]) % int(match[2]), int(match[2]))
+    if match:
+        index, count = map(int, match.groups())
+        if count > 0 and index <= count:
+            # N/N is 0/N, so both ways of counting cover everything once.
+            return Shard(index % count, count)
+    raise SetupError(f"--shard is I/N, with I from 0 to N-1 or from 1 to N, not {text!r}")
 
 
-def _redis(replicas: Sequence[ReplicaStats]) -> RedisStats:
-    if stats := next((replica.redis for replica in replicas if replica.redis), None):
-        return stats
-    if problem := next((replica.error for replica in replicas if replica.error), None):
-        raise UnavailableError(problem)
+def _require_redis(replicas: Sequence[ReplicaStats]) -> RedisStats:
+    for replica in replicas:
+        if replica.redis:
+            return replica.redis
+    for replica in replicas:
+        if replica.error:
+            raise UnavailableError(replica.error)
     raise UnsupportedError("the encoders have no Redis to warm (--redis-url)")
 
 
 def _work(
     items: Iterable[Item],
     warmer: Warmer,
-    width: int,
+    concurrency: int,
     progress: Progress,
 ) -> None:
-    """At most `width` items are held at once. The first fatal error lets those finish."""
-    places, lock = threading.Semaphore(width), threading.Lock()
+    """Warm `concurrency` items at a time. After a fatal error, those in flight still finish."""
+    slots = threading.Semaphore(concurrency)
+    lock = threading.Lock()
     fatal: list[BaseException] = []
 
     def work_on(item: Item) -> None:
@@ -110,23 +119,23 @@ def _work(
             fatal.append(error)
             warmer.stopping.set()
         finally:
-            places.release()
+            slots.release()
 
     for item in items:
-        places.acquire()
+        slots.acquire()
         if fatal:
-            places.release()
+            slots.release()
             break
         # A daemon, so that Ctrl-C need not wait for a download that has stalled.
         threading.Thread(target=work_on, args=[item], daemon=True).start()
-    for _ in range(width):
-        places.acquire()
+    for _ in range(concurrency):
+        slots.acquire()
     if fatal:
         raise fatal[0]
 
 
 def _count(sources: Sources, names: Sequence[str]) -> int | None:
-    """A second walk. Standard input cannot be read twice, and an archive is not worth it."""
+    """Count the items by a second walk. None for a pipe or an archive, which is read once."""
     archives: list[str] = []
 
     def note_archive(name: str, stamp: str | None) -> list[Item]:
@@ -135,26 +144,25 @@ def _count(sources: Sources, names: Sequence[str]) -> int | None:
 
     if "-" in names or any(Path(name).is_fifo() for name in names if len(name) < 255):
         return None
-    count = sum(
-        1 for _ in replace(sources, replay=note_archive, on_opening=lambda name: None).items(names)
-    )
+    walker = replace(sources, replay=note_archive, on_opening=lambda name: None)
+    count = sum(1 for _ in walker.items(names))
     return None if archives else count
 
 
 def _summarise(
     progress: Progress, uploaded_bytes: int, redis: RedisStats | None, as_json: bool
 ) -> None:
-    """`redis` is given for a dry run."""
+    """Print the run's totals. `redis` is given for a dry run."""
     shown = [status for status in Status if redis or status is not Status.MISSING]
     counts: dict[str, int | None] = {status: progress.statuses[status] for status in shown}
     text = ", ".join(f"{count} {status}" for status, count in counts.items())
     if redis:
         counts |= {"needed_bytes": progress.needed_bytes, "room_bytes": redis.room_bytes}
         text += f"; the missing need {readable_bytes(progress.needed_bytes)} of Redis memory, and "
-        room = redis.room_bytes
-        text += (
-            "Redis has no limit" if room is None else f"there is room for {readable_bytes(room)}"
-        )
+        if redis.room_bytes is None:
+            text += "Redis has no limit"
+        else:
+            text += f"there is room for {readable_bytes(redis.room_bytes)}"
     else:
         counts["uploaded_bytes"] = uploaded_bytes
         text += f"; {readable_bytes(uploaded_bytes)} uploaded"

@@ -29,19 +29,20 @@ _LOCAL = fsspec.filesystem("file")
 
 @dataclass(frozen=True)
 class Shard:
-    """Names are dealt out by their hash, so shards agree whatever order they list files in."""
+    """One of `count` shares of the files. They go by name hash, so listing order is no matter."""
 
     index: int = 0
     count: int = 1
 
     def has(self, name: str) -> bool:
-        return (
-            xxhash.xxh3_64_intdigest(name.encode(errors="surrogatepass")) % self.count == self.index
-        )
+        name_hash = xxhash.xxh3_64_intdigest(name.encode(errors="surrogatepass"))
+        return name_hash % self.count == self.index
 
 
 @dataclass(frozen=True)
 class Sources:
+    """Walks files, folders, globs, URLs, archives and lists, and yields this shard's items."""
+
     fetcher: Fetcher
     shard: Shard
     column: str | None
@@ -54,13 +55,13 @@ class Sources:
         for source in sources:
             is_list = source == "-" or _path_of(source).lower().endswith(LIST_SUFFIXES)
             found = self._lists(source) if is_list else self._source(source)
-            yield from self._guarded(source, found)
+            yield from self._isolated(source, found)
 
-    def _if_ours(self, item: Item) -> list[Item]:
+    def _if_in_shard(self, item: Item) -> list[Item]:
         return [item] if self.shard.has(item.name) else []
 
-    def _guarded(self, name: str, items: Iterator[Item]) -> Iterator[Item]:
-        """A source that cannot be read, or breaks off, fails alone, and in every shard."""
+    def _isolated(self, name: str, items: Iterator[Item]) -> Iterator[Item]:
+        """Pass `items` on. If their source cannot be read, it fails alone, in every shard."""
         self.on_opening(name)
         try:
             yield from items
@@ -72,27 +73,30 @@ class Sources:
             if is_archive_name(_path_of(name)):
                 yield from self._http_archive(name)
             else:
-                yield from self._if_ours(Item(name, partial(self.fetcher.from_http, name)))
+                yield from self._if_in_shard(Item(name, partial(self.fetcher.from_http, name)))
         elif is_url(name):
             yield from self._remote(name)
-        elif (path := Path(name)).is_dir():
+        elif Path(name).is_dir():
             yield from self._folder(name)
-        elif path.exists() or not glob.has_magic(name):
+        elif not _is_pattern(name):
             yield from self._file(_LOCAL, name, name, None, optional=False)
         else:
-            for match in _require_any(glob.iglob(name, recursive=True)):  # noqa: PTH207
+            for match in _matches(name):
                 if not Path(match).is_dir():
                     yield from self._file(_LOCAL, match, match, None, optional=True)
                 elif not matches_all_below(name):
-                    yield from self._guarded(match, self._folder(match))
+                    yield from self._isolated(match, self._folder(match))
 
     def _folder(self, name: str, parents: tuple[Path, ...] = ()) -> Iterator[Item]:
-        if (real := Path(name).resolve()) in parents:  # a link that leads back up
+        real = Path(name).resolve()
+        if real in parents:  # a link that leads back up
             return
         with os.scandir(name) as entries:
             for entry in entries:
                 if entry.is_dir():
-                    yield from self._guarded(entry.path, self._folder(entry.path, (*parents, real)))
+                    yield from self._isolated(
+                        entry.path, self._folder(entry.path, (*parents, real))
+                    )
                 elif entry.is_file() or entry.is_symlink():
                     yield from self._file(_LOCAL, entry.path, entry.path, None, optional=True)
 
@@ -109,10 +113,10 @@ class Sources:
         self, fs: Any, path: str, name: str, info: Mapping[str, Any] | None, optional: bool
     ) -> Iterator[Item]:
         if is_archive_name(path) and not Path(path).name.startswith("._"):
-            yield from self._guarded(name, self._archive(fs, path, name))
+            yield from self._isolated(name, self._archive(fs, path, name))
         else:
             fetch = partial(self.fetcher.from_filesystem, fs, path, info, optional)
-            yield from self._if_ours(Item(name, fetch))
+            yield from self._if_in_shard(Item(name, fetch))
 
     def _archive(self, fs: Any, path: str, name: str) -> Iterator[Item]:
         yield from self._members(name, stamp_of(fs.info(path)), partial(fs.open, path, "rb"))
@@ -133,7 +137,8 @@ class Sources:
     ) -> Iterator[Item]:
         # Another shard's report has other members.
         stamp = stamp and f"{stamp} {self.shard.index}/{self.shard.count}"
-        if (replayed := self.replay(name, stamp)) is not None:
+        replayed = self.replay(name, stamp)
+        if replayed is not None:
             yield from replayed
             return
         with open_file() as file:
@@ -150,27 +155,26 @@ class Sources:
             with fs.open(path, "rb") as file:
                 yield from self._list(file, name, None)
         else:
-            is_one = Path(name).exists() or not glob.has_magic(name)
-            for match in [name] if is_one else _require_any(glob.iglob(name, recursive=True)):  # noqa: PTH207
+            matches = _matches(name) if _is_pattern(name) else [name]
+            for match in matches:
                 with Path(match).open("rb") as file:
-                    yield from self._guarded(match, self._list(file, match, Path(match).parent))
+                    yield from self._isolated(match, self._list(file, match, Path(match).parent))
 
     def _list(self, file: IO[bytes], name: str, folder: Path | None) -> Iterator[Item]:
-        for entry in _require_any(
-            read_list(file, name, self.column, self.encoding), "it lists nothing"
-        ):
+        entries = read_list(file, name, self.column, self.encoding)
+        for entry in _require_any(entries, "it lists nothing"):
             place = f"{name}:{entry.line}"
             if entry.may_be_heading and not _existing(entry.text, folder):
                 continue
             if entry.problem:
-                yield from self._if_ours(failing(place, InvalidRequestError(entry.problem)))
+                yield from self._if_in_shard(failing(place, InvalidRequestError(entry.problem)))
             elif not entry.text:
-                yield from self._if_ours(failing(place, NotAnImageError("it names no image")))
+                yield from self._if_in_shard(failing(place, NotAnImageError("it names no image")))
             else:
-                yield from self._guarded(entry.text, self._listed(entry.text, folder))
+                yield from self._isolated(entry.text, self._listed(entry.text, folder))
 
     def _listed(self, text: str, folder: Path | None) -> Iterator[Item]:
-        """A relative path may start from the working folder or from the list's."""
+        """The items of one list entry. A path starts from the working folder or the list's."""
         if text.lower().startswith("file://"):
             text = url2pathname(urlsplit(text).path)
         if not is_url(text):
@@ -190,6 +194,14 @@ def _existing(text: str, folder: Path | None) -> dict[Path, Path]:
     starts = (folder or Path(), Path())
     paths = [start / os.path.expanduser(s) for s in spellings for start in starts]  # noqa: PTH111
     return {path.resolve(): path for path in reversed(paths) if os.path.exists(path)}  # noqa: PTH110
+
+
+def _is_pattern(name: str) -> bool:
+    return not Path(name).exists() and glob.has_magic(name)
+
+
+def _matches(pattern: str) -> Iterator[str]:
+    return _require_any(glob.iglob(pattern, recursive=True))  # noqa: PTH207
 
 
 def _is_http(name: str) -> bool:

@@ -2,6 +2,11 @@
 
 The delimiter depends on the locale; titles and empty rows may stand above the header; and there
 may be no header at all.
+
+The csv module parses the table, but the delimiter is chosen here, by which one yields clean paths.
+A sniffer cannot use that clue. csv.Sniffer fails on a title or a single column, and cuts
+"1,5;a.jpg" at its decimal comma. CleverCSV cuts a column of URLs at the commas inside them.
+Neither finds the header's row.
 """
 
 import _csv
@@ -11,7 +16,13 @@ from dataclasses import dataclass
 from itertools import chain
 
 from mmstitch.errors import InvalidRequestError
-from mmstitch_cli.warm.names import Listed, is_archive_name, is_image_name, is_source_column, is_url
+from mmstitch_cli.warm.names import (
+    ListEntry,
+    is_archive_name,
+    is_image_name,
+    is_source_column,
+    is_url,
+)
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # for one column, whose cells then may hold any of the others unquoted
@@ -19,6 +30,8 @@ _NO_DELIMITER = "\x1f"  # for one column, whose cells then may hold any of the o
 
 @dataclass(frozen=True)
 class _Shape:
+    """How a table is laid out."""
+
     delimiter: str
     columns: Sequence[int]  # the candidates
     first_row: int  # of data
@@ -26,12 +39,14 @@ class _Shape:
 
 
 def has_header(sample: Sequence[str]) -> bool:
-    """For text of unknown format, where a lone word such as "photos" is likelier a folder."""
+    """Whether text starts like a table. A lone word such as "photos" is likelier a folder."""
     shape = _by_header(sample, None)
     return shape is not None and len(shape.header) > 1
 
 
-def read_table(sample: Sequence[str], rest: Iterable[str], wanted: str | None) -> Iterator[Listed]:
+def read_table(
+    sample: Sequence[str], rest: Iterable[str], wanted: str | None
+) -> Iterator[ListEntry]:
     if not any(line.strip(f"{_DELIMITERS} \r\n") for line in sample):
         return
     shape = _by_header(sample, wanted) or _by_content(sample, wanted)
@@ -50,9 +65,9 @@ def read_table(sample: Sequence[str], rest: Iterable[str], wanted: str | None) -
             text = row[column] if column < len(row) else ""
             is_header_again = shape.header and text == shape.header[column]  # of joined files
             if index >= shape.first_row and any(row) and not is_header_again:
-                yield Listed(reader.line_num, text)
+                yield ListEntry(reader.line_num, text)
             elif text and not shape.header:
-                yield Listed(reader.line_num, text, may_be_heading=True)
+                yield ListEntry(reader.line_num, text, may_be_heading=True)
             done = reader.line_num
     except csv.Error as error:
         raise InvalidRequestError(
@@ -62,6 +77,7 @@ def read_table(sample: Sequence[str], rest: Iterable[str], wanted: str | None) -
 
 
 def _by_header(sample: Sequence[str], wanted: str | None) -> _Shape | None:
+    """The shape that a row of column names shows, if there is such a row."""
     shapes = []
     for delimiter in _DELIMITERS:
         rows = _rows(sample, delimiter)
@@ -73,11 +89,8 @@ def _by_header(sample: Sequence[str], wanted: str | None) -> _Shape | None:
                 # A column called "source" may hold credits, with the paths under another name.
                 columns = named if wanted or not filled else [c for c in named if c in filled]
                 if columns:
-                    shapes.append(
-                        _Shape(
-                            delimiter if len(row) > 1 else _NO_DELIMITER, columns, index + 1, row
-                        )
-                    )
+                    used_delimiter = delimiter if len(row) > 1 else _NO_DELIMITER
+                    shapes.append(_Shape(used_delimiter, columns, first_row=index + 1, header=row))
     # A title may be such a name too. The header is the first of those with the most cells.
     return max(
         shapes, key=lambda shape: (sum(map(bool, shape.header)), -shape.first_row), default=None
@@ -85,6 +98,7 @@ def _by_header(sample: Sequence[str], wanted: str | None) -> _Shape | None:
 
 
 def _by_content(sample: Sequence[str], wanted: str | None) -> _Shape:
+    """The shape of a table without a header, from the cells that look like paths or URLs."""
     if wanted and not (wanted.isdecimal() and int(wanted) > 0):
         raise InvalidRequestError(f"it has no column {wanted!r}")
 
@@ -100,7 +114,8 @@ def _by_content(sample: Sequence[str], wanted: str | None) -> _Shape:
         delimiter = _NO_DELIMITER
     rows = _rows(sample, delimiter)
     first = next((index for index, row in enumerate(rows) if _source_columns([row])), 0)
-    if columns := [int(wanted) - 1] if wanted else _source_columns(rows):
+    columns = [int(wanted) - 1] if wanted else _source_columns(rows)
+    if columns:
         return _Shape(delimiter, columns, first)
     raise InvalidRequestError("no column holds image paths or URLs; name one with --column")
 

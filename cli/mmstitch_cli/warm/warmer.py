@@ -10,12 +10,13 @@ from typing import TypeVar
 
 from mmstitch import CacheResult, Client, Image, errors
 from mmstitch.media.image.header import read_header
-from mmstitch_cli.warm.items import Content, Item, Line, NotAnImageError, Status, failing
+from mmstitch_cli.warm.items import Content, Item, NotAnImageError, ReportLine, Status, failing
 from mmstitch_cli.warm.ledger import Ledger
 
 _T = TypeVar("_T")
 
-_FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.1, 5.0
+_FIRST_WAIT_SECONDS = 0.1
+_MAX_WAIT_SECONDS = 5.0
 # These would fail every image that is left, so they stop the run.
 _FATAL = (
     errors.CacheFullError,
@@ -30,12 +31,16 @@ _FATAL = (
 
 @dataclass(frozen=True)
 class Outcome:
-    line: Line
+    """The result of warming one item."""
+
+    line: ReportLine
     needed_bytes: int = 0  # of Redis memory, in a dry run
 
 
 @dataclass(frozen=True)
 class Warmer:
+    """Warms items through the gateway, reading and uploading only what the cache lacks."""
+
     client: Client
     ledger: Ledger
     dry_run: bool
@@ -44,13 +49,14 @@ class Warmer:
     stopping: threading.Event
 
     def process(self, item: Item) -> Outcome:
-        """A failure of this item is its outcome. One that ends the run is raised."""
-        sha256, stamp = None, item.stamp
+        """Warm one item. Its own failure is an outcome; one that ends the run is raised."""
+        sha256 = None
+        stamp = item.stamp
 
         def outcome(
             status: Status, error: Exception | None = None, needed_bytes: int = 0
         ) -> Outcome:
-            line = Line(
+            line = ReportLine(
                 version=1,
                 source=item.name,
                 sha256=sha256,
@@ -67,21 +73,20 @@ class Warmer:
             before = self.ledger.previous(item.name)
             content = item.fetch(before.stamp if before and before.sha256 else None)
             if content.data is None and before and before.sha256:
-                sha256, stamp = before.sha256, content.stamp
+                # The file is unchanged, so the report has its hash.
+                sha256 = before.sha256
+                stamp = content.stamp
                 if self._is_cached(sha256):
                     return outcome(Status.CACHED)
                 content = item.fetch(None)
             data = content.data or b""
-            sha256, stamp = hashlib.sha256(data).hexdigest(), content.stamp
+            sha256 = hashlib.sha256(data).hexdigest()
+            stamp = content.stamp
             if self.dry_run:  # in a real run, the client's `warm` asks by hash first
                 if self._is_cached(sha256):
                     return outcome(Status.CACHED)
-                image = Image(sha256=sha256, size=read_header(data).size)
-                (status,) = self._insist(lambda: self.client.lookup([image]))
-                return outcome(
-                    Status.MISSING, needed_bytes=status.redis_bytes * self.ledger.is_first(sha256)
-                )
-            report = self._insist(
+                return outcome(Status.MISSING, needed_bytes=self._needed_bytes(sha256, data))
+            report = self._with_retries(
                 lambda: self.client.warm(data, allow_eviction=self.allow_eviction)
             )
             return outcome(Status.ENCODED if report.cache is CacheResult.MISS else Status.CACHED)
@@ -95,30 +100,43 @@ class Warmer:
     def replay(self, archive: str, stamp: str | None) -> Iterator[Item] | None:
         """The members of an unchanged archive, from the report, if none of them needs reading."""
 
-        def lines() -> Iterator[Line]:
+        def lines() -> Iterator[ReportLine]:
             return (line for line in self.ledger.members(archive) if line.stamp == stamp)
 
-        count, expected = 0, None
-        for line in lines() if stamp else ():
-            count, expected = count + 1, line.archive_members or expected
-            if not (_settled_error(line) or (line.sha256 and self._is_cached(line.sha256))):
+        if not stamp:
+            return None
+        count = 0
+        expected = None
+        for line in lines():
+            count += 1
+            expected = line.archive_members or expected
+            if _permanent_error(line):
+                continue
+            if not (line.sha256 and self._is_cached(line.sha256)):
                 return None
         return map(_from_line, lines()) if count == expected else None
+
+    def _needed_bytes(self, sha256: str, data: bytes) -> int:
+        """The Redis memory that a missing image would take. A duplicate takes none."""
+        image = Image(sha256=sha256, size=read_header(data).size)
+        (status,) = self._with_retries(lambda: self.client.lookup([image]))
+        return status.redis_bytes if self.ledger.is_first(sha256) else 0
 
     def _is_cached(self, sha256: str) -> bool:
         """In a real run, this also renews the entry, or copies it from an encoder's memory."""
         image = Image(sha256=sha256)
         if self.dry_run:
-            return self._insist(lambda: _in_redis(self.client, image))
+            return self._with_retries(lambda: _in_redis(self.client, image))
         try:
-            self._insist(lambda: self.client.warm(image, allow_eviction=self.allow_eviction))
+            self._with_retries(lambda: self.client.warm(image, allow_eviction=self.allow_eviction))
         except errors.UnknownImageError:
             return False
         return True
 
-    def _insist(self, call: Callable[[], _T]) -> _T:
-        """Overload is waited out for as long as it lasts; an absent service, for a while."""
-        wait, absent_since = _FIRST_WAIT_SECONDS, None
+    def _with_retries(self, call: Callable[[], _T]) -> _T:
+        """Retry with backoff: for as long as an overload lasts, and for a while in an outage."""
+        wait = _FIRST_WAIT_SECONDS
+        absent_since = None
         while True:
             try:
                 return call()
@@ -130,7 +148,7 @@ class Warmer:
                     raise
             if self.stopping.wait(wait * random.uniform(0.5, 1)):
                 raise errors.UnavailableError("the run is stopping")
-            wait = min(2 * wait, _LONGEST_WAIT_SECONDS)
+            wait = min(2 * wait, _MAX_WAIT_SECONDS)
 
 
 def _in_redis(client: Client, image: Image) -> bool:
@@ -148,23 +166,26 @@ def _cause(error: Exception) -> str:
     return str(error) or type(error).__name__
 
 
-def _settled_error(line: Line) -> Exception | None:
+def _permanent_error(line: ReportLine) -> Exception | None:
     """The error that the same bytes would give again."""
     if line.status is Status.SKIPPED:
         return NotAnImageError(line.cause)
-    return (
-        errors.InvalidImageError(line.cause)
-        if line.reason == errors.InvalidImageError.reason
-        else None
-    )
+    if line.reason == errors.InvalidImageError.reason:
+        return errors.InvalidImageError(line.cause)
+    return None
 
 
-def _from_line(line: Line) -> Item:
+def _from_line(line: ReportLine) -> Item:
     def fetch(known: str | None) -> Content:
         if known is None:
             raise errors.NotStoredError("it left the cache during the run; run again")
         return Content(line.stamp, None)
 
-    error = _settled_error(line)
-    fetcher = failing(line.source, error).fetch if error else fetch
-    return Item(line.source, fetcher, line.stamp, line.archive, line.archive_members)
+    error = _permanent_error(line)
+    return Item(
+        name=line.source,
+        fetch=failing(line.source, error).fetch if error else fetch,
+        stamp=line.stamp,
+        archive=line.archive,
+        archive_members=line.archive_members,
+    )

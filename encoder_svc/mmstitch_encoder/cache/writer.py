@@ -15,7 +15,7 @@ from mmstitch_encoder.scheduling.priority import Priority, PrioritySemaphore
 logger = logging.getLogger(__name__)
 
 _CONCURRENT_WRITES = 4
-_LONGEST_HOLD_SECONDS = 0.25
+_MAX_HOLD_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class BackgroundWriter:
         self, key: Key, entry: Entry, priority: Priority, may_start: asyncio.Event
     ) -> bool:
         with suppress(TimeoutError):
-            await asyncio.wait_for(may_start.wait(), _LONGEST_HOLD_SECONDS)
+            await asyncio.wait_for(may_start.wait(), _MAX_HOLD_SECONDS)
         async with self._slots.take(priority):
             self._running.add(key)
             try:

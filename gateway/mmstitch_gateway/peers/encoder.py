@@ -19,7 +19,7 @@ from mmstitch.v1 import encoder_pb2 as pb
 from mmstitch.v1 import encoder_pb2_grpc as rpc
 from mmstitch.v1 import image_pb2
 from mmstitch.wire.cache import stats_from_proto, status_from_proto
-from mmstitch.wire.embeddings import Receiver, dtype_from_proto, header_from_proto
+from mmstitch.wire.embeddings import EmbeddingAssembler, dtype_from_proto, header_from_proto
 from mmstitch.wire.features import GET_OR_ENCODE
 from mmstitch.wire.models import identity_from_proto
 from mmstitch.wire.prompts import image_to_proto
@@ -44,7 +44,7 @@ class _EncoderReply:
 
     report: ImageReport
     header: EmbeddingHeader | None = None
-    receiver: Receiver
+    assembler: EmbeddingAssembler
     direct_fetch: pb.DirectFetch | None = None
 
     def add(self, response: pb.GetOrEncodeResponse | pb.EncodeResponse | pb.StoreResponse) -> None:
@@ -52,9 +52,9 @@ class _EncoderReply:
             self.report = report_from_proto(response.report)
         if response.HasField("header"):
             self.header = header_from_proto(response.header)
-            self.receiver = Receiver(response.header)
+            self.assembler = EmbeddingAssembler(response.header)
         if not isinstance(response, pb.StoreResponse) and response.HasField("chunk"):
-            self.receiver.add(response.chunk)
+            self.assembler.add(response.chunk)
         if isinstance(response, pb.GetOrEncodeResponse) and response.HasField("direct_fetch"):
             self.direct_fetch = response.direct_fetch
 
@@ -127,7 +127,7 @@ class EncoderPeer(GrpcPeer):
     ) -> tuple[Embedding, ImageReport]:
         """An image's embedding. The file is uploaded only on a miss."""
         reply = await self._get_or_encode(self._request(namespace, sha256), file)
-        embedding = await asyncio.to_thread(reply.receiver.finish)
+        embedding = await asyncio.to_thread(reply.assembler.finish)
         return embedding, reply.report
 
     async def store(

@@ -30,7 +30,7 @@ from mmstitch.types.results import (
 )
 from mmstitch.v1 import gateway_pb2, gateway_pb2_grpc, prompt_pb2
 from mmstitch.wire.cache import stats_from_proto, status_from_proto
-from mmstitch.wire.embeddings import Receiver
+from mmstitch.wire.embeddings import EmbeddingAssembler
 from mmstitch.wire.models import info_from_proto
 from mmstitch.wire.prompts import image_to_proto, prompt_to_proto, sampling_to_proto
 from mmstitch.wire.results import generated_from_proto, report_from_proto, tokenized_from_proto
@@ -106,18 +106,18 @@ class AsyncClient:
     async def prepare(self, prompt: PromptLike, images: Sequence[ImageLike] = ()) -> PreparedPrompt:
         """Token IDs, placements and embeddings, for an engine of your own."""
         request = partial(gateway_pb2.PrepareRequest, prompt=_prompt(prompt, images))
-        receivers: dict[str, Receiver] = {}
+        assemblers: dict[str, EmbeddingAssembler] = {}
         async for response in self._hashes_first(self._stub.Prepare, request, images):
             match response.WhichOneof("event"):
                 case "prompt":
                     tokenized = tokenized_from_proto(response.prompt)
                 case "header":
-                    receivers[response.header.sha256] = Receiver(response.header)
+                    assemblers[response.header.sha256] = EmbeddingAssembler(response.header)
                 case "chunk":
-                    receivers[response.chunk.sha256].add(response.chunk)
+                    assemblers[response.chunk.sha256].add(response.chunk)
                 case "summary":
                     summary = response.summary
-        embeddings = {sha256: receiver.finish() for sha256, receiver in receivers.items()}
+        embeddings = {sha256: assembler.finish() for sha256, assembler in assemblers.items()}
         return PreparedPrompt(
             prompt=tokenized,
             embeddings=tuple(embeddings[report.sha256] for report in summary.images),

@@ -56,7 +56,7 @@ def chunks_of(sha256: str, values: bytes | memoryview) -> Iterator[embedding_pb2
         yield embedding_pb2.EmbeddingChunk(sha256=sha256, offset_bytes=start, data=data)
 
 
-class Receiver:
+class EmbeddingAssembler:
     """Converts a header and its chunks, as they arrive, back into one embedding."""
 
     def __init__(self, header: embedding_pb2.EmbeddingHeader) -> None:
