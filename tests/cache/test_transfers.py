@@ -112,3 +112,26 @@ async def test_the_encoder_writes_several_entries_at_once(open_tier, link, redis
     await writer.drain()
     for key, entry in items:
         assert await tier.get(key) == entry
+
+
+async def test_a_held_write_waits_for_its_release_or_for_a_caller(open_tier, monkeypatch):
+    monkeypatch.setattr("mmstitch_encoder.cache.writer._MAX_HOLD_SECONDS", 600)
+    tier = open_tier(is_slow=False)
+    writer = BackgroundWriter(tier, max_pending_bytes=100 * MIB)
+    released, awaited, plain = (item(seed, MIB) for seed in range(3))
+    writer.add(*released, hold=True)
+    writer.add(*awaited, hold=True)
+    assert await writer.write(*plain)
+    assert [await tier.get(key) for key, _ in (released, awaited)] == [None, None]
+    writer.release(released[0])
+    assert await writer.write(*awaited)
+    await writer.drain()
+    assert [await tier.get(key) for key, _ in (released, awaited)] == [released[1], awaited[1]]
+
+
+async def test_a_held_write_that_nobody_releases_is_written(open_tier):
+    tier, (key, entry) = open_tier(is_slow=False), item(0, MIB)
+    writer = BackgroundWriter(tier, max_pending_bytes=100 * MIB)
+    writer.add(key, entry, hold=True)
+    await writer.drain()
+    assert await tier.get(key) == entry

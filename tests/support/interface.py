@@ -1,19 +1,29 @@
 """The names that users' programs may rely on, one to a line. Run it to print them."""
 
+import ast
 import dataclasses
 import enum
+import importlib.util
 import inspect
+from pathlib import Path
 
 import typer
 
 import mmstitch
 from mmstitch import errors, settings
+from mmstitch.cache import references
 from mmstitch_cli.main import app
 from mmstitch_gateway.frontends.http.routes import create_app
 
 
 def names():
-    return {*_commands(typer.main.get_command(app)), *_variables(), *_routes(), *_python()}
+    return {
+        *_commands(typer.main.get_command(app)),
+        *_variables(),
+        *_routes(),
+        *_python(),
+        *_connector(),
+    }
 
 
 def _commands(command, path="mmstitch"):
@@ -42,6 +52,19 @@ def _python():
     for name in mmstitch.__all__:
         yield f"mmstitch.{name}"
         yield from _members(f"mmstitch.{name}", getattr(mmstitch, name))
+
+
+def _connector():
+    """vLLM loads the class by name. It is read from source here, since importing it needs vLLM."""
+    module = "mmstitch_vllm.connector"
+    source = Path(importlib.util.find_spec(module).origin).read_text()
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.ClassDef) and "ECConnectorBase" in map(ast.unparse, node.bases):
+            yield f"connector {module} {node.name}"
+    parameters = f"connector protocol {references.PROTOCOL}: ec_transfer_params"
+    yield f"{parameters}.{references.ENCLOSED}"
+    for field in references.Reference.model_fields:
+        yield f"{parameters}.{references.PARAMETER}.ITEM.{field}"
 
 
 def _members(path, kind):
