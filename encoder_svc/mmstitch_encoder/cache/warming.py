@@ -9,6 +9,9 @@ from mmstitch.errors import CacheFullError, NotStoredError, UnavailableError
 from mmstitch.types.cache_reports import room_for_warming
 from mmstitch_encoder.scheduling.single_flight import SingleFlight
 
+# The tier runs few transfers at once, and live reads must not queue behind warming for a turn.
+_CONCURRENT_WRITES = 2
+
 
 class WarmingWriter:
     """The writer of warmed entries. Several writes run at once, if the tier has room for all."""
@@ -16,6 +19,7 @@ class WarmingWriter:
     def __init__(self, tier: Tier) -> None:
         self._tier = tier
         self._writes: SingleFlight[None] = SingleFlight()
+        self._slots = asyncio.Semaphore(_CONCURRENT_WRITES)
         self._reserving = asyncio.Lock()  # or several writes would count on the same room
         self._reserved_bytes = 0  # by the writes that are running
         self._write_ended = asyncio.Event()
@@ -35,15 +39,16 @@ class WarmingWriter:
 
     async def _write(self, key: Key, entry: Entry, allow_eviction: bool) -> None:
         needed = self._peak_bytes(len(entry.data))
-        async with self._reserving:
-            if not allow_eviction:
-                await self._wait_for_room(key, needed)
-            self._reserved_bytes += needed
-        try:
-            await self._tier.put(key, entry)
-        finally:
-            self._reserved_bytes -= needed
-            self._write_ended.set()
+        async with self._slots:
+            async with self._reserving:
+                if not allow_eviction:
+                    await self._wait_for_room(key, needed)
+                self._reserved_bytes += needed
+            try:
+                await self._tier.put(key, entry)
+            finally:
+                self._reserved_bytes -= needed
+                self._write_ended.set()
 
     async def _wait_for_room(self, key: Key, needed: int) -> None:
         """Running writes reserve more than they keep, so the room may come when they end."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -22,7 +22,7 @@ _T = TypeVar("_T")
 
 _CONCURRENT_COMMANDS = 32
 _CONCURRENT_TRANSFERS = 8  # more would only share the link, and all end later
-_SLOW_TRANSFERS_TO_TRIP = 3  # in a row: then it is the link that is slow, and not one entry
+_SLOW_ENTRIES_TO_TRIP = 3  # in a row: then it is the link that is slow, and not one entry
 _TIMEOUTS = (TimeoutError, exceptions.TimeoutError)
 
 
@@ -44,7 +44,7 @@ class RedisExecutor:
         self._command_slots = asyncio.Semaphore(_CONCURRENT_COMMANDS)
         self._transfer_slots = asyncio.Semaphore(_CONCURRENT_TRANSFERS)
         self._breaker = Breaker()
-        self._slow_transfers: Counter[str] = Counter()  # in a row, by server
+        self._slow_entries: defaultdict[str, set[Key]] = defaultdict(set)  # in a row, by server
         self.errors = 0
 
     async def close(self) -> None:
@@ -69,15 +69,23 @@ class RedisExecutor:
             try:
                 result = await self._on_thread(lambda: work(deadline), deadline.seconds)
             except _TIMEOUTS as error:
-                self._slow_transfers[server] += 1
-                trips = self._slow_transfers[server] >= _SLOW_TRANSFERS_TO_TRIP
+                trips = self._note_slow_entry(server, key)
                 raise self._failure(error, key, server, trips=trips) from None
             except Exception as error:
                 raise self._failure(error, key, server, trips=not _is_refusal(error)) from None
             finally:
                 deadline.expire()
-            del self._slow_transfers[server]
+            self._slow_entries[server].clear()
             return result
+
+    def _note_slow_entry(self, server: str, key: Key) -> bool:
+        """Returns whether the server now counts as slow. An entry that is retried counts once."""
+        slow = self._slow_entries[server]
+        slow.add(key)
+        if len(slow) < _SLOW_ENTRIES_TO_TRIP:
+            return False
+        slow.clear()
+        return True
 
     async def _on_thread(self, work: Callable[[], _T], seconds: float) -> _T:
         async with asyncio.timeout(seconds):
