@@ -84,14 +84,21 @@ class HostCache:
             wait(running, seconds, return_when=FIRST_COMPLETED)
 
     def _load(self, reference: Reference, source: Source) -> HostEntry:
-        buffer = self._allocate(reference.entry_bytes)
+        try:
+            buffer = self._allocate(reference.entry_bytes)
+        except (MemoryError, OverflowError, ValueError) as error:  # the last two for absurd sizes
+            # Raised here, in vLLM's scheduler, it would end the engine and not just the request.
+            failed: Future[None] = Future()
+            failed.set_exception(MemoryError(f"there is no memory for it: {error}"))
+            return HostEntry(memoryview(b""), failed)
         return HostEntry(buffer, self._read(reference, source, buffer))
 
     def _allocate(self, size: int) -> memoryview:
         buffer = self._arena.try_allocate(size)
-        while buffer is None and self._idle and size <= self._arena.size:
-            self._idle.popitem(last=False)
-            buffer = self._arena.try_allocate(size)
+        if buffer is None and size <= self._largest_unheld_range():
+            while buffer is None and self._idle:
+                self._idle.popitem(last=False)
+                buffer = self._arena.try_allocate(size)
         if buffer is None:
             logger.warning(
                 "no room for an entry of %d bytes, so it takes a slower way to the workers; "
@@ -100,3 +107,17 @@ class HostCache:
             )
             return allocate_on_heap(size)
         return buffer
+
+    def _largest_unheld_range(self) -> int:
+        """The most bytes in one piece that dropping every idle entry could free."""
+        held_ranges = []
+        for entry in self._held.values():
+            start = self._arena.offset_of(entry.buffer)
+            if start is not None:
+                held_ranges.append((start, start + len(entry.buffer)))
+        largest = 0
+        previous_end = 0
+        for start, end in sorted(held_ranges):
+            largest = max(largest, start - previous_end)
+            previous_end = end
+        return max(largest, self._arena.size - previous_end)

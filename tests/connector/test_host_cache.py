@@ -121,3 +121,23 @@ def test_a_failed_read_is_not_kept_and_frees_its_room(host, redis_server, fault)
         gc.enable()
     host.use(host.stored("a", 3 * SIZE))
     assert host.reads == ["a", "a"]
+
+
+def test_nothing_is_dropped_for_an_entry_that_cannot_fit_between_the_held_ones(host):
+    a, b, c = map(host.stored, "abc")
+    host.use(a, b, c)
+    host.hold(b)
+    host.use(host.stored("d", 2 * SIZE))
+    host.use(a, c)
+    assert host.reads == list("abcd")
+
+
+@pytest.mark.parametrize("rows", [10**12, 10**30, 10**400], ids=["large", "huge", "no float"])
+def test_an_entry_that_no_memory_can_hold_fails_alone(host, rows):
+    image = host.stored("a")
+    absurd = image.model_copy(update={"shape": (rows, 8192)})
+    host.cache.acquire({absurd: None})
+    assert isinstance(host.cache[absurd].read.exception(0), MemoryError)
+    host.use(image)
+    host.cache.release(absurd)
+    assert host.cache.held_bytes == 0
