@@ -35,7 +35,7 @@ class SharedRows:
 
 
 # Rows outside the shared memory go as a tensor, whose bytes vLLM sends out of band.
-Parcel = SharedRows | torch.Tensor
+RowsHandle = SharedRows | torch.Tensor
 
 
 @dataclass
@@ -56,7 +56,7 @@ class RowSender:
         self.shared_path = shared.path if shared else None
         self.arena = Arena(shared.mapping) if shared else Arena.private(size_bytes)
 
-    def pack(self, rows: ItemRows) -> Parcel:
+    def pack(self, rows: ItemRows) -> RowsHandle:
         offset = self.arena.offset_of(rows.data) if self.shared_path else None
         if offset is None:
             return _as_tensor(rows.data, rows.dtype, rows.shape)
@@ -64,7 +64,7 @@ class RowSender:
         self._leases[number] = _Lease(self._workers, rows.data)
         return SharedRows(number, offset, rows.dtype, rows.shape)
 
-    def take_back(self, leases: Iterable[int]) -> None:
+    def release_leases(self, leases: Iterable[int]) -> None:
         """Each number is one worker's return of that lease."""
         for number in leases:
             lease = self._leases[number]
@@ -74,7 +74,7 @@ class RowSender:
 
 
 class RowReceiver:
-    """A worker's end: turns a parcel into a tensor on its device, and returns its lease."""
+    """A worker's end: turns a handle into a tensor on its device, and returns its lease."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._device = device
@@ -90,9 +90,9 @@ class RowReceiver:
             if self._device.type == "cuda":
                 _pin(self._mapping)
 
-    def unpack(self, parcel: Parcel) -> torch.Tensor:
+    def unpack(self, handle: RowsHandle) -> torch.Tensor:
         """The rows on the worker's device. On a CPU, that is a view of the scheduler's memory."""
-        rows = self._view(parcel) if isinstance(parcel, SharedRows) else parcel
+        rows = self._view(handle) if isinstance(handle, SharedRows) else handle
         if self._device.type != "cuda":
             return rows.to(self._device, self._dtype)
         # From pinned memory the copy is queued like a kernel, so its source must outlive it.

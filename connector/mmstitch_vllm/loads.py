@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Need:
+class RequestItem:
     """One multimodal item of a request: some prompt positions, and the rows that they take."""
 
     identifier: str  # in vLLM's encoder cache
@@ -46,23 +46,23 @@ class ItemRows:
 
 
 @dataclass
-class _Hold:
+class _HeldEntries:
     """What one request holds."""
 
-    needs: Sequence[Need]
+    items: Sequence[RequestItem]
     entries: set[Reference]
     is_ready: bool = False
 
 
-class Loads:
+class LoadTracker:
     """Admits requests to the host cache. It is for one thread, and no method waits."""
 
     def __init__(self, cache: HostCache, limit_bytes: int) -> None:
         """Requests wait while those before them hold `limit_bytes`. One alone may exceed it."""
         self._cache = cache
         self._limit_bytes = limit_bytes
-        self._holds: dict[str, _Hold] = {}
-        self._ready: dict[str, dict[str, Need]] = {}  # by identifier, then by request
+        self._holds: dict[str, _HeldEntries] = {}
+        self._ready: dict[str, dict[str, RequestItem]] = {}  # by identifier, then by request
         self._failed: set[str] = set()
         self._next_in_line: str | None = None  # or small requests would starve a large one
 
@@ -70,29 +70,29 @@ class Loads:
     def held_bytes(self) -> int:
         return self._cache.held_bytes
 
-    def ensure(self, request: str, needs: Sequence[Need]) -> bool:
+    def ensure(self, request: str, items: Sequence[RequestItem]) -> bool:
         """Whether all of these are here. What the request held beyond them is released."""
         if request in self._failed:
             return False
-        hold = self._holds.get(request)
-        if hold is None or hold.needs != needs:
-            hold = self._hold(request, needs)
-        if hold is None:
+        held = self._holds.get(request)
+        if held is None or held.items != items:
+            held = self._hold(request, items)
+        if held is None:
             return False
-        if not hold.is_ready:
-            self._poll(request, hold)
-        return hold.is_ready
+        if not held.is_ready:
+            self._poll(request, held)
+        return held.is_ready
 
     def has(self, identifier: str) -> bool:
         return identifier in self._ready
 
     def rows(self, identifier: str) -> ItemRows:
-        need = next(iter(self._ready[identifier].values()))
-        reference = need.reference
+        item = next(iter(self._ready[identifier].values()))
+        reference = item.reference
         start = reference.first_row * reference.row_bytes
-        end = start + need.length * reference.row_bytes
-        data = self._cache[need.entry].buffer[start:end]
-        return ItemRows(reference.dtype, (need.length, reference.shape[1]), data)
+        end = start + item.length * reference.row_bytes
+        data = self._cache[item.entry].buffer[start:end]
+        return ItemRows(reference.dtype, (item.length, reference.shape[1]), data)
 
     def fail(self, request: str) -> None:
         self.release(request)
@@ -105,20 +105,23 @@ class Loads:
     def release(self, request: str) -> None:
         if self._next_in_line == request:
             self._next_in_line = None
-        hold = self._holds.pop(request, None)
-        if hold is None:
+        held = self._holds.pop(request, None)
+        if held is None:
             return
-        if hold.is_ready:
-            for identifier in {need.identifier for need in hold.needs}:
+        if held.is_ready:
+            for identifier in {item.identifier for item in held.items}:
                 del self._ready[identifier][request]
                 if not self._ready[identifier]:
                     del self._ready[identifier]
-        for entry in hold.entries:
+        for entry in held.entries:
             self._cache.release(entry)
 
-    def _hold(self, request: str, needs: Sequence[Need]) -> _Hold | None:
-        """All of a request's entries or none, or two requests could each wait for the other's."""
-        sources = {need.entry: need.source for need in needs}
+    def _hold(self, request: str, items: Sequence[RequestItem]) -> _HeldEntries | None:
+        """Hold a request's entries in the host cache. Returns None if it must wait for room.
+
+        It takes all of them or none, or two requests could each wait for the other's.
+        """
+        sources = {item.entry: item.source for item in items}
         new_bytes = sum(e.entry_bytes for e in sources if not self._cache.is_held(e))
         is_full = self.held_bytes > 0 and self.held_bytes + new_bytes > self._limit_bytes
         is_behind_another = self._next_in_line not in (None, request)
@@ -128,18 +131,18 @@ class Loads:
             return None
         self._cache.acquire(sources)
         self.release(request)
-        self._holds[request] = _Hold(needs, set(sources))
+        self._holds[request] = _HeldEntries(items, set(sources))
         return self._holds[request]
 
-    def _poll(self, request: str, hold: _Hold) -> None:
+    def _poll(self, request: str, held: _HeldEntries) -> None:
         """Mark the request as ready if its reads have all ended well, or as failed."""
-        for entry in hold.entries:
+        for entry in held.entries:
             read = self._cache[entry].read
             if read.done() and (error := read.exception()):
                 logger.warning("failing the request %s for %s: %s", request, entry.key, error)
                 self.fail(request)
                 return
-        if all(self._cache[entry].is_loaded for entry in hold.entries):
-            hold.is_ready = True
-            for need in hold.needs:
-                self._ready.setdefault(need.identifier, {})[request] = need
+        if all(self._cache[entry].is_loaded for entry in held.entries):
+            held.is_ready = True
+            for item in held.items:
+                self._ready.setdefault(item.identifier, {})[request] = item

@@ -20,8 +20,9 @@ from mmstitch.settings import RedisSettings
 
 logger = logging.getLogger(__name__)
 
-# Where an entry's values are, if not in Redis: enclosed as base64, or with their encoder.
-Source = str | DirectSource | None
+EnclosedRows = str  # an entry's values as base64, in the request itself
+# Where to read an entry from. None stands for Redis.
+Source = EnclosedRows | DirectSource | None
 
 # Decoding holds the GIL, which the scheduler needs, so it goes in steps. A multiple of four.
 _BASE64_STEP = 2**18
@@ -45,7 +46,7 @@ class Reader:
 
     def read(self, reference: Reference, source: Source, buffer: memoryview) -> Future[None]:
         """Start to fill `buffer` with all of the entry's rows."""
-        if isinstance(source, str):
+        if isinstance(source, EnclosedRows):
             work = _decode(source, buffer)
         elif source is None:
             work = self._read_redis(reference, buffer)

@@ -17,14 +17,14 @@ from mmstitch.settings import EncoderSettings
 from mmstitch.types.cache_reports import CacheStatus, ReplicaStats
 from mmstitch.types.layout import Size
 from mmstitch.types.results import CacheResult, EmbeddingHeader, ImageReport
+from mmstitch_encoder.cache.factory import open_cache, shared_footprint
 from mmstitch_encoder.cache.policy import WritePolicy
-from mmstitch_encoder.cache.tiers import open_cache, shared_footprint
 from mmstitch_encoder.pipeline import Pipeline
-from mmstitch_encoder.scheduling.open_images import OpenImage, OpenImages
+from mmstitch_encoder.scheduling.in_flight import InFlightImage, InFlightImages
 from mmstitch_encoder.scheduling.priority import Priority
 from mmstitch_encoder.scheduling.single_flight import SingleFlight
 from mmstitch_encoder.stats import CacheCounters
-from mmstitch_encoder.tensors import as_bytes, describe
+from mmstitch_encoder.tensors import as_bytes, embedding_header
 from mmstitch_encoder.tiles import TileEncoder
 
 logger = logging.getLogger(__name__)
@@ -41,8 +41,8 @@ class EncodeResult:
 
     report: ImageReport
     header: EmbeddingHeader | None  # None if the connector's write to Redis failed
-    rows: memoryview | None = field(repr=False)  # only under WritePolicy.LIVE
-    is_only_here: bool  # Redis may lack it so far, so the connector must fetch it directly
+    rows: memoryview | None = field(repr=False)  # only under WritePolicy.RETURN_ROWS
+    needs_direct_fetch: bool  # Redis may lack it so far, so the connector fetches it from here
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Encoder:
         self._tiles = TileEncoder(
             pipeline, self.cache, self._arena.allocate, enabled=settings.cache.tile_ttl_seconds > 0
         )
-        self._open_images = OpenImages()
+        self._in_flight = InFlightImages()
         self._encodes: SingleFlight[_Found] = SingleFlight()
         self._queue = Budget(settings.queue.max_queue_tokens, "queued tokens", "queue_tokens")
         self._counters = CacheCounters()
@@ -83,7 +83,7 @@ class Encoder:
         It calls `fetch_upload` only on a miss. If that gives no file, it raises UnknownImageError.
         """
         watch = Stopwatch()
-        with self._open_images.open(key) as image:
+        with self._in_flight.open(key) as image:
             with watch.stage("cache"):
                 found = await self._find_shared(key, image, policy)
             if found is None:
@@ -96,21 +96,24 @@ class Encoder:
             if policy.is_live and found.source is not CacheResult.MISS:
                 self._counters.count_hit(found.source)
             with watch.stage("cache"):
-                is_only_here = False
-                if policy is WritePolicy.DIRECT:
-                    is_only_here = await self._offer_directly(key, found)
-                is_delivered = is_only_here or await self._wait_for_write(key, found, policy)
+                needs_direct_fetch = False
+                if policy is WritePolicy.OFFER_DIRECT:
+                    needs_direct_fetch = await self._offer_directly(key, found)
+                if needs_direct_fetch:
+                    is_delivered = True
+                else:
+                    is_delivered = await self._wait_for_write(key, found, policy)
         return EncodeResult(
             report=self._report(found, watch),
             header=found.header.embedding if is_delivered else None,
-            rows=found.rows if policy is WritePolicy.LIVE else None,
-            is_only_here=is_only_here,
+            rows=found.rows if policy is WritePolicy.RETURN_ROWS else None,
+            needs_direct_fetch=needs_direct_fetch,
         )
 
     async def lookup(self, key: Key, size: Size | None, always_ask_redis: bool) -> CacheStatus:
         """Where an image is cached. `size` gives an estimate of its entry if it is not."""
         status = CacheStatus(key.sha256)
-        image = self._open_images.get(key)
+        image = self._in_flight.get(key)
         if entry := await self.cache.get_local(key):
             status = replace(_status_of(entry.header), in_memory=True)
         elif image and image.header and (image.encoded or key in self._encodes):
@@ -129,18 +132,20 @@ class Encoder:
     async def evict(self, keys: Sequence[Key]) -> tuple[list[str], list[str]]:
         """Remove entries and their tiles. Returns the hashes of the images found, and the tiles."""
         for key in keys:
-            if image := self._open_images.get(key):
+            if image := self._in_flight.get(key):
                 image.encoded = None
         return await self.cache.evict(keys)
 
     async def stats(self) -> ReplicaStats:
         return await self._counters.report(self.cache, self._queue.used)
 
-    async def _find_shared(self, key: Key, image: OpenImage, policy: WritePolicy) -> _Found | None:
+    async def _find_shared(
+        self, key: Key, image: InFlightImage, policy: WritePolicy
+    ) -> _Found | None:
         """Ask the shared tier, unless this process has the answer."""
         if policy.is_live and key in self._encodes:
             return None
-        if policy is WritePolicy.LIVE:
+        if policy is WritePolicy.RETURN_ROWS:
             if image.encoded or await self.cache.get_local(key):
                 return None
             entry = await self.cache.get_shared(key, self._fits)
@@ -152,9 +157,9 @@ class Encoder:
         return None
 
     async def _find_local(
-        self, key: Key, image: OpenImage, policy: WritePolicy, watch: Stopwatch
+        self, key: Key, image: InFlightImage, policy: WritePolicy, watch: Stopwatch
     ) -> _Found | None:
-        """Look in memory, or wait for a running encode. If it gives None, it has not waited."""
+        """Look in memory, or wait for a running encode. A miss never yields to the event loop."""
         if entry := await self.cache.get_local(key):
             return _Found(entry.header, entry.data, CacheResult.MEMORY)
         if entry := image.encoded:
@@ -169,7 +174,7 @@ class Encoder:
     async def _join_or_encode(
         self,
         key: Key,
-        image: OpenImage,
+        image: InFlightImage,
         upload: InspectedImage,
         policy: WritePolicy,
         watch: Stopwatch,
@@ -188,7 +193,7 @@ class Encoder:
     async def _encode(
         self,
         key: Key,
-        image: OpenImage,
+        image: InFlightImage,
         upload: InspectedImage,
         policy: WritePolicy,
         watch: Stopwatch,
@@ -201,12 +206,12 @@ class Encoder:
                 pieces = await self.pipeline.split(upload, layout, priority)
             result = await self._tiles.encode(key, pieces, priority, watch)
             rows = await self.pipeline.assemble(layout, result.rows, self._arena.allocate)
-        embedding = describe(rows, key, layout.size)
+        embedding = embedding_header(rows, key, layout.size)
         header = EntryHeader(embedding, upload.header.has_more_frames, result.hashes)
         image.encoded = Entry(header, as_bytes(rows))
         # A warmed image stays out of memory, where it would take the place of one in use.
         if priority.is_live:
-            await self.cache.put(key, image.encoded, hold=policy is WritePolicy.DIRECT)
+            await self.cache.put(key, image.encoded, defer_write=policy is WritePolicy.OFFER_DIRECT)
             for tile_key, tile in result.new_entries:
                 await self.cache.put(tile_key, tile)
         self._counters.count_miss(
@@ -219,12 +224,12 @@ class Encoder:
         if found.rows is None:
             return False
         if found.source is CacheResult.MEMORY:  # a new encode has started its write already
-            await self.cache.put(key, Entry(found.header, found.rows), hold=True)
+            await self.cache.put(key, Entry(found.header, found.rows), defer_write=True)
         return await self.cache.get_local(key) is not None
 
     async def _wait_for_write(self, key: Key, found: _Found, policy: WritePolicy) -> bool:
         """Do the write that the policy waits for. Returns whether the caller can have the entry."""
-        if policy is WritePolicy.LIVE or found.rows is None:
+        if policy is WritePolicy.RETURN_ROWS or found.rows is None:
             return True
         entry = Entry(found.header, found.rows)
         if policy.is_live:

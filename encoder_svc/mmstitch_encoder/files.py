@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from mmstitch.errors import SetupError
-from mmstitch.media.intake import InspectedImage, naming, require_hash
+from mmstitch.media.intake import InspectedImage, prefix_errors, require_hash
 from mmstitch.memory.allocator import keep_freed_memory
 from mmstitch.models.model import Model
 from mmstitch.settings import PipelineSettings
@@ -25,14 +25,14 @@ def embed_to_file(
     """Write the tensors "0", "1", ... for (name, image) pairs. A failure writes nothing."""
     layouts = []
     for name, upload in images:
-        with naming(name):
+        with prefix_errors(name):
             layouts.append(model.family.geometry.layout(upload.header.size))
     keep_freed_memory()
     pipeline = Pipeline(model, settings)
 
     async def embed(index: int) -> torch.Tensor:
         name, upload = images[index]
-        with naming(name):
+        with prefix_errors(name):
             return await pipeline.embed(upload, layouts[index])
 
     async def embed_all() -> list[torch.Tensor]:

@@ -15,8 +15,9 @@ NUMERICS_VERSION = 1
 
 
 def fingerprint(model: Model, tower: Tower, weights: Weights) -> str:
-    """The model's name and path are left out, so that copies share their entries.
+    """The digest of weights, dtype and settings that is part of each cache key.
 
+    The model's name and path are left out, so that copies share their entries.
     Of the geometry and the configs, only the fields that they list as `facts` go in.
     """
     inputs = {

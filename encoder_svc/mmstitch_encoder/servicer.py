@@ -50,15 +50,15 @@ class EncoderServicer(rpc.EncoderServiceServicer):
             file = Image(second.image.data, sha256=key.sha256)
             return await asyncio.to_thread(inspect, file, self._limits)
 
-        policy = WritePolicy.LIVE
+        policy = WritePolicy.RETURN_ROWS
         if request.leave_in_redis:
             is_direct = request.allow_direct_fetch and self._direct
-            policy = WritePolicy.DIRECT if is_direct else WritePolicy.CONNECTOR
+            policy = WritePolicy.OFFER_DIRECT if is_direct else WritePolicy.WAIT_FOR_REDIS
         result = await self._encoder.get_or_encode(key, policy, fetch_upload)
         response = pb.GetOrEncodeResponse(
             report=report_to_proto(result.report), header=_header_of(result)
         )
-        if self._direct and result.is_only_here:
+        if self._direct and result.needs_direct_fetch:
             response.direct_fetch.port = self._direct.port
             response.direct_fetch.token = self._direct.token_for(str(key))
         await context.write(response)
@@ -68,14 +68,14 @@ class EncoderServicer(rpc.EncoderServiceServicer):
     async def Encode(  # type: ignore[override]
         self, request: pb.EncodeRequest, context: Context
     ) -> None:
-        result = await self._get_or_encode(request, WritePolicy.LIVE)
+        result = await self._get_or_encode(request, WritePolicy.RETURN_ROWS)
         await context.write(pb.EncodeResponse(report=report_to_proto(result.report)))
         await context.write(pb.EncodeResponse(header=_header_of(result)))
         for chunk in _chunks_of(result):
             await context.write(pb.EncodeResponse(chunk=chunk))
 
     async def Store(self, request: pb.StoreRequest, context: Context) -> pb.StoreResponse:
-        result = await self._get_or_encode(request, WritePolicy.CONNECTOR)
+        result = await self._get_or_encode(request, WritePolicy.WAIT_FOR_REDIS)
         return pb.StoreResponse(report=report_to_proto(result.report), header=_header_of(result))
 
     async def Warm(

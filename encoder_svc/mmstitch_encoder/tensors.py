@@ -25,7 +25,7 @@ def as_tensor(entry: Entry) -> torch.Tensor:
     return values.view(embedding.shape)
 
 
-def describe(rows: torch.Tensor, key: Key, image_size: Size) -> EmbeddingHeader:
+def embedding_header(rows: torch.Tensor, key: Key, image_size: Size) -> EmbeddingHeader:
     return EmbeddingHeader(
         sha256=key.sha256,
         image_size=image_size,

@@ -18,7 +18,7 @@ from mmstitch.types.results import EmbeddingHeader
 from mmstitch_encoder.cache.tiered import TieredCache
 from mmstitch_encoder.pipeline import Pipeline
 from mmstitch_encoder.scheduling.priority import Priority
-from mmstitch_encoder.tensors import as_bytes, as_tensor, describe, empty_rows
+from mmstitch_encoder.tensors import as_bytes, as_tensor, embedding_header, empty_rows
 from mmstitch_encoder.towers.piece import Piece
 
 
@@ -85,6 +85,6 @@ class TileEncoder:
         for key, piece in pieces.items():
             own = empty_rows(rows[key].shape, rows[key].dtype, self._allocate)
             own.copy_(rows[key])
-            header = EntryHeader(describe(own, key, piece.size))
+            header = EntryHeader(embedding_header(own, key, piece.size))
             entries.append((key, Entry(header, as_bytes(own))))
         return entries

@@ -7,6 +7,7 @@ import pytest
 from mmstitch.cache.redis.clients import connect
 from mmstitch.cache.redis.tier import RedisTier
 from mmstitch.cache.tier import TierError
+from mmstitch_encoder.cache.warming import WarmingWriter
 from mmstitch_encoder.cache.writer import BackgroundWriter
 from tests.support.entries import item
 from tests.support.relay import relay
@@ -71,6 +72,29 @@ async def test_three_slow_entries_in_a_row_trip_the_breaker(open_tier):
         await tier.get(item(9)[0])
 
 
+async def test_one_slow_entry_that_is_tried_again_and_again_still_fails_alone(open_tier):
+    tier = open_tier(timeout=1)
+    writes = (tier.put(*item(1, 3 * MIB)) for _ in range(4))
+    failures = await asyncio.gather(*writes, return_exceptions=True)
+    assert list(map(type, failures)) == [TierError] * 4
+    assert await tier.get(item(9)[0]) is None
+
+
+async def test_a_live_read_does_not_wait_behind_warming(open_tier, link):
+    tier, (key, entry) = open_tier(timeout=600), item(0, 3 * MIB // 2)
+    await open_tier(is_slow=False).put(key, entry)
+    warming = WarmingWriter(tier)
+    writes = (warming.write(*item(seed, 3 * MIB), allow_eviction=True) for seed in range(1, 13))
+    written = asyncio.gather(*writes)
+    try:
+        await eventually(lambda: link.stalls >= 2)
+        assert await asyncio.wait_for(tier.get(key), 60) == entry
+        assert not written.done()
+    finally:
+        link.open.set()
+        await written
+
+
 async def test_a_large_entry_has_longer_than_a_small_one(open_tier, link):
     """With a timeout of 2 seconds, 3 MiB have 2.2 seconds, and 128 MiB have 10."""
     tier, (key, entry) = open_tier(timeout=2), item(1, 128 * MIB)
@@ -114,13 +138,13 @@ async def test_the_encoder_writes_several_entries_at_once(open_tier, link, redis
         assert await tier.get(key) == entry
 
 
-async def test_a_held_write_waits_for_its_release_or_for_a_caller(open_tier, monkeypatch):
-    monkeypatch.setattr("mmstitch_encoder.cache.writer._MAX_HOLD_SECONDS", 600)
+async def test_a_deferred_write_waits_for_its_release_or_for_a_caller(open_tier, monkeypatch):
+    monkeypatch.setattr("mmstitch_encoder.cache.writer._MAX_DEFER_SECONDS", 600)
     tier = open_tier(is_slow=False)
     writer = BackgroundWriter(tier, max_pending_bytes=100 * MIB)
     released, awaited, plain = (item(seed, MIB) for seed in range(3))
-    writer.add(*released, hold=True)
-    writer.add(*awaited, hold=True)
+    writer.add(*released, defer=True)
+    writer.add(*awaited, defer=True)
     assert await writer.write(*plain)
     assert [await tier.get(key) for key, _ in (released, awaited)] == [None, None]
     writer.release(released[0])
@@ -129,9 +153,21 @@ async def test_a_held_write_waits_for_its_release_or_for_a_caller(open_tier, mon
     assert [await tier.get(key) for key, _ in (released, awaited)] == [released[1], awaited[1]]
 
 
-async def test_a_held_write_that_nobody_releases_is_written(open_tier):
-    tier, (key, entry) = open_tier(is_slow=False), item(0, MIB)
+async def test_after_a_deferral_runs_out_writes_start_at_once_until_a_release(
+    open_tier, monkeypatch
+):
+    """As when the connector cannot reach the encoder's port, and so waits for each write."""
+    tier = open_tier(is_slow=False)
     writer = BackgroundWriter(tier, max_pending_bytes=100 * MIB)
-    writer.add(key, entry, hold=True)
+    first, second, third, plain = (item(seed, MIB) for seed in range(4))
+    writer.add(*first, defer=True)
     await writer.drain()
-    assert await tier.get(key) == entry
+    monkeypatch.setattr("mmstitch_encoder.cache.writer._MAX_DEFER_SECONDS", 600)
+    writer.add(*second, defer=True)
+    await asyncio.wait_for(writer.drain(), 60)
+    assert [await tier.get(key) for key, _ in (first, second)] == [first[1], second[1]]
+    writer.release(second[0])
+    writer.add(*third, defer=True)
+    assert await writer.write(*plain)
+    assert await tier.get(third[0]) is None
+    await writer.withdraw(third[0])

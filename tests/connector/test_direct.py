@@ -41,7 +41,7 @@ async def encoder(services, tiny, redis_server):
     await peer.check(timeout=60)
 
     async def store(image, allow_direct=True):
-        stored, _ = await peer.store("", sha256(image), image, allow_direct)
+        stored, _ = await peer.get_reference("", sha256(image), image, allow_direct)
         return stored
 
     await store(IMAGE, allow_direct=False)

@@ -41,13 +41,13 @@ def worker_of(sender, dtype=torch.float32):
 
 def test_memory_is_reused_only_once_every_worker_has_dropped_its_rows():
     sender = RowSender(SIZE, local_workers=3)
-    workers, parcel = [worker_of(sender) for _ in range(3)], send(sender, first_row=5)
-    views = [worker.unpack(parcel)[1:] for worker in workers]
+    workers, handle = [worker_of(sender) for _ in range(3)], send(sender, first_row=5)
+    views = [worker.unpack(handle)[1:] for worker in workers]
     while views:
         assert is_full(sender)
         np.testing.assert_array_equal(views.pop(), VALUES[6:])
         for worker in workers:
-            sender.take_back(worker.take_finished_leases())
+            sender.release_leases(worker.take_finished_leases())
     assert not is_full(sender)
 
 
@@ -55,7 +55,7 @@ def test_rows_that_a_worker_converts_are_returned_at_once():
     sender = RowSender(SIZE, local_workers=1)
     worker = worker_of(sender, torch.float64)
     rows = worker.unpack(send(sender))
-    sender.take_back(worker.take_finished_leases())
+    sender.release_leases(worker.take_finished_leases())
     sender.arena.try_allocate(SIZE)[:] = bytes(SIZE)
     assert rows.dtype == torch.float64
     np.testing.assert_array_equal(rows, VALUES)
@@ -81,14 +81,14 @@ scheduler.send(worker.take_finished_leases())
     with subprocess.Popen(command, pass_fds=[theirs.fileno()]), ours:
         theirs.close()
         ours.send(sender.shared_path)
-        parcel = send(sender, first_row=5)
-        assert isinstance(parcel, SharedRows)
-        ours.send(parcel)
+        handle = send(sender, first_row=5)
+        assert isinstance(handle, SharedRows)
+        ours.send(handle)
         rows, leases = ours.recv()
-        sender.take_back(leases)
+        sender.release_leases(leases)
         assert (rows, is_full(sender)) == (VALUES[5:].tolist(), True)
         ours.send("drop the rows")
-        sender.take_back(ours.recv())
+        sender.release_leases(ours.recv())
     assert not is_full(sender)
 
 
@@ -102,8 +102,8 @@ def test_rows_outside_the_shared_memory_go_as_a_tensor(cause, monkeypatch):
     sender = RowSender(SIZE, local_workers=None if cause == "remote workers" else 1)
     if cause == "no room":
         send(sender)
-    parcel, worker = send(sender, first_row=5), RowReceiver(CPU, torch.float32)
-    assert isinstance(parcel, torch.Tensor)
+    handle, worker = send(sender, first_row=5), RowReceiver(CPU, torch.float32)
+    assert isinstance(handle, torch.Tensor)
     assert is_full(sender)
-    np.testing.assert_array_equal(worker.unpack(parcel), VALUES[5:])
+    np.testing.assert_array_equal(worker.unpack(handle), VALUES[5:])
     assert worker.take_finished_leases() == []

@@ -18,7 +18,7 @@ from mmstitch.memory.arena import Arena
 from mmstitch.settings import RedisSettings
 from mmstitch.types.results import Dtype, EmbeddingHeader
 from mmstitch_vllm.host_cache import HostCache
-from mmstitch_vllm.loads import Loads, Need
+from mmstitch_vllm.loads import LoadTracker, RequestItem
 from mmstitch_vllm.reader import Reader
 from tests.support.processes import run, wait_until
 
@@ -30,7 +30,7 @@ def loads(redis_server):
     settings = RedisSettings(redis_url=redis_server.url, redis_timeout_seconds=60)
     with closing(Reader(settings)) as reader:
         cache = HostCache(reader.read, Arena.private(2**20))
-        yield Loads(cache, limit_bytes=2 * VALUES.nbytes)
+        yield LoadTracker(cache, limit_bytes=2 * VALUES.nbytes)
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def stored(redis_server):
         embedding = EmbeddingHeader(name, Size(1, 1), Dtype.FLOAT32, (10, 4), str(key))
         entry = Entry(EntryHeader(embedding), memoryview(VALUES.tobytes()))
         redis_server.client.hset(str(key), mapping=pack(entry))
-        return Need(f"{name}{first_row}", 0, length, Reference.to(embedding, first_row))
+        return RequestItem(f"{name}{first_row}", 0, length, Reference.to(embedding, first_row))
 
     return store
 
@@ -77,7 +77,7 @@ def test_a_bad_entry_fails_its_request_alone(loads, stored, redis_server, fault)
         redis_server.client.hset(bad.reference.key, "0", bytes(VALUES.nbytes))
     elif fault == "down":
         redis_server.process.stop()
-    wrong = Need(bad.identifier, 0, 10, bad.reference.model_copy(update=change))
+    wrong = RequestItem(bad.identifier, 0, 10, bad.reference.model_copy(update=change))
     assert outcome(loads, "one", [good, wrong]) == "failed"
     assert (loads.has(good.identifier), loads.has(bad.identifier)) == (True, False)
     if fault in ("missing", "corrupt"):

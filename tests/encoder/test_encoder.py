@@ -46,7 +46,7 @@ async def ask(encoder, policy, data=IMAGE, namespace="default", has_file=True):
 
 
 async def embed(encoder, data=IMAGE, **options):
-    result = await ask(encoder, WritePolicy.LIVE, data, **options)
+    result = await ask(encoder, WritePolicy.RETURN_ROWS, data, **options)
     return result.header.with_data(bytes(result.rows)), result.report
 
 

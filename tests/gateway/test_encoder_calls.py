@@ -9,10 +9,10 @@ import pytest
 from mmstitch import errors
 from mmstitch.runtime.admission import Admission
 from mmstitch.runtime.rpc import interceptor
-from mmstitch.runtime.rpc.channels import calling, open_channel
+from mmstitch.runtime.rpc.channels import open_channel, translate_rpc_errors
 from mmstitch.runtime.rpc.streams import RequestWriter
 from mmstitch.v1 import encoder_pb2, encoder_pb2_grpc
-from mmstitch_encoder import app as encoder_app
+from mmstitch_encoder import servicer as encoder_servicer
 from mmstitch_gateway.peers.encoder import EncoderPeer
 from tests.support.fleet import Processes
 from tests.support.pictures import png, sha256
@@ -69,7 +69,7 @@ def connect(services, tiny):
 async def outcomes(peer, file, count):
     """How often each error ends `count` simultaneous calls for a file that is not cached."""
     file_hash = sha256(file)
-    calls = (peer.encode("", file_hash, file) for _ in range(count))
+    calls = (peer.get_embedding("", file_hash, file) for _ in range(count))
     return Counter(map(type, await asyncio.gather(*calls, return_exceptions=True)))
 
 
@@ -93,19 +93,19 @@ async def test_a_new_image_costs_one_call_and_one_redis_miss_and_a_cached_one_no
 async def test_an_encoder_without_get_or_encode_is_asked_by_hash_and_then_with_the_file(
     services, tiny, redis_server, reference, connect, calls, uploads, monkeypatch
 ):
-    monkeypatch.delattr(encoder_app.EncoderServicer, "GetOrEncode")
-    monkeypatch.setattr(encoder_app, "GET_OR_ENCODE", "a feature that we do not know")
+    monkeypatch.delattr(encoder_servicer.EncoderServicer, "GetOrEncode")
+    monkeypatch.setattr(encoder_servicer, "GET_OR_ENCODE", "a feature that we do not know")
     peer = await connect((await services.encoder(tiny, redis_url=redis_server.url)).address)
     for source in ("miss", "memory"):
-        embedding, report = await peer.encode("", sha256(IMAGE), IMAGE)
+        embedding, report = await peer.get_embedding("", sha256(IMAGE), IMAGE)
         assert report.cache == source
         assert relative_error(embedding.numpy(), reference.embedding(IMAGE)) < FLOAT32_PARITY
     assert (calls, len(uploads)) == (["Encode"] * 3, 1)
 
     other = png(30, 70)
     with pytest.raises(errors.UnknownImageError):
-        await peer.store("", sha256(other), None, allow_direct=True)
-    stored, _ = await peer.store("", sha256(other), other, allow_direct=True)
+        await peer.get_reference("", sha256(other), None, allow_direct=True)
+    stored, _ = await peer.get_reference("", sha256(other), other, allow_direct=True)
     assert stored.direct is None
     assert redis_server.client.exists(stored.cache_key)
 
@@ -113,9 +113,9 @@ async def test_an_encoder_without_get_or_encode_is_asked_by_hash_and_then_with_t
 async def test_a_file_is_not_cached_under_the_hash_of_another(services, tiny, connect):
     peer = await connect((await services.encoder(tiny)).address)
     with pytest.raises(errors.InvalidImageError):
-        await peer.encode("", sha256(IMAGE), png(30, 70))
+        await peer.get_embedding("", sha256(IMAGE), png(30, 70))
     with pytest.raises(errors.UnknownImageError):
-        await peer.encode("", sha256(IMAGE), None)
+        await peer.get_embedding("", sha256(IMAGE), None)
 
 
 async def test_a_call_that_is_refused_before_it_is_read_is_always_an_overload(
@@ -123,7 +123,7 @@ async def test_a_call_that_is_refused_before_it_is_read_is_always_an_overload(
 ):
     peer = await connect((await services.encoder(tiny, max_open_requests=1)).address)
     with tower.held():
-        holder = asyncio.create_task(peer.encode("", sha256(IMAGE), IMAGE))
+        holder = asyncio.create_task(peer.get_embedding("", sha256(IMAGE), IMAGE))
         await eventually(lambda: tower.batches)
         for count in [1, 8, 64] * 10:
             assert await outcomes(peer, IMAGE, count) == {errors.OverloadedError: count}
@@ -134,13 +134,16 @@ async def test_a_write_after_a_refusal_raises_the_refusal(services, tiny, tower,
     encoder = await services.encoder(tiny, max_open_requests=1)
     peer = await connect(encoder.address)
     with tower.held():
-        holder = asyncio.create_task(peer.encode("", sha256(IMAGE), IMAGE))
+        holder = asyncio.create_task(peer.get_embedding("", sha256(IMAGE), IMAGE))
         await eventually(lambda: tower.batches)
         async with open_channel(encoder.address) as channel:
             call = encoder_pb2_grpc.EncoderServiceStub(channel).GetOrEncode()
             requests = RequestWriter(call)
             await call.code()
-            with pytest.raises(errors.OverloadedError, match="--max-open-requests"), calling("it"):
+            with (
+                pytest.raises(errors.OverloadedError, match="--max-open-requests"),
+                translate_rpc_errors("it"),
+            ):
                 await requests.write(encoder_pb2.GetOrEncodeRequest())
     await holder
 

@@ -171,7 +171,7 @@ async def test_keys_and_salt_differ_by_image_and_by_namespace(stand_in, in_front
 async def test_by_connector_no_embedding_comes_to_the_gateway(
     stand_in, in_front, redis_server, monkeypatch, tower
 ):
-    monkeypatch.delattr(EncoderPeer, "encode")
+    monkeypatch.delattr(EncoderPeer, "get_embedding")
     server = await stand_in(connector=True)
     gateway = await in_front(server, redis=redis_server)
 

@@ -4,7 +4,7 @@ import httpx
 import pytest
 
 from mmstitch import AsyncClient, Tls, errors
-from mmstitch.runtime.rpc.channels import calling, open_channel
+from mmstitch.runtime.rpc.channels import open_channel, translate_rpc_errors
 from mmstitch.settings import GatewaySettings
 from mmstitch.v1 import encoder_pb2, encoder_pb2_grpc
 from mmstitch_gateway.app import running
@@ -63,7 +63,7 @@ async def test_a_service_refuses_strangers_and_is_refused_under_another_name(
 
     async def ask(tls, host="localhost"):
         async with open_channel(encoder.address, tls, f"{host}:{encoder.port}") as channel:
-            with calling("it"):
+            with translate_rpc_errors("it"):
                 stub = encoder_pb2_grpc.EncoderServiceStub(channel)
                 return await stub.GetInfo(encoder_pb2.EncoderServiceGetInfoRequest())
 

@@ -31,7 +31,7 @@ async def test_a_version_1_entry_is_found_under_its_key_and_read(services, redis
     peer = EncoderPeer(encoder.address, open_channel(encoder.address), open_model(model).identity)
     services.push_async_callback(peer.close)
     image_hash = sha256((model / "wide.png").read_bytes())
-    embedding, report = await peer.encode("", image_hash, None)
+    embedding, report = await peer.get_embedding("", image_hash, None)
     assert report.cache == "redis"
     expected = load_file(model / "expected.safetensors")["wide.embeds"]
     np.testing.assert_allclose(embedding.numpy(), expected, atol=1e-4, rtol=0)

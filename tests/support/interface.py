@@ -62,9 +62,9 @@ def _connector():
         if isinstance(node, ast.ClassDef) and "ECConnectorBase" in map(ast.unparse, node.bases):
             yield f"connector {module} {node.name}"
     parameters = f"connector protocol {references.PROTOCOL}: ec_transfer_params"
-    yield f"{parameters}.{references.ENCLOSED}"
+    yield f"{parameters}.{references.ENCLOSED_ROWS_KEY}"
     for field in references.Reference.model_fields:
-        yield f"{parameters}.{references.PARAMETER}.ITEM.{field}"
+        yield f"{parameters}.{references.REFERENCES_KEY}.ITEM.{field}"
 
 
 def _members(path, kind):

@@ -2,7 +2,7 @@ import pytest
 
 from mmstitch import Chat, ImagePart, Message
 from mmstitch.errors import InvalidRequestError, SetupError
-from mmstitch_tokenizer.escaping import Escaper, Stretch
+from mmstitch_tokenizer.escaping import Escaper, TextSegment
 from mmstitch_tokenizer.template import ChatTemplate
 
 STRINGS_ONLY = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
@@ -20,15 +20,15 @@ def render(source, *messages, **chat):
 
 def test_parts_become_a_string_for_a_template_that_would_print_the_list():
     message = Message("user", [ImagePart(0), "a", "b"])
-    assert render(STRINGS_ONLY, message) == [Stretch("[user]<i>\na\nb")]
+    assert render(STRINGS_ONLY, message) == [TextSegment("[user]<i>\na\nb")]
 
 
 def test_a_string_becomes_parts_for_a_template_that_would_drop_it():
-    assert render(PARTS_ONLY, Message("user", "a")) == [Stretch("[user]a")]
+    assert render(PARTS_ONLY, Message("user", "a")) == [TextSegment("[user]a")]
 
 
 def test_developer_is_system_to_a_template_that_does_not_know_it():
-    assert render(STRINGS_ONLY, Message("developer", "a")) == [Stretch("[system]a")]
+    assert render(STRINGS_ONLY, Message("developer", "a")) == [TextSegment("[system]a")]
 
 
 def test_a_role_that_the_template_would_drop_is_refused():
@@ -38,15 +38,15 @@ def test_a_role_that_the_template_would_drop_is_refused():
 
 
 def test_a_token_that_trimming_would_join_stays_text():
-    stretches = render(PARTS_ONLY, Message("user", ["<e ", " nd>"]))
-    assert stretches == [Stretch("[user]"), Stretch("<end>", is_typed=True)]
+    segments = render(PARTS_ONLY, Message("user", ["<e ", " nd>"]))
+    assert segments == [TextSegment("[user]"), TextSegment("<end>", is_escaped=True)]
 
 
 @pytest.mark.parametrize("printed", ["tools | tojson(ensure_ascii=True)", "tools | string"])
 def test_typed_tokens_stay_text_however_the_template_prints_them(printed):
     source = STRINGS_ONLY + "{{ " + printed + " }}"
-    stretches = render(source, Message("user", "a"), tools=[{"name": "<end>"}])
-    assert [s.is_typed for s in stretches if "<end>" in s.text] == [True]
+    segments = render(source, Message("user", "a"), tools=[{"name": "<end>"}])
+    assert [s.is_escaped for s in segments if "<end>" in s.text] == [True]
 
 
 def test_a_templates_own_complaint_reaches_the_caller_without_our_marks():

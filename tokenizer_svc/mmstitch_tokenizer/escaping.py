@@ -21,11 +21,11 @@ _PART_END = _MARK + "2"  # after a text part of a message
 _ANY_MARK = re.compile(f"{_MARK}[012]")
 
 
-class Stretch(NamedTuple):
+class TextSegment(NamedTuple):
     """A segment of a prompt's text that is tokenized on its own."""
 
     text: str
-    is_typed: bool = False  # a control token that the caller typed, to be read as plain text
+    is_escaped: bool = False  # a control token that the caller typed, to be read as plain text
 
 
 def without_marks(text: str) -> str:
@@ -59,19 +59,19 @@ class Escaper:
             return [self.escape(item) for item in value]
         return value
 
-    def split(self, rendered: str) -> list[Stretch]:
+    def split(self, rendered: str) -> list[TextSegment]:
         """Cut rendered text at its marks. One whose partner the template dropped still cuts."""
         rendered = self._join_parts(rendered)
-        stretches = []
+        segments = []
         start = 0
         for match in self._boundary.finditer(rendered):
-            stretches.append(Stretch(rendered[start : match.start()]))
-            stretches.append(Stretch(match["typed"] or "", is_typed=True))
+            segments.append(TextSegment(rendered[start : match.start()]))
+            segments.append(TextSegment(match["typed"] or "", is_escaped=True))
             start = match.end()
-        stretches.append(Stretch(rendered[start:]))
+        segments.append(TextSegment(rendered[start:]))
         # The first stays even if it is empty: only the start of a text gets SentencePiece's space.
-        first, *rest = stretches
-        return [first, *(stretch for stretch in rest if stretch.text)]
+        first, *rest = segments
+        return [first, *(segment for segment in rest if segment.text)]
 
     def _join_parts(self, rendered: str) -> str:
         """Remove the marks at the ends of parts, and mark a control token that spans two parts."""

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from mmstitch.errors import InvalidRequestError, SetupError
 from mmstitch.models.families.base import Placeholder
-from mmstitch_tokenizer.escaping import Stretch
+from mmstitch_tokenizer.escaping import TextSegment
 from mmstitch_tokenizer.vocabulary import Vocabulary
 
 
@@ -33,7 +33,7 @@ class Placeholders(Protocol):
     def spell(self, image: int) -> str:
         """The placeholder's text for the image with this index."""
 
-    def in_text(self, stretches: Sequence[Stretch], images: Sequence[int]) -> Unexpanded:
+    def in_text(self, segments: Sequence[TextSegment], images: Sequence[int]) -> Unexpanded:
         """Tokenize a text, and put slots in place of its placeholders."""
 
     def in_ids(self, ids: Sequence[int], images: Sequence[int]) -> Unexpanded:
@@ -69,8 +69,8 @@ class TokenPlaceholders:
     def spell(self, image: int) -> str:
         return self._spelling
 
-    def in_text(self, stretches: Sequence[Stretch], images: Sequence[int]) -> Unexpanded:
-        ids = self._vocabulary.encode(stretches)
+    def in_text(self, segments: Sequence[TextSegment], images: Sequence[int]) -> Unexpanded:
+        ids = self._vocabulary.encode(segments)
         return self.in_ids(self._vocabulary.with_bos(ids), images)
 
     def in_ids(self, ids: Sequence[int], images: Sequence[int]) -> Unexpanded:
@@ -99,17 +99,17 @@ class NumberedTags:
     def spell(self, image: int) -> str:
         return f"{self._before}{image + 1}{self._after}"
 
-    def in_text(self, stretches: Sequence[Stretch], images: Sequence[int]) -> Unexpanded:
-        pieces: list[list[Stretch]] = [[]]
+    def in_text(self, segments: Sequence[TextSegment], images: Sequence[int]) -> Unexpanded:
+        pieces: list[list[TextSegment]] = [[]]
         numbers: list[str] = []
-        for stretch in stretches:
-            if stretch.is_typed:
-                pieces[-1].append(stretch)
+        for segment in segments:
+            if segment.is_escaped:
+                pieces[-1].append(segment)
                 continue
-            first, *rest = self._tag.split(stretch.text)  # text, number, text, number, ..., text
-            pieces[-1].append(Stretch(first))
+            first, *rest = self._tag.split(segment.text)  # text, number, text, number, ..., text
+            pieces[-1].append(TextSegment(first))
             numbers += rest[0::2]
-            pieces += [[Stretch(text)] for text in rest[1::2]]
+            pieces += [[TextSegment(text)] for text in rest[1::2]]
         slots = self._slots(numbers, images)
         head, *tails = map(self._vocabulary.encode, pieces)
         return self._join(self._vocabulary.with_bos(head), slots, tails)

@@ -6,14 +6,14 @@ from itertools import dropwhile, groupby
 
 from mmstitch.types.layout import Layout, Part, Rows, Text, Token
 from mmstitch.types.results import Placement, Run
-from mmstitch_tokenizer.escaping import Stretch
+from mmstitch_tokenizer.escaping import TextSegment
 from mmstitch_tokenizer.placeholders import Slot, Unexpanded
 from mmstitch_tokenizer.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
 class Span:
-    """One image's tokens, without its margins. The runs' offsets count from its start."""
+    """One image's tokens, without the text around them. Runs' offsets count from its start."""
 
     ids: list[int]
     runs: list[Run]
@@ -24,13 +24,13 @@ def build_span(layout: Layout, vocabulary: Vocabulary, image_token_id: int) -> S
     ids: list[int] = []
     runs: list[Run] = []
     next_row = 0
-    for kind, parts in groupby(_without_margins(layout.parts), type):
+    for kind, parts in groupby(_without_surrounding_text(layout.parts), type):
         if kind is Text:
             # Added tokens stand on both sides, and tokenizers cut there. So encoding the text
             # behind any added token gives what encoding the whole prompt would.
             text = "".join(part.text for part in parts if isinstance(part, Text))
             previous = vocabulary.spelling(ids[-1])
-            ids += vocabulary.encode([Stretch(f"{previous}{text}")])[1:]
+            ids += vocabulary.encode([TextSegment(f"{previous}{text}")])[1:]
             continue
         for part in parts:
             if isinstance(part, Token):
@@ -50,7 +50,7 @@ def build_span(layout: Layout, vocabulary: Vocabulary, image_token_id: int) -> S
     return Span(ids, runs)
 
 
-def _without_margins(parts: Sequence[Part]) -> list[Part]:
+def _without_surrounding_text(parts: Sequence[Part]) -> list[Part]:
     inner = list(dropwhile(lambda part: isinstance(part, Text), parts))
     while isinstance(inner[-1], Text):
         inner.pop()

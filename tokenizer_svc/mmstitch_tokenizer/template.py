@@ -9,7 +9,7 @@ from mmstitch.errors import InvalidRequestError, SetupError
 from mmstitch.models.checkpoint import Checkpoint
 from mmstitch.types.prompt import Chat, ImagePart, Message, ToolCall
 from mmstitch_tokenizer.content_forms import ContentForm, probe_forms
-from mmstitch_tokenizer.escaping import Escaper, Stretch, mark_part_end, without_marks
+from mmstitch_tokenizer.escaping import Escaper, TextSegment, mark_part_end, without_marks
 
 # The renderer's own parameters, which a caller's template arguments must not replace.
 _RESERVED = frozenset(
@@ -63,7 +63,7 @@ class ChatTemplate:
                 raise SetupError(f"the chat template does not render: {error}") from None
             raise SetupError("the chat template leaves out the text of a user message")
 
-    def render(self, chat: Chat) -> list[Stretch]:
+    def render(self, chat: Chat) -> list[TextSegment]:
         """The prompt's text, cut at each control token that the caller typed."""
         if not chat.messages:
             raise InvalidRequestError("the chat has no messages")

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from mmstitch.errors import InvalidRequestError, LimitExceededError
-from mmstitch.media.intake import InspectedImage, image_label, naming
+from mmstitch.media.intake import InspectedImage, image_label, prefix_errors
 from mmstitch.models.model import Model
 from mmstitch.settings import Limits
 from mmstitch.types.layout import Layout
 from mmstitch.types.prompt import Chat, Prompt, RawText, TokenIds
 from mmstitch.types.results import PlacedImage, TokenizedPrompt
-from mmstitch_tokenizer.escaping import Escaper, Stretch
-from mmstitch_tokenizer.margins import Margins, MarginWriter
+from mmstitch_tokenizer.escaping import Escaper, TextSegment
 from mmstitch_tokenizer.placeholders import (
     NumberedTags,
     Placeholders,
@@ -21,6 +20,7 @@ from mmstitch_tokenizer.placeholders import (
     find_image_token,
 )
 from mmstitch_tokenizer.spans import Span, build_span, expand
+from mmstitch_tokenizer.surroundings import SurroundingText, SurroundingTextWriter
 from mmstitch_tokenizer.template import ChatTemplate, find_template
 from mmstitch_tokenizer.vocabulary import Vocabulary
 
@@ -50,7 +50,9 @@ class PromptTokenizer:
         control_tokens = vocabulary.control_tokens(source or "")
         control_tokens.update(filter(vocabulary.has_added, family.control_tokens))
         escaper = Escaper(control_tokens, self._placeholders.pattern)
-        self._margins = MarginWriter(vocabulary, placeholder_token, control_tokens, escaper)
+        self._surroundings = SurroundingTextWriter(
+            vocabulary, placeholder_token, control_tokens, escaper
+        )
         self._template = None
         if source:
             self._template = ChatTemplate(
@@ -69,8 +71,8 @@ class PromptTokenizer:
     def tokenize(self, prompt: Prompt, images: Sequence[InspectedImage]) -> TokenizedPrompt:
         """The prompt's token IDs, and where each image's rows go. It needs only images' sizes."""
         layouts = [self._layout(index, image) for index, image in enumerate(images)]
-        margins = [Margins.of(layout) for layout in layouts]
-        unexpanded = self._find_slots(prompt, margins)
+        surroundings = [SurroundingText.of(layout) for layout in layouts]
+        unexpanded = self._find_slots(prompt, surroundings)
         self._check_slots(unexpanded)
         spans = [self._span(layout) for layout in layouts]
         ids, placements = expand(unexpanded, spans)
@@ -108,14 +110,14 @@ class PromptTokenizer:
             )
 
     def _token_count(self, layout: Layout) -> int:
-        """How many tokens one image adds to a prompt, with its margins."""
+        """How many tokens one image adds to a prompt, with the text around them."""
         count = len(self._span(layout).ids)
-        for text in Margins.of(layout):
-            count += len(self._vocabulary.encode([Stretch(text)]))
+        for text in SurroundingText.of(layout):
+            count += len(self._vocabulary.encode([TextSegment(text)]))
         return count
 
     def _layout(self, index: int, image: InspectedImage) -> Layout:
-        with naming(image_label(index)):
+        with prefix_errors(image_label(index)):
             if image.size is None:
                 raise InvalidRequestError("the tokenizer needs its bytes or its size")
             return self._family.geometry.layout(image.size)
@@ -123,24 +125,24 @@ class PromptTokenizer:
     def _span(self, layout: Layout) -> Span:
         return build_span(layout, self._vocabulary, self._image_token)
 
-    def _find_slots(self, prompt: Prompt, margins: Sequence[Margins]) -> Unexpanded:
-        """Tokenize a prompt of any form, with its images' margins, and a slot for each image."""
-        order: Sequence[int] = range(len(margins))
+    def _find_slots(self, prompt: Prompt, surroundings: Sequence[SurroundingText]) -> Unexpanded:
+        """Tokenize a prompt of any form, with a slot for each image and the text around it."""
+        order: Sequence[int] = range(len(surroundings))
         match prompt:
             case TokenIds():
                 self._check_ids(prompt.ids)
-                ids = self._margins.in_ids(prompt.ids, margins)
+                ids = self._surroundings.in_ids(prompt.ids, surroundings)
                 return self._placeholders.in_ids(ids, order)
             case RawText():
-                text = [Stretch(prompt.text)]
+                text = [TextSegment(prompt.text)]
             case Chat():
                 if self._template is None:
                     raise InvalidRequestError(
                         "the model has no chat template; send text in its own format"
                     )
-                order = _image_order(prompt, len(margins))
+                order = _image_order(prompt, len(surroundings))
                 text = self._template.render(prompt)
-        text = self._margins.in_text(text, [margins[image] for image in order])
+        text = self._surroundings.in_text(text, [surroundings[image] for image in order])
         return self._placeholders.in_text(text, order)
 
     def _check_ids(self, ids: Sequence[int]) -> None:

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 from mmstitch.errors import InvalidRequestError, SetupError
 from mmstitch.models.checkpoint import Checkpoint
 from mmstitch.models.tokenizer_file import load_tokenizer, named_tokens
-from mmstitch_tokenizer.escaping import Stretch
+from mmstitch_tokenizer.escaping import TextSegment
 
 
 class Vocabulary:
@@ -61,14 +61,14 @@ class Vocabulary:
             or (token.content in template and not token.content.isspace())
         }
 
-    def encode(self, stretches: Iterable[Stretch]) -> list[int]:
+    def encode(self, segments: Iterable[TextSegment]) -> list[int]:
         """The IDs of a text, without BOS. Typed control tokens are spelled out."""
         ids: list[int] = []
         continuation = cache(_encode_continuation)  # typed tokens can repeat by the thousand
-        for index, stretch in enumerate(stretches):
-            tokenizer = self._plain if stretch.is_typed else self._tokenizer
+        for index, segment in enumerate(segments):
+            tokenizer = self._plain if segment.is_escaped else self._tokenizer
             encode = _encode if index == 0 else continuation
-            ids += encode(tokenizer, stretch.text)
+            ids += encode(tokenizer, segment.text)
         return ids
 
     def encode_plain(self, text: str) -> list[int]:

@@ -7,11 +7,11 @@ class WritePolicy(Enum):
     """What a get-or-encode call needs of the cache."""
 
     # The caller takes the rows. They are written in the background.
-    LIVE = auto()
+    RETURN_ROWS = auto()
     # vLLM's connector will read the shared tier, so the call waits for the write.
-    CONNECTOR = auto()
+    WAIT_FOR_REDIS = auto()
     # The connector can fetch from this encoder too. While it has the entry, the call does not wait.
-    DIRECT = auto()
+    OFFER_DIRECT = auto()
     # The call waits for the write, goes behind live traffic, and pushes no other entry out.
     WARM = auto()
     # As WARM, even if other entries are evicted for it.
@@ -20,4 +20,4 @@ class WritePolicy(Enum):
     @property
     def is_live(self) -> bool:
         """Whether a user's request is waiting for it."""
-        return self in (WritePolicy.LIVE, WritePolicy.CONNECTOR, WritePolicy.DIRECT)
+        return self not in (WritePolicy.WARM, WritePolicy.WARM_EVICTING)

@@ -77,14 +77,14 @@ class TieredCache:
                 return None
             raise UnavailableError(str(error)) from None
 
-    async def put(self, key: Key, entry: Entry, hold: bool = False) -> None:
+    async def put(self, key: Key, entry: Entry, defer_write: bool = False) -> None:
         """Into memory at once, and into the shared tier in the background.
 
-        With `hold`, that write waits briefly for `release_write`.
+        With `defer_write`, that write waits briefly for `release_write`.
         """
         await self._put_in_memory(key, entry)
         if self._writer:
-            self._writer.add(key, entry, hold)
+            self._writer.add(key, entry, defer_write)
 
     def release_write(self, key: Key) -> None:
         if self._writer:

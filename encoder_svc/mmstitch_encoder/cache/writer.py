@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass
 
@@ -15,7 +14,7 @@ from mmstitch_encoder.scheduling.priority import Priority, PrioritySemaphore
 logger = logging.getLogger(__name__)
 
 _CONCURRENT_WRITES = 4
-_MAX_HOLD_SECONDS = 0.25
+_MAX_DEFER_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -36,16 +35,19 @@ class BackgroundWriter:
         self._pending_bytes = 0
         self._running: set[Key] = set()
         self._slots = PrioritySemaphore(_CONCURRENT_WRITES)
+        # A connector that cannot reach this encoder waits for the write, and releases nothing.
+        # So once a deferral runs out, no write is deferred until there is a release again.
+        self._expects_releases = True
 
     def get(self, key: Key) -> Entry | None:
         """An entry whose write has not ended yet."""
         write = self._pending.get(key)
         return write.entry if write else None
 
-    def add(self, key: Key, entry: Entry, hold: bool = False) -> None:
+    def add(self, key: Key, entry: Entry, defer: bool = False) -> None:
         """Queue a write, or drop it if the queue is full.
 
-        With `hold` it waits briefly for `release`, so that it does not share the link with a
+        With `defer` it waits briefly for `release`, so that it does not share the link with a
         transfer of the same entry that a request is waiting for.
         """
         if key in self._pending:
@@ -63,12 +65,13 @@ class BackgroundWriter:
         task.add_done_callback(lambda _: self._forget(key))
         self._pending[key] = _Write(entry, priority, may_start, task)
         self._pending_bytes += len(entry.data)
-        # A queue that is filling up cannot afford to wait.
-        if not hold or self._pending_bytes > limit // 2:
+        is_filling_up = self._pending_bytes > limit // 2
+        if not defer or not self._expects_releases or is_filling_up:
             may_start.set()
 
     def release(self, key: Key) -> None:
-        """Let a write start, if it is held."""
+        """Let a write start, if it is deferred."""
+        self._expects_releases = True
         if write := self._pending.get(key):
             write.may_start.set()
 
@@ -100,8 +103,10 @@ class BackgroundWriter:
     async def _write(
         self, key: Key, entry: Entry, priority: Priority, may_start: asyncio.Event
     ) -> bool:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(may_start.wait(), _MAX_HOLD_SECONDS)
+        try:
+            await asyncio.wait_for(may_start.wait(), _MAX_DEFER_SECONDS)
+        except TimeoutError:
+            self._expects_releases = False
         async with self._slots.take(priority):
             self._running.add(key)
             try:

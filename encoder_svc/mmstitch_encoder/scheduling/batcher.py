@@ -45,6 +45,10 @@ class _BatchItem(NamedTuple):
     piece: Piece
     places: list[tuple[_QueuedImage, int]]
 
+    @property
+    def is_awaited(self) -> bool:
+        return any(not image.done.done() for image, _ in self.places)
+
 
 class Batcher:
     """The dynamic batcher. No timer holds a batch open: it gathers while the tower is busy.
@@ -111,13 +115,14 @@ class Batcher:
         for image in live or self._queue:
             while image.waiting:
                 piece = image.pieces[image.waiting[0]]
-                same = piece.sha256 or piece  # equal tiles are encoded once
-                if same not in batch:
+                dedup_key = piece.sha256 or piece  # equal tiles are encoded once
+                if dedup_key not in batch:
                     tokens += piece.patches
                     if batch and tokens > self._batch_tokens:
                         return list(batch.values())
-                    batch[same] = _BatchItem(piece, [])
-                batch[same].places.append((image, image.waiting.popleft()))
+                    batch[dedup_key] = _BatchItem(piece, [])
+                index = image.waiting.popleft()
+                batch[dedup_key].places.append((image, index))
         return list(batch.values())
 
     async def _run_batch(self, batch: Sequence[_BatchItem], lanes: int = 1) -> None:
@@ -125,39 +130,25 @@ class Batcher:
 
         A lone piece gets a last try with all the lanes: another lane may have held the memory.
         """
-        batch = [item for item in batch if not all(image.done.done() for image, _ in item.places)]
+        batch = [item for item in batch if item.is_awaited]
         if not batch:
             return
         start = time.perf_counter()
-        pieces = [item.piece for item in batch]
-        images = {image for item in batch for image, _ in item.places}
         try:
-            rows = await self._on_device(pieces, lanes)
+            rows = await self._on_device([item.piece for item in batch], lanes)
         except Exception as error:
             logger.warning("a batch of %d pieces failed: %r", len(batch), error)
             traceback.clear_frames(error.__traceback__)  # they hold the batch's tensors
-            if len(batch) == 1 and lanes == self._lanes:
-                if fault := await asyncio.to_thread(device_fault):
-                    # Only a restart mends it, and until we are gone the gateway tries no other.
-                    logger.critical("exiting, because the device has failed: %s", fault)
-                    os._exit(1)
-                for image in [image for image in images if not image.done.done()]:
-                    image.done.set_exception(error)
-                return
+            if len(batch) > 1:
+                half = len(batch) // 2
+                await self._run_batch(batch[:half])
+                await self._run_batch(batch[half:])
+            elif lanes < self._lanes:
+                await self._run_batch(batch, self._lanes)
+            else:
+                await _fail(batch[0], error)
         else:
-            for item, piece_rows in zip(batch, rows, strict=True):
-                for image, index in item.places:
-                    image.rows[index] = piece_rows
-            for image in images:
-                image.tower_seconds += time.perf_counter() - start
-                if len(image.rows) == len(image.pieces) and not image.done.done():
-                    image.done.set_result(None)
-            return
-        if len(batch) == 1:
-            await self._run_batch(batch, self._lanes)
-        else:
-            await self._run_batch(batch[: len(batch) // 2])
-            await self._run_batch(batch[len(batch) // 2 :])
+            _deliver(batch, rows, time.perf_counter() - start)
 
     async def _on_device(self, pieces: Sequence[Piece], lanes: int) -> list[torch.Tensor]:
         async with AsyncExitStack() as held:
@@ -165,3 +156,27 @@ class Batcher:
                 for _ in range(lanes):
                     await held.enter_async_context(self._free_lanes)
             return await asyncio.wrap_future(self.threads.submit(self._encode, pieces))
+
+
+def _deliver(batch: Sequence[_BatchItem], rows: Sequence[torch.Tensor], seconds: float) -> None:
+    """Give each piece's rows to its images, and finish the images that now have all of theirs."""
+    images = set()
+    for item, piece_rows in zip(batch, rows, strict=True):
+        for image, index in item.places:
+            image.rows[index] = piece_rows
+            images.add(image)
+    for image in images:
+        image.tower_seconds += seconds
+        if len(image.rows) == len(image.pieces) and not image.done.done():
+            image.done.set_result(None)
+
+
+async def _fail(item: _BatchItem, error: Exception) -> None:
+    """Fail the images of a piece that cannot be encoded. If the device is at fault, exit."""
+    if fault := await asyncio.to_thread(device_fault):
+        # Only a restart mends it, and until we are gone the gateway tries no other encoder.
+        logger.critical("exiting, because the device has failed: %s", fault)
+        os._exit(1)
+    for image, _ in item.places:
+        if not image.done.done():
+            image.done.set_exception(error)

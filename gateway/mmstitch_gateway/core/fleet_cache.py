@@ -19,18 +19,18 @@ class FleetCache:
         self._namespace = namespace
         self.itemsize = itemsize  # of the widest dtype that a replica sends
 
-    async def embed(self, sha256: str, file: bytes | None) -> tuple[Embedding, ImageReport]:
+    async def get_embedding(self, sha256: str, file: bytes | None) -> tuple[Embedding, ImageReport]:
         """An image's embedding, from the cache or newly encoded."""
         return await self._encoders.ask_owner(
-            sha256, lambda peer: peer.encode(self._namespace, sha256, file)
+            sha256, lambda peer: peer.get_embedding(self._namespace, sha256, file)
         )
 
-    async def store(
+    async def get_reference(
         self, sha256: str, file: bytes | None, allow_direct: bool
     ) -> tuple[StoredEmbedding | None, ImageReport]:
-        """Like `embed`, but only a reference comes back. It is None if Redis refused the entry."""
+        """A reference to an image's entry, cached or new. None if Redis refused the entry."""
         return await self._encoders.ask_owner(
-            sha256, lambda peer: peer.store(self._namespace, sha256, file, allow_direct)
+            sha256, lambda peer: peer.get_reference(self._namespace, sha256, file, allow_direct)
         )
 
     async def warm(self, sha256: str, file: bytes | None, allow_eviction: bool) -> ImageReport:

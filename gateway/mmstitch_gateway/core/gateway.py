@@ -1,7 +1,6 @@
 """The steps of a request: inspect its images, tokenize, get embeddings, and generate."""
 
 import asyncio
-import secrets
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, replace
@@ -45,7 +44,7 @@ GenerationEvent = GenerationStep | GenerationReport
 
 
 class Gateway:
-    """The gateway's core, which every frontend calls. Whoever gives it its peers closes them."""
+    """The gateway's core, which every frontend calls. The caller closes the pools."""
 
     def __init__(
         self,
@@ -187,11 +186,8 @@ class Gateway:
     async def _tokenize(
         self, prompt: Prompt, images: Sequence[InspectedImage], watch: Stopwatch
     ) -> TokenizedPrompt:
-        random_key = secrets.token_hex(8)  # tokenizers cache nothing, so any of them will do
         with watch.stage("tokenize"):
-            tokenized = await self._tokenizers.ask_owner(
-                random_key, lambda peer: peer.tokenize(prompt, images)
-            )
+            tokenized = await self._tokenizers.ask_any(lambda peer: peer.tokenize(prompt, images))
         # The tokenizer saw no files, so it cannot know which of them are animated.
         placed_images = tuple(
             replace(placed, has_more_frames=inspected.has_more_frames)

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TypeVar
 
 from mmstitch.errors import UnknownImageError
-from mmstitch.media.intake import InspectedImage, image_label, naming, require_hash
+from mmstitch.media.intake import InspectedImage, image_label, prefix_errors, require_hash
 from mmstitch.runtime.budget import Budget
 from mmstitch.runtime.stopwatch import Stopwatch
 from mmstitch.types.results import CacheResult, ImageReport, PreparedPrompt, TokenizedPrompt
@@ -40,7 +40,7 @@ class RequestMedia(EmbeddingSource):
         self._reports: dict[str, ImageReport] = {}
         self._first_index: dict[str, int] = {}
         for index, image in enumerate(images):
-            with naming(image_label(index)):
+            with prefix_errors(image_label(index)):
                 self._first_index.setdefault(require_hash(image), index)
 
     @property
@@ -53,7 +53,7 @@ class RequestMedia(EmbeddingSource):
         rows_by_hash = {image.sha256: image.embedding_count for image in self.prompt.images}
         value_count = sum(rows_by_hash.values()) * self.prompt.embedding_width
         with self._embedding_bytes.take(value_count * self._cache.itemsize):
-            by_hash = await self._fetch_each(self._cache.embed)
+            by_hash = await self._fetch_each(self._cache.get_embedding)
             yield PreparedPrompt(
                 prompt=self.prompt,
                 embeddings=stitch(self.prompt, by_hash),
@@ -62,7 +62,9 @@ class RequestMedia(EmbeddingSource):
             )
 
     async def references(self, allow_direct: bool) -> tuple[StoredEmbedding, ...] | None:
-        results = await self._fetch_each(partial(self._cache.store, allow_direct=allow_direct))
+        results = await self._fetch_each(
+            partial(self._cache.get_reference, allow_direct=allow_direct)
+        )
         stored = {sha256: result for sha256, result in results.items() if result}
         if len(stored) < len(results):
             return None
@@ -75,7 +77,7 @@ class RequestMedia(EmbeddingSource):
         results: dict[str, _T] = {}
 
         async def fetch_one(sha256: str) -> None:
-            with naming(image_label(self._first_index[sha256])):
+            with prefix_errors(image_label(self._first_index[sha256])):
                 try:
                     result, report = await fetch(sha256, self._files.get(sha256))
                 except UnknownImageError:

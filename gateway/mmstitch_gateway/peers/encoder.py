@@ -9,7 +9,7 @@ import grpc
 
 from mmstitch.cache.direct import DirectSource
 from mmstitch.errors import UnknownImageError
-from mmstitch.runtime.rpc.channels import calling, onward
+from mmstitch.runtime.rpc.channels import call_options, translate_rpc_errors
 from mmstitch.runtime.rpc.streams import RequestWriter
 from mmstitch.types.cache_reports import CacheStatus, ReplicaStats
 from mmstitch.types.model_info import ModelIdentity
@@ -71,7 +71,7 @@ class EncoderPeer(GrpcPeer):
 
     async def check(self, timeout: float) -> None:
         """Raises unless it answers, and runs our model."""
-        with calling(self._name):
+        with translate_rpc_errors(self._name):
             response = await self._stub.GetInfo(pb.EncoderServiceGetInfoRequest(), timeout=timeout)
         identity = identity_from_proto(response.model.identity)
         identity.require(self._identity, self.service)
@@ -86,8 +86,8 @@ class EncoderPeer(GrpcPeer):
             expected_model=self._expected_model,
             always_ask_redis=always_ask_redis,
         )
-        with calling(self._name):
-            response = await self._stub.Lookup(request, **onward())
+        with translate_rpc_errors(self._name):
+            response = await self._stub.Lookup(request, **call_options())
         return status_from_proto(response.images[0])
 
     async def warm(self, namespace: str, image: Image, allow_eviction: bool) -> ImageReport:
@@ -97,8 +97,8 @@ class EncoderPeer(GrpcPeer):
             expected_model=self._expected_model,
             allow_eviction=allow_eviction,
         )
-        with calling(self._name):
-            response = await self._stub.Warm(request, **onward())
+        with translate_rpc_errors(self._name):
+            response = await self._stub.Warm(request, **call_options())
         return report_from_proto(response.report)
 
     async def evict(
@@ -111,18 +111,18 @@ class EncoderPeer(GrpcPeer):
             namespace=namespace,
             expected_model=self._expected_model,
         )
-        with calling(self._name):
-            response = await self._stub.Evict(request, **onward(_ADMIN_TIMEOUT_SECONDS))
+        with translate_rpc_errors(self._name):
+            response = await self._stub.Evict(request, **call_options(_ADMIN_TIMEOUT_SECONDS))
         return EvictedHashes(images=list(response.removed_sha256), tiles=list(response.tile_sha256))
 
     async def stats(self) -> ReplicaStats:
-        with calling(self._name):
+        with translate_rpc_errors(self._name):
             response = await self._stub.GetStats(
-                pb.GetStatsRequest(), **onward(_ADMIN_TIMEOUT_SECONDS)
+                pb.GetStatsRequest(), **call_options(_ADMIN_TIMEOUT_SECONDS)
             )
         return replace(stats_from_proto(response.stats), address=self.address)
 
-    async def encode(
+    async def get_embedding(
         self, namespace: str, sha256: str, file: bytes | None
     ) -> tuple[Embedding, ImageReport]:
         """An image's embedding. The file is uploaded only on a miss."""
@@ -130,10 +130,10 @@ class EncoderPeer(GrpcPeer):
         embedding = await asyncio.to_thread(reply.assembler.finish)
         return embedding, reply.report
 
-    async def store(
+    async def get_reference(
         self, namespace: str, sha256: str, file: bytes | None, allow_direct: bool
     ) -> tuple[StoredEmbedding | None, ImageReport]:
-        """Like `encode`, but gives a reference for the connector, or None if Redis refused it."""
+        """A reference to an image's entry, for the connector. None if Redis refused the entry."""
         request = self._request(namespace, sha256)
         request.leave_in_redis = True
         request.allow_direct_fetch = allow_direct
@@ -161,10 +161,10 @@ class EncoderPeer(GrpcPeer):
         if GET_OR_ENCODE not in self.features:
             return await self._in_two_calls(request, file)
         reply = _EncoderReply()
-        call = self._stub.GetOrEncode(**onward())
+        call = self._stub.GetOrEncode(**call_options())
         requests = RequestWriter(call)
         try:
-            with calling(self._name):
+            with translate_rpc_errors(self._name):
                 await requests.write(request)
                 async for response in call:
                     if response.wants_file:
@@ -196,10 +196,12 @@ class EncoderPeer(GrpcPeer):
             "namespace": request.namespace,
             "expected_model": request.expected_model,
         }
-        with calling(self._name):
+        with translate_rpc_errors(self._name):
             if request.leave_in_redis:
-                reply.add(await self._stub.Store(pb.StoreRequest(**fields), **onward()))
+                reply.add(await self._stub.Store(pb.StoreRequest(**fields), **call_options()))
             else:
-                async for response in self._stub.Encode(pb.EncodeRequest(**fields), **onward()):
+                async for response in self._stub.Encode(
+                    pb.EncodeRequest(**fields), **call_options()
+                ):
                     reply.add(response)
         return reply

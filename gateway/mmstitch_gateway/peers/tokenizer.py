@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import grpc
 
 from mmstitch.media.intake import InspectedImage
-from mmstitch.runtime.rpc.channels import calling, onward
+from mmstitch.runtime.rpc.channels import call_options, translate_rpc_errors
 from mmstitch.types.model_info import ModelIdentity, ModelInfo
 from mmstitch.types.prompt import Image, Prompt
 from mmstitch.types.results import TokenizedPrompt
@@ -30,7 +30,7 @@ class TokenizerPeer(GrpcPeer):
     async def check(self, timeout: float) -> None:
         """Raises unless it answers, and runs our model."""
         request = pb.TokenizerServiceGetInfoRequest()
-        with calling(self._name):
+        with translate_rpc_errors(self._name):
             response = await self._stub.GetInfo(request, timeout=timeout)
         info = info_from_proto(response.model)
         info.identity.require(self._identity, self.service)
@@ -45,6 +45,6 @@ class TokenizerPeer(GrpcPeer):
             images=map(image_to_proto, without_files),
             expected_model=self._expected_model,
         )
-        with calling(self._name):
-            response = await self._stub.Tokenize(request, **onward())
+        with translate_rpc_errors(self._name):
+            response = await self._stub.Tokenize(request, **call_options())
         return tokenized_from_proto(response.prompt)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import secrets
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -10,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from mmstitch.errors import MmstitchError, OverloadedError, UnavailableError, UnsupportedError
+from mmstitch.errors import MmstitchError, OverloadedError, UnavailableError
 from mmstitch_gateway.metrics import FAILOVERS, PEERS
 from mmstitch_gateway.replicas.addresses import resolve
 from mmstitch_gateway.replicas.ranking import rank
@@ -88,12 +89,7 @@ class ReplicaPool(Generic[_R]):
             raise self._why_none_is_healthy()
 
     async def ask_owner(
-        self,
-        key: str,
-        call: Callable[[_R], Awaitable[_T]],
-        *,
-        feature: str | None = None,
-        spill: bool = True,
+        self, key: str, call: Callable[[_R], Awaitable[_T]], *, spill: bool = True
     ) -> _T:
         """`with_failover`, for a call that talks to nothing but the replica.
 
@@ -108,31 +104,33 @@ class ReplicaPool(Generic[_R]):
                     raise
                 raise TryNextReplica(error) from None
 
-        return await self.with_failover(key, attempt, feature=feature)
+        return await self.with_failover(key, attempt)
+
+    async def ask_any(self, call: Callable[[_R], Awaitable[_T]]) -> _T:
+        """`ask_owner` with a random key, for a call that no replica has anything cached for."""
+        return await self.ask_owner(secrets.token_hex(8), call)
 
     async def with_failover(
         self,
         key: str,
         attempt: Callable[[_R], Awaitable[_T]],
         *,
-        feature: str | None = None,
         prefer: Callable[[_R], bool] | None = None,
     ) -> _T:
         """Run `attempt` on the key's owner, and on the next each time it raises TryNextReplica.
 
-        With `feature`, only replicas that declared it are tried: an older service would ignore
-        the parts of a request that it does not know. Those that `prefer` accepts are tried first.
+        Replicas that `prefer` accepts are tried first.
 
         This is by hand because gRPC's retries cover neither large requests nor streams that have
         begun, and its balancers know nothing of a key's owner.
         """
         try:
-            return await self._try_in_order(key, attempt, feature, prefer)
+            return await self._try_in_order(key, attempt, prefer)
         except UnavailableError:
             if self._policy.retry_seconds is None or len(self._members) < 2:
                 raise
         await asyncio.sleep(self._policy.retry_seconds)
-        return await self._try_in_order(key, attempt, feature, prefer)
+        return await self._try_in_order(key, attempt, prefer)
 
     async def ask_all(
         self, call: Callable[[_R], Awaitable[_T]]
@@ -166,11 +164,10 @@ class ReplicaPool(Generic[_R]):
         self,
         key: str,
         attempt: Callable[[_R], Awaitable[_T]],
-        feature: str | None,
         prefer: Callable[[_R], bool] | None,
     ) -> _T:
         failures: list[MmstitchError] = []
-        for address in self._ranked(key, feature, prefer):
+        for address in self._ranked(key, prefer):
             replica = self._members.get(address)
             if replica is None:  # it left during an earlier attempt
                 continue
@@ -186,16 +183,10 @@ class ReplicaPool(Generic[_R]):
             raise failures[-1]
         raise _most_informative(failures)
 
-    def _ranked(
-        self, key: str, feature: str | None, prefer: Callable[[_R], bool] | None
-    ) -> list[str]:
+    def _ranked(self, key: str, prefer: Callable[[_R], bool] | None) -> list[str]:
         """The addresses to try, in order. Raises if there is none."""
         members = self._members
         addresses = rank(key, members)
-        if feature:
-            addresses = [address for address in addresses if feature in members[address].features]
-            if self.healthy and not addresses:
-                raise UnsupportedError(f"no {self._service} supports {feature}; upgrade them")
         if prefer:
             addresses.sort(key=lambda address: not prefer(members[address]))
         ranked = [address for address in addresses if not members[address].problem]

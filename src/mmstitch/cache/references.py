@@ -2,14 +2,15 @@
 
 An item is one of vLLM's multimodal inputs: a range of the prompt that takes embedding rows.
 
-A request has {PARAMETER: {an item's key: a Reference}}. When that is empty, the connector answers
-{PARAMETER: {"protocols": [...]}}: so the gateway learns that a server has the connector, before it
-sends a request that a server without one could not survive.
+A request has {"mmstitch": {an item's key: a Reference}}. When that is empty, it is a handshake, and
+the connector answers {"mmstitch": {"protocols": [...]}}. So the gateway learns that a server has
+the connector, before it sends a request that would crash a server without one.
 
-A request may also have {ENCLOSED: {an entry's key: its values in base64}}, in place of Redis.
+A request may also have {"mmstitch_enclosed": {an entry's key: its values in base64}}, in place of
+Redis.
 
-From protocol 2 on, it may have {DIRECT: {an entry's key: a DirectSource}}, for entries that their
-encoder is still writing to Redis.
+From protocol 2 on, it may have {"mmstitch_direct": {an entry's key: a DirectSource}}, for entries
+that their encoder is still writing to Redis.
 """
 
 from typing import Self
@@ -19,9 +20,9 @@ from pydantic import BaseModel, NonNegativeInt, PositiveInt
 from mmstitch.types.results import Dtype, EmbeddingHeader
 
 # Keys in `ec_transfer_params`.
-PARAMETER = "mmstitch"
-ENCLOSED = "mmstitch_enclosed"
-DIRECT = "mmstitch_direct"
+REFERENCES_KEY = "mmstitch"
+ENCLOSED_ROWS_KEY = "mmstitch_enclosed"
+DIRECT_SOURCES_KEY = "mmstitch_direct"
 
 # The versions that a connector may list under "protocols".
 PROTOCOL = 1

@@ -13,7 +13,7 @@ from mmstitch.client.inputs import ImageLike, PromptLike, as_images, as_prompt
 from mmstitch.client.uploads import ImageUploads
 from mmstitch.errors import SetupError
 from mmstitch.runtime.call import NAMESPACE_HEADER
-from mmstitch.runtime.rpc.channels import calling, open_channel
+from mmstitch.runtime.rpc.channels import open_channel, translate_rpc_errors
 from mmstitch.runtime.telemetry.tracing import trace_headers
 from mmstitch.runtime.tls import Tls
 from mmstitch.settings import DEFAULT_GATEWAY
@@ -80,7 +80,7 @@ class AsyncClient:
 
     async def info(self) -> GatewayInfo:
         """The gateway's version, model, backend and features."""
-        with calling(self._peer):
+        with translate_rpc_errors(self._peer):
             request = gateway_pb2.GatewayServiceGetInfoRequest()
             response = await self._stub.GetInfo(request, **self._call_options())
         return GatewayInfo(
@@ -99,7 +99,7 @@ class AsyncClient:
         request = gateway_pb2.GatewayServiceTokenizeRequest(
             prompt=_prompt(prompt, images), images=map(image_to_proto, files)
         )
-        with calling(self._peer):
+        with translate_rpc_errors(self._peer):
             response = await self._stub.Tokenize(request, **self._call_options())
         return tokenized_from_proto(response.prompt)
 
@@ -164,7 +164,7 @@ class AsyncClient:
             request = gateway_pb2.WarmRequest(
                 image=uploads.images()[0], allow_eviction=allow_eviction
             )
-            with uploads.adding_missing_files(), calling(self._peer):
+            with uploads.adding_missing_files(), translate_rpc_errors(self._peer):
                 response = await self._stub.Warm(request, **self._call_options())
                 return report_from_proto(response.report)
 
@@ -172,7 +172,7 @@ class AsyncClient:
         """Where each image is cached. Only hashes are sent."""
         uploads = await asyncio.to_thread(ImageUploads, images, self._count_upload)
         request = gateway_pb2.LookupCacheRequest(images=uploads.images())
-        with calling(self._peer):
+        with translate_rpc_errors(self._peer):
             response = await self._stub.LookupCache(request, **self._call_options())
         return list(map(status_from_proto, response.images))
 
@@ -180,14 +180,14 @@ class AsyncClient:
         """Remove images from Redis and from every encoder's memory."""
         uploads = await asyncio.to_thread(ImageUploads, images, self._count_upload)
         request = gateway_pb2.EvictCacheRequest(sha256=[image.sha256 for image in uploads.images()])
-        with calling(self._peer):
+        with translate_rpc_errors(self._peer):
             response = await self._stub.EvictCache(request, **self._call_options())
         failures = {failure.address: failure.error for failure in response.failures}
         return Eviction(tuple(response.removed_sha256), failures)
 
     async def cache_stats(self) -> list[ReplicaStats]:
         """Each encoder replica's report on its cache and on Redis."""
-        with calling(self._peer):
+        with translate_rpc_errors(self._peer):
             request = gateway_pb2.GetCacheStatsRequest()
             response = await self._stub.GetCacheStats(request, **self._call_options())
         return list(map(stats_from_proto, response.replicas))
@@ -213,7 +213,7 @@ class AsyncClient:
         while True:
             call = method(request(images=uploads.images()), **self._call_options())
             try:
-                with uploads.adding_missing_files(), calling(self._peer):
+                with uploads.adding_missing_files(), translate_rpc_errors(self._peer):
                     async for response in call:
                         yield response
                     return

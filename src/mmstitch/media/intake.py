@@ -34,7 +34,7 @@ class InspectedImage:
 
 
 @contextmanager
-def naming(label: str) -> Iterator[None]:
+def prefix_errors(label: str) -> Iterator[None]:
     """Prefix `label` to an InvalidRequestError from the block, to say which image it is about."""
     try:
         yield
@@ -87,7 +87,7 @@ def inspect_all(
     check_limit(len(images), "images", limits.max_request_images, "--max-request-images")
     inspected = []
     for index, image in enumerate(images):
-        with naming(names[index] if names else image_label(index)):
+        with prefix_errors(names[index] if names else image_label(index)):
             inspected.append(inspect(image, limits))
     check_request_pixels(inspected, limits)
     return inspected

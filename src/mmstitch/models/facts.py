@@ -1,7 +1,7 @@
 """The explicit lists of fields that go into the cache fingerprint and the model identity.
 
 If those digests took whatever fields a class has, one new field would empty every user's cache,
-and part new services from the old ones that they run beside.
+and make new and old replicas refuse each other.
 """
 
 from collections.abc import Mapping

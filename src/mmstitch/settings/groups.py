@@ -6,7 +6,14 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt, SecretStr, ValidationInfo, field_validator
 
 from mmstitch.settings.base import Settings
-from mmstitch.settings.values import Address, Addresses, BaseUrls, CommaList, NamedValues, Token
+from mmstitch.settings.values import (
+    Address,
+    Addresses,
+    BaseUrls,
+    CommaList,
+    NamedValues,
+    SecretToken,
+)
 
 MIB = 2**20
 GIB = 2**30
@@ -165,7 +172,7 @@ class BackendSettings(Settings):
         validate_default=True,
         description="The vLLM servers, as URL,URL. A host name stands for all its addresses.",
     )
-    backend_api_key: Token | None = Field(None, description="The vLLM servers' --api-key.")
+    backend_api_key: SecretToken | None = Field(None, description="The vLLM servers' --api-key.")
     backend_model: str | None = Field(
         None, description="The model's name on the vLLM servers, if they do not know it as --model."
     )
@@ -240,7 +247,7 @@ class ClientSettings(Settings):
     """How a command reaches a gateway."""
 
     gateway: Address = Field(DEFAULT_GATEWAY, description="The gateway's gRPC address.")
-    api_key: Token | None = Field(None, description="The key to show the gateway.")
+    api_key: SecretToken | None = Field(None, description="The key to show the gateway.")
     namespace: str | None = Field(None, description="With an admin key: the part of the cache.")
     gateway_tls_ca: str | None = Field(
         None,

@@ -51,7 +51,7 @@ def _check_token(value: SecretStr) -> SecretStr:
 
 
 BaseUrl = Annotated[str, AfterValidator(_check_base_url)]
-Token = Annotated[SecretStr, AfterValidator(_check_token)]
+SecretToken = Annotated[SecretStr, AfterValidator(_check_token)]
 Address = Annotated[str, BeforeValidator(_check_address)]
 Addresses = Annotated[list[Address], BeforeValidator(_split_list), Field(min_length=1)]
 BaseUrls = Annotated[list[BaseUrl], BeforeValidator(_split_list)]

@@ -16,7 +16,7 @@ from mmstitch_gateway.backends.events import GenerationStep
 from mmstitch_gateway.backends.request import GenerationRequest
 from mmstitch_gateway.backends.vllm.connection import VllmConnection
 from mmstitch_gateway.backends.vllm.families import vllm_input
-from mmstitch_gateway.backends.vllm.generation import BegunOutputs, VllmGeneration
+from mmstitch_gateway.backends.vllm.generation import StartedStream, VllmGeneration
 from mmstitch_gateway.backends.vllm.outputs import step_from_output
 from mmstitch_gateway.backends.vllm.requests import chat_request, conversation_key
 from mmstitch_gateway.backends.vllm.server import VllmServer
@@ -37,16 +37,18 @@ class VllmBackend(Backend):
     def __init__(self, model: Model, settings: BackendSettings) -> None:
         self._name = model.checkpoint.name
         self._checkpoint_context_length = model.family.context_length
-        self._form = vllm_input(model.family_name)
+        self._input_format = vllm_input(model.family_name)
         transport: str = settings.backend_transport
-        if self._form.needs_connector and transport == "inline":
+        if self._input_format.needs_connector and transport == "inline":
             logger.warning(
                 "inline, this model is exact only on vLLM 0.32 with VLLM_USE_V2_MODEL_RUNNER=0: "
                 "other servers do not attend to its images as images. Use the connector."
             )
-        elif self._form.needs_connector:
+        elif self._input_format.needs_connector:
             transport = "connector"
-        self._always_uses_connector = self._form.needs_connector and transport == "connector"
+        self._always_uses_connector = (
+            self._input_format.needs_connector and transport == "connector"
+        )
         self._servers = _server_pool(settings, settings.backend_model or self._name, transport)
         added_tokens = load_tokenizer(model.checkpoint).get_added_tokens_decoder()
         self._special_ids = {token_id for token_id, token in added_tokens.items() if token.special}
@@ -75,13 +77,13 @@ class VllmBackend(Backend):
         adapter = None if request.options.model == self._name else request.options.model
         generation = VllmGeneration(
             request,
-            form=self._form,
+            input_format=self._input_format,
             always_uses_connector=self._always_uses_connector,
             special_ids=self._special_ids,
         )
         async with AsyncExitStack() as stack:
 
-            async def begin(server: VllmServer) -> BegunOutputs:
+            async def begin(server: VllmServer) -> StartedStream:
                 model = adapter or server.models.base_name
                 outputs = generation.outputs(server, chat | {"model": model})
                 first = await anext(outputs)  # from here on, no other server can take over

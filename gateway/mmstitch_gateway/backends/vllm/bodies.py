@@ -12,7 +12,12 @@ from functools import partial
 
 import pybase64
 
-from mmstitch.cache.references import DIRECT, ENCLOSED, PARAMETER, Reference
+from mmstitch.cache.references import (
+    DIRECT_SOURCES_KEY,
+    ENCLOSED_ROWS_KEY,
+    REFERENCES_KEY,
+    Reference,
+)
 from mmstitch.types.results import Embedding
 from mmstitch_gateway.backends.vllm.families import VllmInput
 from mmstitch_gateway.backends.vllm.items import (
@@ -76,9 +81,16 @@ def _base64(pieces: Packed) -> Iterator[bytes]:
     yield pybase64.b64encode(remainder)
 
 
-def inline(request: JsonObject, items: Sequence[MultimodalItem], form: VllmInput) -> GenerateBody:
+def inline(
+    request: JsonObject, items: Sequence[MultimodalItem], input_format: VllmInput
+) -> GenerateBody:
     """A body with the embeddings as vLLM's own tensors. It needs no connector."""
-    return _with_features(request, items, inline_modality(form), partial(pack_inline, form=form))
+    return _with_features(
+        request,
+        items,
+        inline_modality(input_format),
+        partial(pack_inline, input_format=input_format),
+    )
 
 
 def by_reference(request: JsonObject, items: Sequence[MultimodalItem]) -> GenerateBody:
@@ -90,7 +102,7 @@ def by_reference(request: JsonObject, items: Sequence[MultimodalItem]) -> Genera
         if isinstance(item.embedding, StoredEmbedding) and item.embedding.direct
     }
     if direct_sources:
-        parameters[DIRECT] = direct_sources
+        parameters[DIRECT_SOURCES_KEY] = direct_sources
     request = request | {"ec_transfer_params": parameters}
     return _with_features(request, items, "image", pack_reference)
 
@@ -99,7 +111,7 @@ def enclosed(request: JsonObject, items: Sequence[MultimodalItem]) -> GenerateBo
     """A body that hands the embeddings to the connector. It is built whole: call it in a thread."""
     embeddings = {item.embedding.cache_key: item.embedding for item in items}
     parameters = _connector_parameters(items)
-    parameters[ENCLOSED] = {
+    parameters[ENCLOSED_ROWS_KEY] = {
         key: pybase64.b64encode_as_string(embedding.data)
         for key, embedding in embeddings.items()
         if isinstance(embedding, Embedding)
@@ -112,7 +124,7 @@ def _connector_parameters(items: Sequence[MultimodalItem]) -> JsonObject:
     references = {
         item.key: Reference.to(item.embedding, item.first_row).model_dump() for item in items
     }
-    return {PARAMETER: references}
+    return {REFERENCES_KEY: references}
 
 
 def _with_features(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from mmstitch.types.layout import Grid
 
-Vectors = Mapping[str, Sequence[int]]
+GridKwargs = Mapping[str, Sequence[int]]
 
 
 @dataclass(frozen=True)
@@ -14,27 +14,27 @@ class VllmInput:
 
     # Whether the class takes them as `image_embeds` instead.
     as_image_embeds: bool = False
-    # The integer vectors that the class reads beside the rows, by name, from the image's grids.
-    vectors: Callable[[Mapping[str, Grid]], Vectors] = lambda _: {}
+    # The arguments that the class reads beside the rows, made from the image's grids.
+    grid_kwargs: Callable[[Mapping[str, Grid]], GridKwargs] = lambda _: {}
     # For a class that takes no `image_embeds`, and attends to images differently from text.
     needs_connector: bool = False
 
 
-def _qwen_vectors(grids: Mapping[str, Grid]) -> Vectors:
+def _qwen_grid(grids: Mapping[str, Grid]) -> GridKwargs:
     frames = 1
     return {"image_grid_thw": (frames, *grids["patches"])}
 
 
-def _deepseek_vectors(grids: Mapping[str, Grid]) -> Vectors:
+def _deepseek_grid(grids: Mapping[str, Grid]) -> GridKwargs:
     return {"llm_grid": grids["cells"]}
 
 
 _INPUTS = {
-    "deepseek_v41": VllmInput(as_image_embeds=True, vectors=_deepseek_vectors),
+    "deepseek_v41": VllmInput(as_image_embeds=True, grid_kwargs=_deepseek_grid),
     "gemma3": VllmInput(needs_connector=True),
     "idefics3": VllmInput(as_image_embeds=True),
-    "qwen2_vl": VllmInput(as_image_embeds=True, vectors=_qwen_vectors),
-    "qwen3_vl": VllmInput(as_image_embeds=True, vectors=_qwen_vectors),
+    "qwen2_vl": VllmInput(as_image_embeds=True, grid_kwargs=_qwen_grid),
+    "qwen3_vl": VllmInput(as_image_embeds=True, grid_kwargs=_qwen_grid),
 }
 
 

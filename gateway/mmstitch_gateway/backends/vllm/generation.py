@@ -26,7 +26,7 @@ from mmstitch_gateway.replicas.replica import REPLICA_ERRORS, TryNextReplica
 
 logger = logging.getLogger(__name__)
 
-BegunOutputs = tuple[JsonObject, AsyncGenerator[JsonObject]]  # the first output, and the rest
+StartedStream = tuple[JsonObject, AsyncGenerator[JsonObject]]  # the first output, and the rest
 
 # Render leaves out a value that equals this default, which generate would then take for no limit.
 _DEFAULT_MAX_TOKENS = 16
@@ -41,14 +41,14 @@ class VllmGeneration:
         self,
         request: GenerationRequest,
         *,
-        form: VllmInput,
+        input_format: VllmInput,
         always_uses_connector: bool,
         special_ids: set[int],
     ) -> None:
         self._prompt = request.tokenized
         self._media = request.media
         self._options = request.options
-        self._form = form
+        self._input_format = input_format
         self._always_uses_connector = always_uses_connector
         self._special_ids = special_ids
         self._crashes = 0
@@ -113,7 +113,7 @@ class VllmGeneration:
 
     async def _begin_by_reference(
         self, server: VllmServer, rendered: JsonObject
-    ) -> BegunOutputs | None:
+    ) -> StartedStream | None:
         """Have the connector fetch the embeddings. None if they must be sent in the request."""
         if not server.uses_connector:
             return None
@@ -121,7 +121,7 @@ class VllmGeneration:
         # Encoding takes time, in which the server may have restarted without its connector.
         if not references or not server.uses_connector or server.problem:
             return None
-        body = bodies.by_reference(rendered, items_of(self._prompt, references, self._form))
+        body = bodies.by_reference(rendered, items_of(self._prompt, references, self._input_format))
         try:
             return await self._begin(server, body, rendered["stream"])
         except BackendError:  # vLLM does not say whether it was the connector that failed
@@ -131,7 +131,7 @@ class VllmGeneration:
             INLINE_REPEATS.inc()
             return None
 
-    async def _begin_inline(self, server: VllmServer, rendered: JsonObject) -> BegunOutputs:
+    async def _begin_inline(self, server: VllmServer, rendered: JsonObject) -> StartedStream:
         """Send the embeddings in the request."""
         async with AsyncExitStack() as stack:
             prepared = await stack.enter_async_context(self._media.embeddings())
@@ -144,9 +144,9 @@ class VllmGeneration:
     async def _body_with_values(
         self, server: VllmServer, rendered: JsonObject, embeddings: Sequence[Embedding]
     ) -> bodies.GenerateBody:
-        items = items_of(self._prompt, embeddings, self._form)
+        items = items_of(self._prompt, embeddings, self._input_format)
         if not (self._always_uses_connector and items):
-            return bodies.inline(rendered, items, self._form)
+            return bodies.inline(rendered, items, self._input_format)
         body = await asyncio.to_thread(bodies.enclosed, rendered, items)
         if server.problem:  # it may have restarted without its connector
             raise TryNextReplica(UnavailableError(str(server.problem)))
@@ -154,7 +154,7 @@ class VllmGeneration:
 
     async def _begin(
         self, server: VllmServer, body: bodies.GenerateBody, stream: bool
-    ) -> BegunOutputs:
+    ) -> StartedStream:
         """Send a generate request, and wait for its first output."""
         outputs = server.connection.generate(body, stream)
         with self._failing_over(server, reaches_engine=True):
@@ -163,7 +163,10 @@ class VllmGeneration:
 
     @contextmanager
     def _failing_over(self, server: VllmServer, *, reaches_engine: bool) -> Iterator[None]:
-        """Around calls to vLLM alone: if an encoder fails, another vLLM server is no help."""
+        """Turn a vLLM server's failure into TryNextReplica.
+
+        Put it around calls to vLLM alone: if an encoder fails, another vLLM server is no help.
+        """
         try:
             yield
         except REPLICA_ERRORS as error:

@@ -1,6 +1,6 @@
 """Probes that show whether a vLLM server was started with what we need."""
 
-from mmstitch.cache.references import PARAMETER
+from mmstitch.cache.references import REFERENCES_KEY
 from mmstitch.errors import BackendError, IncompatibleError, InvalidRequestError
 from mmstitch_gateway.backends.vllm.connection import GENERATE, RENDER, VllmConnection
 from mmstitch_gateway.json_object import JsonObject
@@ -42,9 +42,11 @@ async def require_multimodal_items(connection: VllmConnection, model: str) -> No
 async def connector_protocols(connection: VllmConnection, model: str) -> tuple[int, ...]:
     """The protocol versions that the server's connector speaks. Without a connector, none."""
     # Two tokens, because a prompt of one crashes vLLM for Qwen3.5 on a CPU.
-    reply = await _generate(connection, model, token_ids=[0, 0], ec_transfer_params={PARAMETER: {}})
+    reply = await _generate(
+        connection, model, token_ids=[0, 0], ec_transfer_params={REFERENCES_KEY: {}}
+    )
     transfer_params = reply.get("ec_transfer_params") or {}
-    greeting = transfer_params.get(PARAMETER, {})
+    greeting = transfer_params.get(REFERENCES_KEY, {})
     return tuple(greeting.get("protocols", ()))
 
 

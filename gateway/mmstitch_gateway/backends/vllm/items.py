@@ -9,7 +9,7 @@ from typing import Any
 import msgpack
 
 from mmstitch.types.results import Embedding, EmbeddingHeader, Placement, TokenizedPrompt
-from mmstitch_gateway.backends.vllm.families import Vectors, VllmInput
+from mmstitch_gateway.backends.vllm.families import GridKwargs, VllmInput
 
 Packed = Sequence[bytes | memoryview]  # one msgpack value, in pieces that are not copied together
 
@@ -25,7 +25,7 @@ class MultimodalItem:
     offset: int  # in the prompt
     length: int
     first_row: int  # in the embedding
-    vectors: Vectors
+    grid_kwargs: GridKwargs
 
     @property
     def key(self) -> str:
@@ -35,37 +35,37 @@ class MultimodalItem:
 
 
 def items_of(
-    prompt: TokenizedPrompt, embeddings: Sequence[EmbeddingHeader], form: VllmInput
+    prompt: TokenizedPrompt, embeddings: Sequence[EmbeddingHeader], input_format: VllmInput
 ) -> list[MultimodalItem]:
     """The items of a prompt, in its order. `embeddings` has one for each image."""
     items: list[MultimodalItem] = []
     for image, embedding in zip(prompt.images, embeddings, strict=True):
-        vectors = form.vectors(image.grids)
+        grid_kwargs = input_format.grid_kwargs(image.grids)
         for placement in image.placements:
-            items += _placement_items(placement, embedding, vectors)
+            items += _placement_items(placement, embedding, grid_kwargs)
     return sorted(items, key=lambda item: item.offset)
 
 
 def _placement_items(
-    placement: Placement, embedding: EmbeddingHeader, vectors: Vectors
+    placement: Placement, embedding: EmbeddingHeader, grid_kwargs: GridKwargs
 ) -> Iterator[MultimodalItem]:
     """One item for each group of runs that have no text token between them."""
     first = placement.runs[0]
     length = 0
     for run in placement.runs:
         if run.offset != first.offset + length:
-            yield MultimodalItem(embedding, first.offset, length, first.first_row, vectors)
+            yield MultimodalItem(embedding, first.offset, length, first.first_row, grid_kwargs)
             first = run
             length = 0
         length += run.length
-    yield MultimodalItem(embedding, first.offset, length, first.first_row, vectors)
+    yield MultimodalItem(embedding, first.offset, length, first.first_row, grid_kwargs)
 
 
-def inline_modality(form: VllmInput) -> str:
-    return "image" if form.as_image_embeds else "prompt_embeds"
+def inline_modality(input_format: VllmInput) -> str:
+    return "image" if input_format.as_image_embeds else "prompt_embeds"
 
 
-def pack_inline(item: MultimodalItem, form: VllmInput) -> Packed:
+def pack_inline(item: MultimodalItem, input_format: VllmInput) -> Packed:
     """An item with its rows, as a tensor of (length, width). The rows are not copied."""
     embedding = item.embedding
     assert isinstance(embedding, Embedding)
@@ -77,35 +77,35 @@ def pack_inline(item: MultimodalItem, form: VllmInput) -> Packed:
     # msgpack would copy the rows. They end the value, so it is packed with none, and then the
     # empty extension at its end is swapped for the header of the real one.
     no_rows = msgpack.ExtType(_RAW_BYTES, b"")
-    name = "image_embeds" if form.as_image_embeds else "embedding"
+    name = "image_embeds" if input_format.as_image_embeds else "embedding"
     tensor = {
-        "field": _batching(item, form),
+        "field": _batching(item, input_format),
         "data": [embedding.dtype.value, [item.length, width], no_rows],
     }
-    packed = msgpack.packb(_vector_tensors(item.vectors) | {name: tensor})
+    packed = msgpack.packb(_grid_tensors(item.grid_kwargs) | {name: tensor})
     head = packed.removesuffix(msgpack.packb(no_rows))
     rows_header = struct.pack(">BIb", _EXT_32, len(rows), _RAW_BYTES)
     return [head + rows_header, rows]
 
 
-def _batching(item: MultimodalItem, form: VllmInput) -> list[Any]:
+def _batching(item: MultimodalItem, input_format: VllmInput) -> list[Any]:
     """How vLLM is to join this item's rows with those of others in a batch."""
-    if not form.as_image_embeds:
+    if not input_format.as_image_embeds:
         return ["shared", {"batch_size": 1}]
-    if item.vectors:  # concatenated: the model splits them again by the vectors
+    if item.grid_kwargs:  # concatenated: the model splits them again by the grids
         return ["flat", {"slices": [[[0, item.length, None]]], "dim": 0}]
     return ["batched", {}]
 
 
 def pack_reference(item: MultimodalItem) -> Packed:
     """An item without its rows, which the connector brings. vLLM refuses an empty item."""
-    vectors = item.vectors or {"rows": [item.length]}
-    return [msgpack.packb(_vector_tensors(vectors))]
+    grid_kwargs = item.grid_kwargs or {"rows": [item.length]}
+    return [msgpack.packb(_grid_tensors(grid_kwargs))]
 
 
-def _vector_tensors(vectors: Vectors) -> dict[str, Any]:
+def _grid_tensors(grid_kwargs: GridKwargs) -> dict[str, Any]:
     tensors = {}
-    for name, values in vectors.items():
+    for name, values in grid_kwargs.items():
         data = struct.pack(f"<{len(values)}q", *values)
         tensors[name] = {
             "field": ["batched", {"keep_on_cpu": True}],

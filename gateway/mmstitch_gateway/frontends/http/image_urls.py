@@ -8,7 +8,7 @@ from urllib.parse import unquote_to_bytes
 import pybase64
 
 from mmstitch.errors import InvalidImageError
-from mmstitch.media.intake import check_limit, image_label, naming
+from mmstitch.media.intake import check_limit, image_label, prefix_errors
 from mmstitch.runtime.call import this_call
 from mmstitch.settings import Limits
 from mmstitch.types.prompt import Image
@@ -31,7 +31,7 @@ async def load_images(urls: Sequence[str], downloader: Downloader, limits: Limit
         this_call().hold_bytes(more)
 
     async def load(url: str) -> Image:
-        with naming(image_label(urls.index(url))):
+        with prefix_errors(image_label(urls.index(url))):
             scheme = url[: url.find(":") + 1]  # not partition, which would copy the rest
             match scheme.lstrip().lower():
                 case "data:":

@@ -47,7 +47,7 @@ def onward_headers() -> dict[str, str]:
     return headers
 
 
-def onward(timeout: float | None = None) -> dict[str, Any]:
+def call_options(timeout: float | None = None) -> dict[str, Any]:
     """A stub's arguments for a downstream call: the current request's headers and deadline."""
     call = current_call.get()
     seconds_left = call.seconds_left if call else None
@@ -57,7 +57,7 @@ def onward(timeout: float | None = None) -> dict[str, Any]:
 
 
 @contextmanager
-def calling(peer: str) -> Iterator[None]:
+def translate_rpc_errors(peer: str) -> Iterator[None]:
     """Turn a gRPC failure inside the block into an MmstitchError that names `peer`."""
     try:
         yield

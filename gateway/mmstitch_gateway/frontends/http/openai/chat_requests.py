@@ -5,7 +5,7 @@ import re
 from pydantic import ValidationError
 
 from mmstitch.errors import InvalidRequestError, first_problem
-from mmstitch.media.intake import naming
+from mmstitch.media.intake import prefix_errors
 from mmstitch.types.prompt import Chat, ImagePart, Message, Sampling, ToolCall
 from mmstitch.wire.prompts import parse_json_object
 from mmstitch_gateway.backends.base import BackendCapabilities
@@ -25,8 +25,7 @@ def parse_chat_request(
 ) -> ParsedRequest:
     """Raises InvalidRequestError for a wrong body, or one that needs more than the backend has."""
     request = _validate(body, capabilities)
-    image_urls: list[str] = []
-    chat = _chat(request, capabilities, image_urls)
+    chat, image_urls = _chat(request, capabilities)
 
     fields = _without_none(request.model_dump(exclude={"messages"}, exclude_unset=True))
     options = GenerationOptions(
@@ -54,29 +53,30 @@ def _validate(body: bytes, capabilities: BackendCapabilities) -> schema.ChatRequ
         path = _UNION_TAGS.sub(r".content\1", path)
         # An undeclared field is reported on the object that holds it, with its name in the context.
         context = error.errors(include_input=False)[0].get("ctx", {})
-        field = ".".join(filter(None, [path, context.get("field")]))[:_MAX_FIELD_CHARACTERS]
+        names = [name for name in (path, context.get("field")) if name]
+        field = ".".join(names)[:_MAX_FIELD_CHARACTERS]
         raise InvalidRequestError(f"{field or 'the body'}: {problem}", field or None) from None
 
 
-def _chat(
-    request: schema.ChatRequest, capabilities: BackendCapabilities, image_urls: list[str]
-) -> Chat:
-    """Appends the chat's images to `image_urls`."""
+def _chat(request: schema.ChatRequest, capabilities: BackendCapabilities) -> tuple[Chat, list[str]]:
+    """The chat, and the URLs of the images that it refers to by index."""
+    image_urls: list[str] = []
     messages = []
     for index, message in enumerate(request.messages):
-        with naming(f"messages.{index}"):
+        with prefix_errors(f"messages.{index}"):
             messages.append(_message(message, image_urls))
-    return Chat(
+    chat = Chat(
         messages=messages,
         tools=_tools(request, capabilities),
         template_arguments=_template_arguments(request),
         add_generation_prompt=request.add_generation_prompt is not False,
         continue_final_message=bool(request.continue_final_message),
     )
+    return chat, image_urls
 
 
 def _message(message: schema.ChatMessage, image_urls: list[str]) -> Message:
-    def convert(part: schema.Part) -> str | ImagePart:
+    def convert(part: schema.ContentPart) -> str | ImagePart:
         if not isinstance(part, schema.ImageUrlPart):
             return part.text
         image_urls.append(part.image_url.url)

@@ -83,7 +83,7 @@ class ImageUrlPart(_CheckedObject):
     image_url: Annotated[ImageUrl, BeforeValidator(_wrap_bare_url)]
 
 
-Part = Annotated[TextPart | RefusalPart | ImageUrlPart, Field(discriminator="type")]
+ContentPart = Annotated[TextPart | RefusalPart | ImageUrlPart, Field(discriminator="type")]
 
 
 def _string_or_list(value: Any) -> str:
@@ -92,7 +92,7 @@ def _string_or_list(value: Any) -> str:
 
 
 MessageContent = Annotated[
-    Annotated[str, Tag("string")] | Annotated[list[Part], Tag("list")],
+    Annotated[str, Tag("string")] | Annotated[list[ContentPart], Tag("list")],
     Discriminator(_string_or_list),
 ]
 

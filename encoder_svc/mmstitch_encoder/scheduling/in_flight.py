@@ -11,7 +11,7 @@ from mmstitch_encoder.scheduling.priority import Priority
 
 
 @dataclass
-class OpenImage:
+class InFlightImage:
     """An image that at least one call is asking for.
 
     A call can miss in Redis just before another call's write lands, and then take a while to get
@@ -24,18 +24,18 @@ class OpenImage:
     encoded: Entry | None = None
 
 
-class OpenImages:
+class InFlightImages:
     """The images that have open calls. Each is forgotten when its last call ends."""
 
     def __init__(self) -> None:
-        self._images: dict[Key, OpenImage] = {}
+        self._images: dict[Key, InFlightImage] = {}
 
-    def get(self, key: Key) -> OpenImage | None:
+    def get(self, key: Key) -> InFlightImage | None:
         return self._images.get(key)
 
     @contextmanager
-    def open(self, key: Key) -> Iterator[OpenImage]:
-        image = self._images.setdefault(key, OpenImage())
+    def open(self, key: Key) -> Iterator[InFlightImage]:
+        image = self._images.setdefault(key, InFlightImage())
         image.calls += 1
         try:
             yield image

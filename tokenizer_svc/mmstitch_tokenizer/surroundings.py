@@ -8,27 +8,27 @@ from itertools import chain, repeat
 from typing import NamedTuple
 
 from mmstitch.types.layout import Layout, Part, Text
-from mmstitch_tokenizer.escaping import Escaper, Stretch
+from mmstitch_tokenizer.escaping import Escaper, TextSegment
 from mmstitch_tokenizer.vocabulary import Vocabulary
 
 
-class Margins(NamedTuple):
+class SurroundingText(NamedTuple):
     """The text that a layout puts before and after an image's tokens, such as newlines."""
 
     before: str = ""
     after: str = ""
 
     @classmethod
-    def of(cls, layout: Layout) -> "Margins":
+    def of(cls, layout: Layout) -> "SurroundingText":
         before = _leading_texts(layout.parts)
         after = _leading_texts(layout.parts[::-1])
         return cls("".join(before), "".join(reversed(after)))
 
 
-class MarginWriter:
-    """Writes each image's margins around its placeholder, in text or in token IDs.
+class SurroundingTextWriter:
+    """Writes each image's surrounding text beside its placeholder, in text or in token IDs.
 
-    `margins` are in the prompt's order. Too many or too few are for the caller to report.
+    `surroundings` are in the prompt's order. Too many or too few are for the caller to report.
     """
 
     def __init__(
@@ -39,9 +39,11 @@ class MarginWriter:
         self._placeholder = placeholder
         self._control = {placeholder, *map(vocabulary.added_id, control)}
 
-    def in_text(self, stretches: Sequence[Stretch], margins: Sequence[Margins]) -> list[Stretch]:
+    def in_text(
+        self, segments: Sequence[TextSegment], surroundings: Sequence[SurroundingText]
+    ) -> list[TextSegment]:
         spelling = str(self._vocabulary.spelling(self._placeholder))
-        remaining = _then_empty(margins)
+        remaining = _then_empty(surroundings)
 
         def write(text: str) -> str:
             first, *tails = text.split(spelling)
@@ -51,17 +53,17 @@ class MarginWriter:
                 pieces += [before, spelling, after, tail]
             return "".join(pieces)
 
-        return [s if s.is_typed else Stretch(write(s.text)) for s in stretches]
+        return [s if s.is_escaped else TextSegment(write(s.text)) for s in segments]
 
-    def in_ids(self, ids: Sequence[int], margins: Sequence[Margins]) -> list[int]:
+    def in_ids(self, ids: Sequence[int], surroundings: Sequence[SurroundingText]) -> list[int]:
         """The IDs from a placeholder to the nearest control token are decoded and re-tokenized."""
-        remaining = _then_empty(margins)
+        remaining = _then_empty(surroundings)
         written: list[int] = []
         start = 0
-        pending = ""  # the margin after the previous placeholder
+        pending = ""  # the text after the previous placeholder
         for index, token in enumerate(ids):
             if token in self._control:
-                before, after = next(remaining) if token == self._placeholder else Margins()
+                before, after = next(remaining) if token == self._placeholder else SurroundingText()
                 written += self._retokenize(pending, ids[start:index], before)
                 written.append(token)
                 start = index + 1
@@ -87,5 +89,5 @@ def _leading_texts(parts: Sequence[Part]) -> list[str]:
     return texts
 
 
-def _then_empty(margins: Sequence[Margins]) -> Iterator[Margins]:
-    return chain(margins, repeat(Margins()))
+def _then_empty(surroundings: Sequence[SurroundingText]) -> Iterator[SurroundingText]:
+    return chain(surroundings, repeat(SurroundingText()))
