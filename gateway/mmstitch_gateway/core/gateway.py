@@ -162,7 +162,10 @@ class Gateway:
     async def _inspect(self, images: Sequence[Image], watch: Stopwatch) -> list[InspectedImage]:
         """Hash each image and find its size, within the limits. No pixels are decoded."""
         with watch.stage("inspect"):
-            inspected = await asyncio.to_thread(inspect_all, images, self.settings.limits)
+            if any(image.data for image in images):
+                inspected = await asyncio.to_thread(inspect_all, images, self.settings.limits)
+            else:  # no file to read, so a thread would cost more than the work
+                inspected = inspect_all(images, self.settings.limits)
             inspected = await self._with_sizes(inspected)
             check_request_pixels(inspected, self.settings.limits)
         return inspected

@@ -28,6 +28,7 @@ from mmstitch_gateway.frontends.http.image_urls import load_images
 from mmstitch_gateway.json_object import JsonObject
 from mmstitch_gateway.tasks import race
 
+_SMALL_BODY_BYTES = 2**13  # parsing this much costs about as little as handing it to a thread
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -57,7 +58,7 @@ class ParsedRequest:
     reply: ReplyFormat
 
 
-# Takes the body, the model's name, and what the backend can do. It runs in a thread.
+# Takes the body, the model's name, and what the backend can do. It may run in a thread.
 RequestParser = Callable[[bytes, str, BackendCapabilities], ParsedRequest]
 
 
@@ -97,7 +98,10 @@ class GenerationEndpoint:
 
     async def _answer(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         gateway = self._context.gateway
-        request = await asyncio.to_thread(self._check_and_parse, body, gateway.info.name)
+        if len(body) <= _SMALL_BODY_BYTES:
+            request = self._check_and_parse(body, gateway.info.name)
+        else:
+            request = await asyncio.to_thread(self._check_and_parse, body, gateway.info.name)
         images = await load_images(
             request.image_urls, self._context.downloader, gateway.settings.limits
         )
