@@ -1,9 +1,10 @@
 import sys
+import threading
 
 import pytest
 
-from mmstitch import Client, Sampling
-from mmstitch.errors import UnavailableError
+from mmstitch import Client, Sampling, Tls
+from mmstitch.errors import SetupError, UnavailableError
 from tests.support.pictures import picture, png
 from tests.support.processes import free_ports, run
 
@@ -39,3 +40,11 @@ def test_a_program_that_abandons_a_stream_exits_and_ignores_the_hubs_proxy(stack
 def test_an_argument_of_the_wrong_type_is_explained(stack, prompt, images, cause):
     with Client(stack.gateway) as client, pytest.raises(TypeError, match=cause):
         client.tokenize(prompt, images)
+
+
+@pytest.mark.parametrize("options", [{"api_key": "clé"}, {"tls": Tls("no-such-file.pem")}])
+def test_a_client_that_cannot_be_made_leaves_no_thread(options):
+    before = set(threading.enumerate())
+    with pytest.raises(SetupError):
+        Client("127.0.0.1:1", **options)
+    assert set(threading.enumerate()) <= before

@@ -20,7 +20,15 @@ import pytest
 
 from mmstitch import Client
 from tests.support.pictures import SAMPLES, png, sha256
-from tests.support.processes import PATIENCE_SECONDS, Process, RedisServer, free_ports, run, up
+from tests.support.processes import (
+    MMSTITCH,
+    PATIENCE_SECONDS,
+    Process,
+    RedisServer,
+    free_ports,
+    run,
+    up,
+)
 
 SEEDS = itertools.count()
 
@@ -313,3 +321,16 @@ def test_a_prefix_of_an_s3_server_is_warmed_and_not_downloaded_again(warm):
             "s3://photos/202", "s3://photos/*/a.png", "s3://none/x", status=1, **variables
         )
         assert (counts["encoded"], counts["cached"], counts["failed"]) == (1, 5, 1)
+
+
+def test_a_disk_too_full_for_the_index_ends_the_run_with_one_line_and_keeps_the_report(
+    gateway, tmp_path
+):
+    fields = {"version": 1, "sha256": None, "status": "failed", "cause": "gone"}
+    report = "".join(json.dumps(fields | {"source": f"{n:0200}"}) + "\n" for n in range(20_000))
+    (tmp_path / "report.jsonl").write_text(report)
+    command = f"ulimit -f 100; exec {MMSTITCH} warm --gateway {gateway} --report report.jsonl ."
+    result = run("-c", command, program="sh", cwd=tmp_path)
+    (line,) = result.stderr.splitlines()
+    assert (result.returncode, "cannot use the run's index" in line) == (1, True)
+    assert (tmp_path / "report.jsonl").read_text() == report

@@ -19,15 +19,16 @@ class Ledger:
         self._path = path
         self._file: IO[str] | None = None
         self._lock = threading.Lock()
-        self._index = sqlite3.connect("", check_same_thread=False)  # a temporary file
-        self._index.executescript(
-            "CREATE TABLE lines (source TEXT PRIMARY KEY, archive TEXT, line TEXT, is_unread);"
-            "CREATE INDEX members ON lines (archive);"
-            "CREATE TABLE seen (sha256 TEXT PRIMARY KEY);"
-        )
+        with self._locked():
+            self._index = sqlite3.connect("", check_same_thread=False)  # a temporary file
+            self._index.executescript(
+                "CREATE TABLE lines (source TEXT PRIMARY KEY, archive TEXT, line TEXT, is_unread);"
+                "CREATE INDEX members ON lines (archive);"
+                "CREATE TABLE seen (sha256 TEXT PRIMARY KEY);"
+            )
 
     def __enter__(self) -> Self:
-        with self._writing():
+        with self._locked():
             if self._path:
                 if self._path.is_file():
                     self._load(self._path)
@@ -36,7 +37,7 @@ class Ledger:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._writing(), closing(self._index):
+        with self._locked(), closing(self._index):
             if self._path and self._file:
                 self._file.close()
                 if self._path.is_file():  # and not a pipe
@@ -68,25 +69,31 @@ class Ledger:
 
     def is_first(self, sha256: str) -> bool:
         """True once for each hash."""
-        with self._lock:
+        with self._locked():
             inserted = self._index.execute("INSERT OR IGNORE INTO seen VALUES (?)", [sha256])
             return inserted.rowcount > 0
 
     def record(self, line: ReportLine) -> None:
-        with self._writing():
+        with self._locked():
             if self._file:
                 print(self._put(line), file=self._file)
 
     @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _locked(self) -> Iterator[None]:
+        """Hold the lock. A failure of the report or of its index is raised as a SetupError."""
         try:
             with self._lock:
                 yield
         except OSError as error:
             raise SetupError(f"cannot use the report {self._path}: {error.strerror}") from None
+        except sqlite3.Error as error:
+            raise SetupError(
+                f"cannot use the run's index, a temporary file: {error}; "
+                "set TMPDIR to a folder with room"
+            ) from None
 
     def _query(self, query: str, *values: object) -> list[Any]:
-        with self._lock:
+        with self._locked():
             return self._index.execute(query, values).fetchall()
 
     def _put(self, line: ReportLine) -> str:

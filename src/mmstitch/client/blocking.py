@@ -52,7 +52,11 @@ class Client:
                 gateway, timeout=timeout, api_key=api_key, namespace=namespace, tls=tls
             )
 
-        self._client = self._wait(connect)
+        try:
+            self._client = self._wait(connect)
+        except BaseException:
+            self._stop_loop()
+            raise
 
     def __enter__(self) -> Self:
         return self
@@ -73,9 +77,7 @@ class Client:
                 return
             self._closed = True
         asyncio.run_coroutine_threadsafe(cancel_and_close(), self._loop).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
+        self._stop_loop()
 
     @property
     def uploaded_bytes(self) -> int:
@@ -125,6 +127,11 @@ class Client:
 
     def cache_stats(self) -> list[ReplicaStats]:
         return self._wait(self._client.cache_stats)
+
+    def _stop_loop(self) -> None:
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
 
     def _wait(self, work: Callable[[], Awaitable[_T]]) -> _T:
         """Run `work` on the client's event loop, and block until it ends."""
