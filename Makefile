@@ -5,7 +5,7 @@ BIN := .venv/bin
 FROM_SOURCE := PYTHONPATH=src:cli:encoder_svc$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON)
 
 .PHONY: install any-torch demo test test-deploy test-real-sizes test-vllm test-gpu lint format proto docs freeze lock
-.PHONY: bench bench-cpu bench-gpu bench-warm bench-limits bench-overload soak
+.PHONY: bench bench-cpu bench-gpu bench-warm bench-limits bench-overload bench-streams soak faults
 
 install: .venv/installed
 
@@ -97,6 +97,14 @@ bench-limits: install
 bench-overload: install
 	scripts/ensure-tool redis-server
 	$(BIN)/python -m bench.overload
+
+bench-streams: install
+	scripts/ensure-tool redis-server
+	$(BIN)/python -m bench.streams $(ARGS)
+
+faults: install
+	scripts/ensure-tool redis-server
+	$(BIN)/python -m bench.faults $(ARGS)
 
 soak: install
 	scripts/ensure-tool redis-server

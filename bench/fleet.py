@@ -5,11 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
-
 from tests.support import checkpoints, needs
 from tests.support.fleet import Processes
-from tests.support.processes import Process, RedisServer
+from tests.support.processes import Process, RedisServer, tree_megabytes
 
 
 @contextmanager
@@ -36,7 +34,7 @@ def fleet(**settings: object) -> Iterator[dict[str, Process]]:
 
 
 def megabytes(processes: dict[str, Process]) -> dict[str, float]:
-    return {name: psutil.Process(p.pid).memory_info().rss / 1e6 for name, p in processes.items()}
+    return {name: tree_megabytes(process) for name, process in processes.items()}
 
 
 def variant(jpeg: bytes, number: int) -> bytes:

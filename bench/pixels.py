@@ -15,9 +15,9 @@ from bench.options import Options
 from bench.report import Report
 from mmstitch import Image as ImageFile
 from mmstitch.media.intake import inspect
+from mmstitch.runtime.priority import Priority
 from mmstitch.settings import Limits
 from mmstitch_cli.bench.photos import photo
-from mmstitch_encoder.scheduling.priority import Priority
 from tests.support.pictures import as_file, opened
 from tests.support.services import Embedder
 

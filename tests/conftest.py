@@ -4,8 +4,9 @@ from functools import cache
 import pytest
 
 from mmstitch.errors import SetupError
+from mmstitch.media.workers import pool as media_workers
 from mmstitch.models.checkpoint import Checkpoint
-from tests.support import checkpoints, needs, processes
+from tests.support import checkpoints, harmful, needs, processes
 from tests.support.reference import Reference
 from tests.support.services import Services
 from tests.support.spies import TowerSpy, count_decodes
@@ -80,3 +81,15 @@ def tower(monkeypatch):
 @pytest.fixture
 def decodes(monkeypatch):
     return count_decodes(monkeypatch)
+
+
+@pytest.fixture
+def crashes(monkeypatch, tmp_path):
+    """Makes new media workers crash on marked files. Returns a function that counts the crashes."""
+    log = tmp_path / "crashes"
+    log.touch()
+    monkeypatch.setenv("CRASH_LOG", str(log))
+    monkeypatch.setenv("PYTHONPATH", str(harmful.CRASHING), prepend=os.pathsep)
+    media_workers.close_idle()
+    yield lambda: len(log.read_text().splitlines())
+    media_workers.close_idle()

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 
+from mmstitch.media.workers import pool as media_workers
 from mmstitch.models.model import Model
 from mmstitch.runtime.admission import Admission
 from mmstitch.runtime.health import Health
@@ -27,6 +28,7 @@ async def running(settings: EncoderSettings) -> AsyncIterator[None]:
     """Load the tower and serve it, until the context is left."""
     check_can_serve(settings.server, settings.connector_port)
     pipeline = Pipeline(Model.open(settings.checkpoint), settings.pipeline)
+    media_workers.prestart(pipeline.decoders)
     if pipeline.device == "cuda":
         pipeline.warm_up()
     encoder = Encoder(pipeline, settings)

@@ -9,11 +9,11 @@ from contextlib import asynccontextmanager, suppress
 from mmstitch.cache import direct
 from mmstitch.cache.entry import Entry
 from mmstitch.cache.keys import Key
-from mmstitch.runtime.serving import listen
+from mmstitch.runtime.serving import listen, max_connections
 from mmstitch_encoder.cache.tiered import TieredCache
 from mmstitch_encoder.metrics import DIRECT_FETCHES
 
-_MAX_CONNECTIONS = 256  # a connector that is turned away reads Redis
+_MAX_TRANSFERS = 256  # a connector that is turned away reads Redis
 _REQUEST_SECONDS = 5
 
 
@@ -25,7 +25,8 @@ class DirectServer:
         self._cache = cache
         self._transfer_seconds = transfer_seconds
         self._secret = secrets.token_bytes(32)
-        self._connections = 0
+        self._transfers = 0
+        self._silent: dict[asyncio.StreamWriter, None] = {}  # with no request yet, oldest first
 
     def token_for(self, key: str) -> str:
         """It opens this one key, until the process ends."""
@@ -33,26 +34,45 @@ class DirectServer:
 
     @asynccontextmanager
     async def serving(self, host: str) -> AsyncIterator[None]:
-        server = await asyncio.start_server(self._handle, sock=listen(host, self.port))
+        server = await asyncio.start_server(
+            self._handle, sock=listen(host, self.port), backlog=_MAX_TRANSFERS
+        )
         try:
             yield
         finally:
             server.close()
 
     async def _handle(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._connections += 1
         try:
             with suppress(OSError, ValueError):  # a timeout is an OSError
-                if self._connections <= _MAX_CONNECTIONS and (entry := await self._find(reader)):
-                    await self._send(entry, writer)
+                entry = await self._find(await self._read_request(reader, writer))
+                if entry and self._transfers < _MAX_TRANSFERS:
+                    self._transfers += 1
+                    try:
+                        await self._send(entry, writer)
+                    finally:
+                        self._transfers -= 1
                     self._cache.release_write(Key.parse(entry.header.embedding.cache_key))
         finally:
-            self._connections -= 1
             writer.transport.abort()
 
-    async def _find(self, reader: asyncio.StreamReader) -> Entry | None:
-        async with asyncio.timeout(_REQUEST_SECONDS):
-            key, token = direct.parse_request_line(await reader.readline())
+    async def _read_request(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> bytes:
+        """Among too many connections that have sent nothing, the oldest makes room."""
+        if len(self._silent) >= max_connections():
+            oldest = next(iter(self._silent))
+            del self._silent[oldest]
+            oldest.transport.abort()
+        self._silent[writer] = None
+        try:
+            async with asyncio.timeout(_REQUEST_SECONDS):
+                return await reader.readline()
+        finally:
+            self._silent.pop(writer, None)
+
+    async def _find(self, request_line: bytes) -> Entry | None:
+        key, token = direct.parse_request_line(request_line)
         if not hmac.compare_digest(token, self.token_for(key)):
             return None
         return await self._cache.get_local(Key.parse(key))

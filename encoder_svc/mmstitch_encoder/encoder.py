@@ -10,8 +10,11 @@ from mmstitch.cache.keys import Key
 from mmstitch.cache.tier import TierError
 from mmstitch.errors import InvalidImageError, UnknownImageError
 from mmstitch.media.intake import InspectedImage
+from mmstitch.media.quarantine import Quarantine
+from mmstitch.media.workers.jobs import HARMFUL_FILE_ERRORS
 from mmstitch.memory.arena import Arena
 from mmstitch.runtime.budget import Budget
+from mmstitch.runtime.priority import Priority
 from mmstitch.runtime.stopwatch import Stopwatch
 from mmstitch.settings import EncoderSettings
 from mmstitch.types.cache_reports import CacheStatus, ReplicaStats
@@ -21,7 +24,6 @@ from mmstitch_encoder.cache.factory import open_cache, shared_footprint
 from mmstitch_encoder.cache.policy import WritePolicy
 from mmstitch_encoder.pipeline import Pipeline
 from mmstitch_encoder.scheduling.in_flight import InFlightImage, InFlightImages
-from mmstitch_encoder.scheduling.priority import Priority
 from mmstitch_encoder.scheduling.single_flight import SingleFlight
 from mmstitch_encoder.stats import CacheCounters
 from mmstitch_encoder.tensors import as_bytes, embedding_header
@@ -68,6 +70,7 @@ class Encoder:
         self._tiles = TileEncoder(
             pipeline, self.cache, self._arena.allocate, enabled=settings.cache.tile_ttl_seconds > 0
         )
+        self.quarantine = Quarantine()
         self._in_flight = InFlightImages()
         self._encodes: SingleFlight[_Found] = SingleFlight()
         self._queue = Budget(settings.queue.max_queue_tokens, "queued tokens", "queue_tokens")
@@ -187,7 +190,7 @@ class Encoder:
         if found := await self._find_local(key, image, policy, watch):
             return found
         image.header = upload.header
-        image.priority = Priority(policy.is_live)
+        image.priority = Priority(namespace=key.namespace, is_live=policy.is_live)
         return await self._encodes.run(key, lambda: self._encode(key, image, upload, policy, watch))
 
     async def _encode(
@@ -201,9 +204,12 @@ class Encoder:
         layout = self._geometry.layout(upload.header.size)
         priority = image.priority
         share = 1 if priority.is_live else _WARMING_SHARE
-        with self._queue.take(layout.patches, share):
-            with watch.stage("decode"):
-                pieces = await self.pipeline.split(upload, layout, priority)
+        with self._queue.take(layout.patches, key.namespace, share):
+            try:
+                with watch.stage("decode"):
+                    pieces = await self.pipeline.split(upload, layout, priority)
+            except HARMFUL_FILE_ERRORS as error:
+                raise self.quarantine.add(key.namespace, key.sha256, error) from None
             result = await self._tiles.encode(key, pieces, priority, watch)
             rows = await self.pipeline.assemble(layout, result.rows, self._arena.allocate)
         embedding = embedding_header(rows, key, layout.size)

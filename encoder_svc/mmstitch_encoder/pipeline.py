@@ -9,13 +9,15 @@ import numpy as np
 import torch
 
 from mmstitch.errors import MmstitchError, SetupError
-from mmstitch.media.image.decode import decode, decoded_bytes
-from mmstitch.media.image.pixels import BYTES_PER_PIXEL
+from mmstitch.media.image.decode import upright
+from mmstitch.media.image.pixels import BYTES_PER_PIXEL, decoded_bytes
 from mmstitch.media.intake import InspectedImage
-from mmstitch.memory.arena import Allocate, Arena, allocate_on_heap
+from mmstitch.media.workers import jobs
+from mmstitch.memory.arena import Allocate, allocate_on_heap
 from mmstitch.models.model import Model
 from mmstitch.runtime.budget import Budget
 from mmstitch.runtime.hardware import choose_device, choose_dtype, describe_device
+from mmstitch.runtime.priority import Priority, PrioritySemaphore, run_to_end
 from mmstitch.runtime.stopwatch import Stopwatch
 from mmstitch.settings import PipelineSettings
 from mmstitch.types.layout import Layout
@@ -24,7 +26,6 @@ from mmstitch_encoder.fingerprint import fingerprint
 from mmstitch_encoder.picture import Picture
 from mmstitch_encoder.resizing.device import choose_resize
 from mmstitch_encoder.scheduling.batcher import Batcher
-from mmstitch_encoder.scheduling.priority import Priority, PrioritySemaphore
 from mmstitch_encoder.tensors import empty_rows
 from mmstitch_encoder.towers import load_tower
 from mmstitch_encoder.towers.piece import Piece
@@ -35,8 +36,8 @@ logger = logging.getLogger(__name__)
 # A CPU is fastest when a batch's activations stay in its caches; a GPU, when it is kept full.
 _BATCH_TOKENS = {"cpu": 1024, "cuda": 32768}
 _LANES = {"cpu": 1, "cuda": 2}
+_MIN_DECODERS = 2  # so that one costly file does not hold up all the others
 _MAX_DECODERS = 16
-_REUSED_BYTES_PER_DECODER = 128 * 2**20  # a photo of 32 megapixels; larger ones go on the heap
 
 
 class Pipeline:
@@ -58,10 +59,10 @@ class Pipeline:
         self.fingerprint = fingerprint(model, self.tower, weights)
         self._batch_tokens = settings.batch_tokens or _BATCH_TOKENS[self.device]
         self.batcher = Batcher(self.tower.encode, self._batch_tokens, _LANES[self.device])
-        decoders = min(torch.get_num_threads(), _MAX_DECODERS)
-        self._decoders = ThreadPoolExecutor(decoders, "decode")
-        self._decode_slots = PrioritySemaphore(decoders)
-        self._pixel_arena = Arena.private(decoders * _REUSED_BYTES_PER_DECODER)
+        self.decoders = min(max(torch.get_num_threads(), _MIN_DECODERS), _MAX_DECODERS)
+        self._decode_slots = PrioritySemaphore(self.decoders, spare=1)
+        self._decode_threads = ThreadPoolExecutor(self._decode_slots.max_holders, "decode")
+        self._max_decode_seconds = settings.max_decode_seconds
         self.resize = choose_resize(torch.device(self.device))
         self._decoded = Budget(
             settings.max_decoded_bytes, "bytes of decoded pixels", "decoded_bytes"
@@ -77,17 +78,12 @@ class Pipeline:
     async def split(
         self, upload: InspectedImage, layout: Layout, priority: Priority
     ) -> list[Piece]:
-        """Decode an image and cut it into pieces, on a decoder thread."""
-        pixel_bytes = decoded_bytes(layout.size)
-        async with self._decode_slots.take(priority), self._decoded.wait(pixel_bytes):
-            work = self._decoders.submit(self._split, upload, layout)
-            try:
-                return await asyncio.wrap_future(work)
-            except asyncio.CancelledError:
-                # A thread that has begun cannot be stopped, and holds its pixels until it ends.
-                if not work.cancel():
-                    await asyncio.gather(asyncio.wrap_future(work), return_exceptions=True)
-                raise
+        """Decode an image in a media worker, and then resize and cut it on a thread."""
+        async with (
+            self._decode_slots.take(priority),
+            self._decoded.wait(decoded_bytes(layout.size), priority.namespace),
+        ):
+            return await run_to_end(self._decode_threads, self._split, upload, layout)
 
     async def assemble(
         self, layout: Layout, rows: Sequence[torch.Tensor], allocate: Allocate = allocate_on_heap
@@ -123,8 +119,9 @@ class Pipeline:
 
     def _split(self, upload: InspectedImage, layout: Layout) -> list[Piece]:
         assert upload.data is not None
-        pixels = decode(upload.data, upload.header, self._pixel_arena.allocate)
-        pieces = self.tower.split(Picture(pixels, self.resize), layout)
+        with jobs.decode(upload.data, upload.header, self._max_decode_seconds) as buffer:
+            picture = Picture(upright(buffer, upload.header), self.resize)
+            pieces = self.tower.split(picture, layout)  # copies, which outlive the buffer
         return [piece.hashed() for piece in pieces] if len(pieces) > 1 else pieces
 
     def _assemble(

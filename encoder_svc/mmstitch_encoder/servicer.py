@@ -1,12 +1,14 @@
 """EncoderService over gRPC."""
 
-import asyncio
+import io
 from collections.abc import Callable, Iterable
 from functools import partial
 
 import mmstitch
 from mmstitch.cache.keys import Key
-from mmstitch.media.intake import InspectedImage, inspect, inspect_all, require_hash
+from mmstitch.media.intake import InspectedImage, check_limit, require_hash
+from mmstitch.runtime.call import this_call
+from mmstitch.runtime.inspector import Inspector
 from mmstitch.runtime.rpc.interceptor import Context
 from mmstitch.settings import DEFAULT_NAMESPACE, Limits
 from mmstitch.types.prompt import Image, parse_sha256
@@ -34,21 +36,21 @@ class EncoderServicer(rpc.EncoderServiceServicer):
         self._direct = direct
         self._info = encoder.pipeline.model.info
         self._limits = limits
+        self._inspector = Inspector(limits, encoder.quarantine)
 
     async def GetOrEncode(  # type: ignore[override]
         self, request: pb.GetOrEncodeRequest, context: Context
     ) -> None:
-        """`request` is the stream's first message, with the hash. A second brings the file."""
+        """`request` is the stream's first message, with the hash. Later ones bring the file."""
         key_of = self._key_maker(request)
         key = key_of(parse_sha256(request.image.sha256))
 
         async def fetch_upload() -> InspectedImage | None:
-            if not request.has_file:
+            if not request.file_bytes:
                 return None
-            await context.write(pb.GetOrEncodeResponse(wants_file=True))
-            second: pb.GetOrEncodeRequest = await context.read()
-            file = Image(second.image.data, sha256=key.sha256)
-            return await asyncio.to_thread(inspect, file, self._limits)
+            self._encoder.quarantine.check(key.namespace, key.sha256)
+            file = await self._receive_file(request.file_bytes, context)
+            return await self._inspector.inspect(Image(file, sha256=key.sha256), key.namespace)
 
         policy = WritePolicy.RETURN_ROWS
         if request.leave_in_redis:
@@ -88,7 +90,7 @@ class EncoderServicer(rpc.EncoderServiceServicer):
     async def Lookup(self, request: pb.LookupRequest, context: Context) -> pb.LookupResponse:
         key_of = self._key_maker(request)
         sent = list(map(image_from_proto, request.images))
-        images = await asyncio.to_thread(inspect_all, sent, self._limits)
+        images = await self._inspector.inspect_all(sent, request.namespace or DEFAULT_NAMESPACE)
         statuses = []
         for image in images:
             key = key_of(require_hash(image))
@@ -118,6 +120,18 @@ class EncoderServicer(rpc.EncoderServiceServicer):
             features=[GET_OR_ENCODE],
         )
 
+    async def _receive_file(self, size: int, context: Context) -> bytes:
+        """Ask for the file of a GetOrEncode call, unless it would be refused once it is here."""
+        check_limit(size, "bytes", self._limits.max_image_bytes, "--max-image-bytes")
+        check_limit(size, "bytes", self._limits.max_request_bytes, "--max-request-bytes")
+        this_call().request_bytes.require_room(size)
+        await context.write(pb.GetOrEncodeResponse(wants_file=True))
+        file = io.BytesIO()
+        while file.tell() < size:
+            part: pb.GetOrEncodeRequest = await context.read()
+            file.write(part.image.data)
+        return file.getvalue()
+
     def _key_maker(
         self, request: pb.GetOrEncodeRequest | pb.LookupRequest | pb.EvictRequest | _ImageRequest
     ) -> Callable[..., Key]:
@@ -129,7 +143,8 @@ class EncoderServicer(rpc.EncoderServiceServicer):
     async def _get_or_encode(self, request: _ImageRequest, policy: WritePolicy) -> EncodeResult:
         """For the calls whose one request holds the file, if the caller has it."""
         key_of = self._key_maker(request)
-        image = await asyncio.to_thread(inspect, image_from_proto(request.image), self._limits)
+        namespace = request.namespace or DEFAULT_NAMESPACE
+        image = await self._inspector.inspect(image_from_proto(request.image), namespace)
 
         async def fetch_upload() -> InspectedImage | None:
             return image

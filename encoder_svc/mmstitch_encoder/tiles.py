@@ -13,11 +13,11 @@ import torch
 from mmstitch.cache.entry import Entry, EntryHeader
 from mmstitch.cache.keys import Key
 from mmstitch.memory.arena import Allocate
+from mmstitch.runtime.priority import Priority
 from mmstitch.runtime.stopwatch import Stopwatch
 from mmstitch.types.results import EmbeddingHeader
 from mmstitch_encoder.cache.tiered import TieredCache
 from mmstitch_encoder.pipeline import Pipeline
-from mmstitch_encoder.scheduling.priority import Priority
 from mmstitch_encoder.tensors import as_bytes, as_tensor, embedding_header, empty_rows
 from mmstitch_encoder.towers.piece import Piece
 

@@ -7,11 +7,14 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from typing import TypeVar
 
+from mmstitch.media.workers import pool as media_workers
 from mmstitch.models.model import Model
 from mmstitch.runtime.admission import Admission
 from mmstitch.runtime.health import Health
 from mmstitch.runtime.rpc.channels import open_channel
+from mmstitch.runtime.saturation import Saturation
 from mmstitch.runtime.serving import Service, check_can_serve, serving
+from mmstitch.runtime.supervision import supervised
 from mmstitch.runtime.tls import Tls, channel_credentials, tls_from_flags
 from mmstitch.settings import BackendSettings, GatewaySettings, PeerSettings
 from mmstitch.v1 import gateway_pb2 as pb
@@ -19,7 +22,7 @@ from mmstitch.v1 import gateway_pb2_grpc as rpc
 from mmstitch_gateway.backends.base import Backend
 from mmstitch_gateway.backends.vllm.backend import VllmBackend
 from mmstitch_gateway.core.gateway import Gateway
-from mmstitch_gateway.core.readiness import Readiness, require_compatible
+from mmstitch_gateway.core.readiness import Readiness
 from mmstitch_gateway.frontends.api_keys import ApiKeys
 from mmstitch_gateway.frontends.grpc.servicer import GatewayServicer
 from mmstitch_gateway.frontends.http.downloads import Downloader
@@ -29,7 +32,8 @@ from mmstitch_gateway.frontends.http.server import serving_http
 from mmstitch_gateway.peers.base import PEER_POLICY, GrpcPeer
 from mmstitch_gateway.peers.encoder import EncoderPeer
 from mmstitch_gateway.peers.tokenizer import TokenizerPeer
-from mmstitch_gateway.replicas.pool import PoolTarget, ReplicaPool
+from mmstitch_gateway.replicas.members import PoolTarget
+from mmstitch_gateway.replicas.pool import ReplicaPool
 
 logger = logging.getLogger(__name__)
 
@@ -51,16 +55,19 @@ async def running(settings: GatewaySettings) -> AsyncIterator[None]:
             "there are no --api-keys: whoever reaches %s is let in", settings.server.host
         )
 
+    media_workers.prestart(1)
     async with AsyncExitStack() as stack:
         downloader = Downloader(settings.downloads, settings.limits)
         stack.push_async_callback(downloader.close)
         gateway = await _build_core(settings, stack)
 
         readiness = Readiness(gateway.check_peers)
-        watcher = asyncio.create_task(readiness.watch())
-        stack.callback(watcher.cancel)
+        stack.callback(supervised("readiness", readiness.watch).cancel)
+        saturation = Saturation(settings.llm.max_loop_lag_seconds)
+        admission = Admission("gateway", settings.server, keys.authenticate, saturation)
+        watch_lag = partial(saturation.watch, admission.open_requests)
+        stack.callback(supervised("saturation", watch_lag).cancel)
 
-        admission = Admission("gateway", settings.server, keys.authenticate)
         health = Health(lambda: readiness.problem)
         drain_expired = asyncio.Event()
         context = EndpointContext(gateway, admission, downloader, drain_expired)
@@ -84,13 +91,14 @@ async def _build_core(settings: GatewaySettings, stack: AsyncExitStack) -> Gatew
     backend = _load_backend(model, settings.llm)
     if backend:
         stack.push_async_callback(backend.close)
-        await require_compatible(backend)
+        await backend.start()
 
     tls = _peer_tls(settings.peers)
     tokenizers = _peer_pool(TokenizerPeer, settings.peers.tokenizer, model, tls)
-    stack.push_async_callback(tokenizers.close)
     encoders = _peer_pool(EncoderPeer, settings.peers.encoder, model, tls)
-    stack.push_async_callback(encoders.close)
+    for members in (tokenizers.members, encoders.members):
+        stack.push_async_callback(members.close)
+        await members.start()
     return Gateway(model, settings, tokenizers=tokenizers, encoders=encoders, backend=backend)
 
 

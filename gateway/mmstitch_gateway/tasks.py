@@ -1,9 +1,13 @@
-"""Two ways to run coroutines together. Neither leaves a task running when it returns."""
+"""Ways to run coroutines together. None leaves a task running when it returns."""
 
 import asyncio
-from collections.abc import Coroutine, Iterable
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from typing import Any, TypeVar
 
+from mmstitch.errors import OverloadedError
+
+_Item = TypeVar("_Item")
 _T = TypeVar("_T")
 
 
@@ -21,6 +25,46 @@ async def gather_or_cancel(work: Iterable[Coroutine[Any, Any, _T]]) -> list[_T]:
     else:
         return [task.result() for task in tasks]
     raise first_failure
+
+
+async def map_with_backpressure(
+    call: Callable[[_Item], Awaitable[_T]], items: Sequence[_Item]
+) -> list[_T]:
+    """`gather_or_cancel` for one request's calls, which must not refuse each other as overload.
+
+    A call that is refused waits for one of the others to end, and is then made again. So the
+    request runs as many at once as the replicas have room for. It is refused only if a call is
+    refused while it runs alone.
+    """
+    running = 0
+    started = 0
+    refused: deque[asyncio.Event] = deque()  # each is set when its call may be made again
+
+    def wake_one() -> None:
+        if refused:
+            refused.popleft().set()
+
+    async def call_until_admitted(item: _Item) -> _T:
+        nonlocal running, started
+        while True:
+            running += 1
+            started += 1
+            began_alone, started_before = running == 1, started
+            try:
+                result = await call(item)
+            except OverloadedError:
+                if began_alone and started == started_before:
+                    raise
+            else:
+                wake_one()
+                return result
+            finally:
+                running -= 1
+            if running:
+                refused.append(may_retry := asyncio.Event())
+                await may_retry.wait()
+
+    return await gather_or_cancel(map(call_until_admitted, items))
 
 
 async def race(*work: Coroutine[Any, Any, None]) -> None:

@@ -38,7 +38,7 @@ async def encoder(services, tiny, redis_server):
     )
     peer = EncoderPeer(started.address, open_channel(started.address), open_model(tiny).identity)
     services.push_async_callback(peer.close)
-    await peer.check(timeout=60)
+    await peer.check()
 
     async def store(image, allow_direct=True):
         stored, _ = await peer.get_reference("", sha256(image), image, allow_direct)

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from mmstitch import Grid
+from mmstitch.runtime.priority import Priority, PrioritySemaphore
 from mmstitch.runtime.stopwatch import Stopwatch
 from mmstitch_encoder.scheduling.batcher import Batcher
-from mmstitch_encoder.scheduling.priority import Priority, PrioritySemaphore
 from mmstitch_encoder.towers.piece import Piece
 from tests.support.services import eventually
 
@@ -133,7 +133,7 @@ async def test_live_work_gets_the_next_turn_to_decode_and_a_leaver_takes_none():
     slots, order = PrioritySemaphore(1), []
 
     async def work(name, is_live):
-        async with slots.take(Priority(is_live)):
+        async with slots.take(Priority(is_live=is_live)):
             order.append(name)
 
     async with slots.take(Priority()):
@@ -157,3 +157,14 @@ async def test_a_device_that_stays_broken_ends_the_process(monkeypatch):
         assert exits == expected
         monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
         monkeypatch.setattr(torch.cuda, "synchronize", broken)
+
+
+async def test_a_bug_in_one_batch_fails_its_images_and_not_those_behind():
+    def loses_a_result(pieces):
+        return Echo()(pieces)[: 0 if len(pieces) == 2 else None]
+
+    batcher = Batcher(loses_a_result, batch_tokens=2)
+    results = await asyncio.gather(
+        encode(batcher, 1, 2), encode(batcher, 3), return_exceptions=True
+    )
+    assert (type(results[0]), results[1]) == (ValueError, [3])

@@ -10,10 +10,10 @@ from mmstitch.cache.keys import Key
 from mmstitch.cache.redis.fields import pack
 from mmstitch.errors import InvalidImageError, NotStoredError, OverloadedError, UnknownImageError
 from mmstitch.media.intake import inspect
+from mmstitch.runtime.priority import Priority
 from mmstitch.settings import EncoderSettings, Limits
 from mmstitch_encoder.cache.policy import WritePolicy
 from mmstitch_encoder.encoder import Encoder
-from mmstitch_encoder.scheduling.priority import Priority
 from tests.support.pictures import as_file, png, sha256
 from tests.support.processes import free_ports
 from tests.support.reference import FLOAT32_PARITY, relative_error

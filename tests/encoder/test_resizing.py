@@ -10,12 +10,10 @@ from PIL.Image import Resampling
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mmstitch import Size
-from mmstitch.media.image.decode import decode
-from mmstitch.media.image.header import read_header
 from mmstitch_encoder.resizing import device
 from mmstitch_encoder.resizing.device import DeviceResize, choose_resize, find_difference
 from mmstitch_encoder.resizing.pillow import resize_with_pillow
-from tests.support.pictures import as_file, opened
+from tests.support.pictures import as_file, decode, opened, read_header
 from tests.support.resizing import (
     DEVICE_FILTERS,
     PINNED,

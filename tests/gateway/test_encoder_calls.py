@@ -14,6 +14,7 @@ from mmstitch.runtime.rpc.streams import RequestWriter
 from mmstitch.v1 import encoder_pb2, encoder_pb2_grpc
 from mmstitch_encoder import servicer as encoder_servicer
 from mmstitch_gateway.peers.encoder import EncoderPeer
+from mmstitch_gateway.replicas.replica import ReplicaDiedError
 from tests.support.fleet import Processes
 from tests.support.pictures import png, sha256
 from tests.support.reference import FLOAT32_PARITY, relative_error
@@ -60,7 +61,7 @@ def connect(services, tiny):
     async def connect(address):
         peer = EncoderPeer(address, open_channel(address), identity)
         services.push_async_callback(peer.close)
-        await peer.check(timeout=60)
+        await peer.check()
         return peer
 
     return connect
@@ -70,7 +71,8 @@ async def outcomes(peer, file, count):
     """How often each error ends `count` simultaneous calls for a file that is not cached."""
     file_hash = sha256(file)
     calls = (peer.get_embedding("", file_hash, file) for _ in range(count))
-    return Counter(map(type, await asyncio.gather(*calls, return_exceptions=True)))
+    kinds = map(type, await asyncio.gather(*calls, return_exceptions=True))
+    return Counter(errors.UnavailableError if kind is ReplicaDiedError else kind for kind in kinds)
 
 
 async def test_a_new_image_costs_one_call_and_one_redis_miss_and_a_cached_one_no_upload(

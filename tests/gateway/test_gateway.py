@@ -6,7 +6,7 @@ from contextlib import aclosing
 import pytest
 
 from mmstitch import AsyncClient, Image, Sampling, Size, TokenIds, errors
-from mmstitch_gateway.core import gateway as gateway_module
+from mmstitch.runtime.inspector import Inspector
 from tests.support.pictures import SAMPLES, as_file, picture, png, sha256
 from tests.support.reference import FLOAT32_PARITY, relative_error
 from tests.support.services import eventually
@@ -190,13 +190,13 @@ async def test_a_huge_text_is_refused_before_it_is_tokenized(client):
 async def test_a_long_chat_uploads_each_image_once_and_again_after_its_eviction(
     client, monkeypatch
 ):
-    uploaded, inspect_all = [], gateway_module.inspect_all
+    uploaded, inspect_all = [], Inspector.inspect_all
 
-    def watching(images, limits):
+    def watching(inspector, images, namespace):
         uploaded.extend(image.data for image in images if image.data)
-        return inspect_all(images, limits)
+        return inspect_all(inspector, images, namespace)
 
-    monkeypatch.setattr(gateway_module, "inspect_all", watching)
+    monkeypatch.setattr(Inspector, "inspect_all", watching)
     images = [png(20, 9, seed) for seed in range(4)]
     for turn in range(1, 5):
         await client.generate("And now?", [*images[:turn], images[turn - 1]], SHORT)

@@ -426,3 +426,14 @@ def test_a_url_may_be_typed_as_for_an_openai_client(typed):
 def test_settings_that_cannot_work_are_refused(settings, cause):
     with pytest.raises(ValueError, match=cause):
         BackendSettings(**settings)
+
+
+async def test_a_stream_that_ends_without_a_finish_reason_is_the_backends_failure(
+    stand_in, in_front
+):
+    server = await stand_in()
+    server.answer = lambda _: ["An", {"choices": []}]
+    gateway = await in_front(server)
+    with pytest.raises(errors.BackendError, match="without a finish reason"):
+        await gateway.client.generate("Hi")
+    assert b'"code":"backend_failed"' in (await gateway.post(stream=True)).content

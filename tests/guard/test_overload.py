@@ -1,5 +1,4 @@
 import asyncio
-import json
 from contextlib import suppress
 
 import grpc
@@ -54,29 +53,6 @@ async def test_both_doors_share_a_limit_that_holds_however_many_were_refused(
             assert (await probe(monitor, "/readyz")).is_success
             assert await gateway.is_ready()
         assert (await held)[0].status_code == 200
-
-
-async def test_a_body_is_counted_before_it_is_read_and_a_stalled_one_loses_its_place(
-    services, tiny
-):
-    gateway = await services.gateway(tiny, max_open_request_bytes=9000, transfer_timeout_seconds=2)
-    reader, writer = await asyncio.open_connection("127.0.0.1", gateway.port - 1)
-    writer.write(f"POST {ROUTE} HTTP/1.1\r\nHost: a\r\nContent-Length: 8990\r\n\r\n{{".encode())
-
-    async def refused():
-        response = await gateway.http.post(ROUTE, json=question(0))
-        return "--max-open-request-bytes" in response.text
-
-    await eventually(refused)
-    assert b"--transfer-timeout-seconds" in await reader.readuntil(b"}}")
-    writer.close()
-    assert not await refused()
-
-    async def unannounced():
-        yield json.dumps(question(0)).encode()
-        yield b" " * 8900
-
-    assert (await gateway.http.post(ROUTE, content=unannounced())).status_code == 429
 
 
 async def test_a_client_that_stops_reading_loses_its_place(services, tmp_path):

@@ -8,9 +8,18 @@ import numpy as np
 import pytest
 
 from mmstitch.errors import InvalidImageError
-from mmstitch.media.image.decode import decode, decoded_bytes
-from mmstitch.media.image.header import read_header
-from tests.support.pictures import MANIFEST, SAMPLES, as_file, damaged_samples, opened, picture
+from mmstitch.media.image.decode import decode_into, upright
+from mmstitch.media.image.pixels import decoded_bytes
+from tests.support.pictures import (
+    MANIFEST,
+    SAMPLES,
+    as_file,
+    damaged_samples,
+    decode,
+    opened,
+    picture,
+    read_header,
+)
 from tests.support.resizing import IS_PILLOW_13
 
 GOOD = [name for name, sample in MANIFEST.items() if sample["expect"] == "ok"]
@@ -18,7 +27,7 @@ GOOD = [name for name, sample in MANIFEST.items() if sample["expect"] == "ok"]
 
 def decoded_over(shade, data):
     """All four bytes of each pixel, from a buffer that was full of one shade."""
-    return decode(data, read_header(data), lambda size: np.full(size, shade, np.uint8).data)
+    return decode(data, read_header(data), shade)
 
 
 def with_height(png, height):
@@ -32,7 +41,8 @@ def test_the_pixels_are_in_the_callers_buffer(format):
     data = as_file(picture(30, 20), format)
     header = read_header(data)
     buffer = np.empty(decoded_bytes(header.size), np.uint8)
-    pixels = decode(data, header, lambda _: buffer.data)
+    decode_into(buffer.data, data, header)
+    pixels = upright(buffer.data, header)
     assert np.shares_memory(pixels, buffer)
     np.testing.assert_array_equal(pixels[..., :3], opened(data))
 

@@ -11,11 +11,10 @@ import pytest
 from PIL import Image, PngImagePlugin
 
 from mmstitch.errors import InvalidImageError, InvalidRequestError
-from mmstitch.media.image.decode import decode
 from mmstitch.media.intake import inspect
 from mmstitch.settings import Limits
 from mmstitch.types.prompt import Image as Input
-from tests.support.pictures import as_file, damaged_samples, png_over_white
+from tests.support.pictures import as_file, damaged_samples, decode, png_over_white
 from tests.support.resizing import IS_PILLOW_13
 
 UPRIGHT = np.kron(

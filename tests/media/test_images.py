@@ -5,11 +5,18 @@ from PIL import Image
 from mmstitch import Image as Input
 from mmstitch import Size
 from mmstitch.errors import InvalidImageError, InvalidRequestError, LimitExceededError
-from mmstitch.media.image.decode import decode
-from mmstitch.media.image.header import read_header
 from mmstitch.media.intake import inspect_all
 from mmstitch.settings import Limits
-from tests.support.pictures import MANIFEST, SAMPLES, as_file, picture, png, sha256
+from tests.support.pictures import (
+    MANIFEST,
+    SAMPLES,
+    as_file,
+    decode,
+    picture,
+    png,
+    read_header,
+    sha256,
+)
 
 GOOD = [name for name, sample in MANIFEST.items() if sample["expect"] == "ok"]
 BROKEN = [name for name in MANIFEST if name not in GOOD]

@@ -123,7 +123,7 @@ async def test_the_message_with_the_upload_is_checked_too(send):
     ]
     file = png(20, 9)
     first = encoder_pb2.GetOrEncodeRequest(
-        image={"sha256": sha256(file).hexdigest()}, has_file=True
+        image={"sha256": sha256(file).hexdigest()}, file_bytes=len(file)
     )
     second = encoder_pb2.GetOrEncodeRequest(image={"data": file})
     messages = [first.SerializeToString(), second.SerializeToString()]

@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 import httpx
 
 from mmstitch import Client
-from tests.support.processes import Process, free_ports, wait_until
+from tests.support.processes import MMSTITCH, Process, free_ports, wait_until
 
 
 class Processes(ExitStack):
@@ -14,13 +14,15 @@ class Processes(ExitStack):
     def __init__(self, **variables):
         super().__init__()
         self.latest = {}  # by port
+        self.program = MMSTITCH  # for the services that start from now on
         self._variables = variables
         self._http = self.enter_context(httpx.Client(trust_env=False))
 
     def serve(self, service, model, *flags, port=None):
         port = port or free_ports(3)
         ports = ("--port", port, "--monitor-port", port + 2)
-        process = Process("serve", service, "--model", model, *ports, *flags, **self._variables)
+        arguments = ("serve", service, "--model", model, *ports, *flags)
+        process = Process(*arguments, program=self.program, **self._variables)
         self.latest[port] = self.enter_context(process)
 
         def is_ready():

@@ -10,6 +10,10 @@ import numpy as np
 import png as pypng
 from PIL import Image
 
+from mmstitch.media.image.decode import decode_into, upright
+from mmstitch.media.image.header import header_of, open_image
+from mmstitch.media.image.pixels import decoded_bytes
+
 SAMPLES = Path(__file__).parents[1] / "data" / "images"
 MANIFEST = {s["file"]: s for s in json.loads((SAMPLES / "manifest.json").read_text())}
 
@@ -34,6 +38,19 @@ def png(width, height, seed=0):
 
 def opened(data):
     return Image.open(io.BytesIO(data))
+
+
+def read_header(data):
+    """What a media worker does, but in this process."""
+    with open_image(data) as image:
+        return header_of(image, data)
+
+
+def decode(data, header, shade=0):
+    """Likewise, into a buffer that is full of one shade."""
+    buffer = np.full(decoded_bytes(header.size), shade, np.uint8).data
+    decode_into(buffer, data, header)
+    return upright(buffer, header)
 
 
 def data_url(data):

@@ -8,9 +8,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import redis
 
 MMSTITCH = str(Path(sys.executable).with_name("mmstitch"))
@@ -106,6 +107,15 @@ class Process:
         self.popen.send_signal(signal.SIGCONT)
         self.popen.terminate()
         return self.wait()
+
+
+def tree_megabytes(process):
+    """The resident memory of a process and its media workers. What they share counts twice."""
+    parent, total = psutil.Process(process.pid), 0
+    for member in (parent, *parent.children()):
+        with suppress(psutil.NoSuchProcess):
+            total += member.memory_info().rss
+    return total / 1e6
 
 
 class RedisServer:

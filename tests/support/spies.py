@@ -5,13 +5,20 @@ from contextlib import contextmanager
 
 from PIL import ImageFile
 
+from mmstitch.media.workers.worker import Worker
 from mmstitch_encoder import pipeline
+from mmstitch_encoder.scheduling.batcher import Batcher
 from tests.support.processes import PATIENCE_SECONDS
 
 
 def count_decodes(monkeypatch):
-    """A list that gains an item whenever Pillow decodes a JPEG's or PNG's pixels, for anyone."""
-    decodes, load = [], ImageFile.ImageFile.load
+    """A list that gains an item for each decode: in a media worker, or by Pillow right here."""
+    decodes, load, run = [], ImageFile.ImageFile.load, Worker.run
+
+    def counting_jobs(worker, job, file):
+        if job.header:
+            decodes.append(job.header.size)
+        return run(worker, job, file)
 
     def counting(image):
         if image.tile:
@@ -19,6 +26,7 @@ def count_decodes(monkeypatch):
         return load(image)
 
     monkeypatch.setattr(ImageFile.ImageFile, "load", counting)
+    monkeypatch.setattr(Worker, "run", counting_jobs)
     return decodes
 
 
@@ -27,6 +35,7 @@ class TowerSpy:
 
     def __init__(self, monkeypatch):
         self.batches = []
+        self.queued = []  # the pieces of each image that has reached a batcher
         self._open = threading.Event()
         self._open.set()
         load = pipeline.load_tower
@@ -43,7 +52,18 @@ class TowerSpy:
             tower.encode = watching
             return tower
 
+        enqueue = Batcher.encode
+
+        def recording(batcher, pieces, *arguments):
+            self.queued.append(pieces)
+            return enqueue(batcher, pieces, *arguments)
+
         monkeypatch.setattr(pipeline, "load_tower", watched)
+        monkeypatch.setattr(Batcher, "encode", recording)
+
+    @property
+    def images_queued(self):
+        return len(self.queued)
 
     @property
     def pieces(self):

@@ -41,6 +41,7 @@ class StandIn:
         self.cards = [{"id": "served", "root": str(model), "max_model_len": context}]
         self.cards += [{"id": name, "parent": "served"} for name in adapters]
         self.connector = connector
+        self.fails_connector_probe = False
         self.protocols = [1]  # that the connector speaks
         self.rendered, self.generated, self.headers = [], [], []
         # An answer: texts, among which a whole output, an error or an Event to wait for may stand.
@@ -76,6 +77,8 @@ class StandIn:
     async def _generate(self, request):
         body = await request.json()
         if "output_mode" not in body:  # the gateway's handshake
+            if self.fails_connector_probe and "ec_transfer_params" in body:
+                return JSONResponse(error(500, "Internal"), 500)
             greeting = {"mmstitch": {"protocols": self.protocols}} if self.connector else None
             return JSONResponse({"choices": [], "ec_transfer_params": greeting})
         self.generated.append(body)

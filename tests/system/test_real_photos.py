@@ -11,8 +11,6 @@ from PIL import Image, ImageOps
 
 from mmstitch import Chat, Client, errors
 from mmstitch import Image as Hashed
-from mmstitch.media.image.decode import decode
-from mmstitch.media.image.header import read_header
 from mmstitch.v1 import tokenizer_pb2, tokenizer_pb2_grpc
 from mmstitch.wire.prompts import prompt_to_proto
 from tests.support import needs
@@ -21,9 +19,11 @@ from tests.support.pictures import (
     SAMPLES,
     as_file,
     damaged_samples,
+    decode,
     opened,
     png,
     png_over_white,
+    read_header,
     sha256,
 )
 from tests.support.reference import FLOAT32_PARITY, relative_error

@@ -1,9 +1,14 @@
 """TokenizerService over gRPC."""
 
-import asyncio
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import mmstitch
-from mmstitch.media.intake import inspect_all
+from mmstitch.media.intake import InspectedImage
+from mmstitch.media.quarantine import Quarantine
+from mmstitch.runtime.call import this_call
+from mmstitch.runtime.inspector import Inspector
+from mmstitch.runtime.priority import Priority, PrioritySemaphore, run_to_end
 from mmstitch.runtime.rpc.interceptor import Context
 from mmstitch.runtime.stopwatch import Stopwatch
 from mmstitch.settings import Limits
@@ -17,17 +22,27 @@ from mmstitch_tokenizer.tokenizer import PromptTokenizer
 # What this service supports beyond release 0.1: names from mmstitch.wire.features.
 FEATURES: tuple[str, ...] = ()
 
+_THREADS = 4  # each may take 200 times its prompt's bytes
+
 
 class TokenizerServicer(rpc.TokenizerServiceServicer):
     """Converts gRPC requests for a PromptTokenizer, and runs it on a thread."""
 
     def __init__(self, tokenizer: PromptTokenizer, limits: Limits) -> None:
         self._tokenizer = tokenizer
-        self._limits = limits
+        self._inspector = Inspector(limits, Quarantine())
+        self._slots = PrioritySemaphore(_THREADS, spare=1)
+        self._threads = ThreadPoolExecutor(self._slots.max_holders, "tokenize")
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         require_expected(self._tokenizer.info.identity, request.expected_model, "tokenizer")
-        return await asyncio.to_thread(self._tokenize, request)
+        namespace = this_call().caller.namespace
+        watch = Stopwatch()
+        with watch.stage("inspect"):
+            given = [image_from_proto(image) for image in request.images]
+            images = await self._inspector.inspect_all(given, namespace)
+        async with self._slots.take(Priority(namespace=namespace)):
+            return await run_to_end(self._threads, self._tokenize, request, images, watch)
 
     async def GetInfo(
         self, request: pb.TokenizerServiceGetInfoRequest, context: Context
@@ -38,11 +53,9 @@ class TokenizerServicer(rpc.TokenizerServiceServicer):
             features=FEATURES,
         )
 
-    def _tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
-        watch = Stopwatch()
-        with watch.stage("inspect"):
-            given = [image_from_proto(image) for image in request.images]
-            images = inspect_all(given, self._limits)
+    def _tokenize(
+        self, request: pb.TokenizeRequest, images: Sequence[InspectedImage], watch: Stopwatch
+    ) -> pb.TokenizeResponse:
         with watch.stage("tokenize"):
             prompt = self._tokenizer.tokenize(prompt_from_proto(request.prompt), images)
         return pb.TokenizeResponse(prompt=tokenized_to_proto(prompt), timings_ms=watch.timings_ms)

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from mmstitch import CacheResult, Client, Image, errors
-from mmstitch.media.image.header import read_header
+from mmstitch.media.workers import jobs
+from mmstitch.settings import Limits
 from mmstitch_cli.warm.items import Content, Item, NotAnImageError, ReportLine, Status, failing
 from mmstitch_cli.warm.ledger import Ledger
 
@@ -118,7 +119,8 @@ class Warmer:
 
     def _needed_bytes(self, sha256: str, data: bytes) -> int:
         """The Redis memory that a missing image would take. A duplicate takes none."""
-        image = Image(sha256=sha256, size=read_header(data).size)
+        header = jobs.read_header(data, Limits().max_header_seconds)
+        image = Image(sha256=sha256, size=header.size)
         (status,) = self._with_retries(lambda: self.client.lookup([image]))
         return status.redis_bytes if self.ledger.is_first(sha256) else 0
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from mmstitch.cache.entry import Entry
 from mmstitch.cache.keys import Key
 from mmstitch.cache.tier import Tier, TierError
+from mmstitch.runtime.priority import Priority, PrioritySemaphore
+from mmstitch.runtime.supervision import report_failure
 from mmstitch_encoder.metrics import DROPPED_WRITES
-from mmstitch_encoder.scheduling.priority import Priority, PrioritySemaphore
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +60,7 @@ class BackgroundWriter:
                 logger.warning("not writing %s: too much waits (--max-pending-write-bytes)", key)
                 DROPPED_WRITES.inc()
             return
-        priority = Priority(is_live=False)
+        priority = Priority(namespace=key.namespace, is_live=False)
         may_start = asyncio.Event()
         task = asyncio.create_task(self._write(key, entry, priority, may_start), context=Context())
         task.add_done_callback(lambda _: self._forget(key))
@@ -112,10 +113,14 @@ class BackgroundWriter:
             try:
                 await self._tier.put(key, entry)
             except TierError:
-                if not key.is_tile:
-                    DROPPED_WRITES.inc()
-                return False
-            return True
+                pass
+            except Exception:
+                report_failure("cache writer")
+            else:
+                return True
+        if not key.is_tile:
+            DROPPED_WRITES.inc()
+        return False
 
     def _forget(self, key: Key) -> None:
         self._running.discard(key)

@@ -1,1 +1,1 @@
-"""Who runs when: batches for the tower, priorities, and work that callers share."""
+"""Who runs when: batches for the tower, and work that callers share."""

@@ -15,10 +15,11 @@ from typing import NamedTuple
 
 import torch
 
+from mmstitch.runtime.priority import Priority
 from mmstitch.runtime.stopwatch import Stopwatch
+from mmstitch.runtime.supervision import report_failure
 from mmstitch.runtime.telemetry.tracing import span
 from mmstitch_encoder.metrics import BATCH_FILL, TOWER_SECONDS
-from mmstitch_encoder.scheduling.priority import Priority
 from mmstitch_encoder.towers.piece import Piece
 from mmstitch_encoder.transfers import device_fault, use_own_stream
 
@@ -65,6 +66,7 @@ class Batcher:
         self._free_lanes = asyncio.Semaphore(lanes)
         self._taking = asyncio.Lock()  # or two batches could each hold half the lanes they need
         self._runners: list[asyncio.Task[None]] = []
+        self._tokens_served: dict[str, int] = {}  # by namespace, for those that have work waiting
 
     @property
     def waiting(self) -> int:
@@ -100,30 +102,56 @@ class Batcher:
         while batch := self._next_batch():
             BATCH_FILL.observe(sum(item.piece.patches for item in batch) / self._batch_tokens)
             start = time.perf_counter()
-            await self._run_batch(batch)
+            try:
+                await self._run_batch(batch)
+            except Exception as error:  # or this batch's images, and all behind it, would hang
+                report_failure("batcher")
+                for item in batch:
+                    await _fail(item, error)
             TOWER_SECONDS.inc((time.perf_counter() - start) / self._lanes)
 
     def _next_batch(self) -> list[_BatchItem]:
-        """The oldest pieces that fit. One piece that is over the budget goes alone.
+        """The pieces that fit, each from the namespace that has had the fewest tokens.
+
+        Within a namespace the oldest image goes first. One piece over the budget goes alone.
+        """
+        queues = self._queues_by_namespace()
+        # A namespace that joins starts level with the others: being idle earns it no lead.
+        served = self._tokens_served
+        level = min((served[name] for name in queues if name in served), default=0)
+        served = self._tokens_served = {name: served.get(name, level) for name in queues}
+
+        batch: dict[str | Piece, _BatchItem] = {}
+        tokens = 0
+        while queues:
+            namespace = min(queues, key=served.__getitem__)
+            image = queues[namespace][0]
+            piece = image.pieces[image.waiting[0]]
+            dedup_key = piece.sha256 or piece  # equal tiles are encoded once
+            if dedup_key not in batch:
+                tokens += piece.patches
+                if batch and tokens > self._batch_tokens:
+                    break
+                batch[dedup_key] = _BatchItem(piece, [])
+                served[namespace] += piece.patches
+            batch[dedup_key].places.append((image, image.waiting.popleft()))
+            if not image.waiting:
+                queues[namespace].popleft()
+            if not queues[namespace]:
+                del queues[namespace]
+        return list(batch.values())
+
+    def _queues_by_namespace(self) -> dict[str, deque[_QueuedImage]]:
+        """The images that may go into the next batch, oldest first.
 
         Warming gets no place while live work waits, not even spare room: that would slow the batch.
         """
         self._queue = [image for image in self._queue if image.waiting and not image.done.done()]
-        batch: dict[str | Piece, _BatchItem] = {}
-        tokens = 0
         live = [image for image in self._queue if image.priority.is_live]
+        queues: dict[str, deque[_QueuedImage]] = {}
         for image in live or self._queue:
-            while image.waiting:
-                piece = image.pieces[image.waiting[0]]
-                dedup_key = piece.sha256 or piece  # equal tiles are encoded once
-                if dedup_key not in batch:
-                    tokens += piece.patches
-                    if batch and tokens > self._batch_tokens:
-                        return list(batch.values())
-                    batch[dedup_key] = _BatchItem(piece, [])
-                index = image.waiting.popleft()
-                batch[dedup_key].places.append((image, index))
-        return list(batch.values())
+            queues.setdefault(image.priority.namespace, deque()).append(image)
+        return queues
 
     async def _run_batch(self, batch: Sequence[_BatchItem], lanes: int = 1) -> None:
         """Run a batch. One that fails is halved, so that a bad piece fails only its image.

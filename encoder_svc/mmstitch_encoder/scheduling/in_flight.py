@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from mmstitch.cache.entry import Entry
 from mmstitch.cache.keys import Key
 from mmstitch.media.image.header import Header
-from mmstitch_encoder.scheduling.priority import Priority
+from mmstitch.runtime.priority import Priority
 
 
 @dataclass

@@ -45,8 +45,12 @@ class Backend(ABC):
         """The aliases and LoRA adapters that a request may name, beside the model itself."""
         return ()
 
-    async def check(self, timeout: float) -> None:
-        """Raises unless it can serve."""
+    async def start(self) -> None:
+        """Begin its background work. Raises SetupError if it is clear that it cannot serve."""
+        return
+
+    def require_healthy(self) -> None:
+        """Raises unless it can serve, as far as it knows now."""
         return
 
     async def close(self) -> None:

@@ -1,36 +1,45 @@
 """All the encoder replicas, seen as one embedding cache."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
 
 from mmstitch.types.cache_reports import CacheStatus, Eviction, ReplicaStats
 from mmstitch.types.layout import Size
 from mmstitch.types.prompt import Image
 from mmstitch.types.results import Embedding, ImageReport
+from mmstitch_gateway.core.suspects import Suspects
 from mmstitch_gateway.peers.encoder import EncoderPeer
 from mmstitch_gateway.replicas.pool import ReplicaPool
 from mmstitch_gateway.stored_embedding import StoredEmbedding
+
+_T = TypeVar("_T")
 
 
 class FleetCache:
     """One namespace of the encoders' cache. Each image goes to the replica that owns its hash."""
 
-    def __init__(self, encoders: ReplicaPool[EncoderPeer], namespace: str, itemsize: int) -> None:
+    def __init__(
+        self, encoders: ReplicaPool[EncoderPeer], suspects: Suspects, namespace: str, itemsize: int
+    ) -> None:
         self._encoders = encoders
-        self._namespace = namespace
+        self._suspects = suspects
+        self.namespace = namespace
         self.itemsize = itemsize  # of the widest dtype that a replica sends
 
     async def get_embedding(self, sha256: str, file: bytes | None) -> tuple[Embedding, ImageReport]:
         """An image's embedding, from the cache or newly encoded."""
-        return await self._encoders.ask_owner(
-            sha256, lambda peer: peer.get_embedding(self._namespace, sha256, file)
+        return await self._ask_owner(
+            sha256, file, lambda peer: peer.get_embedding(self.namespace, sha256, file)
         )
 
     async def get_reference(
         self, sha256: str, file: bytes | None, allow_direct: bool
     ) -> tuple[StoredEmbedding | None, ImageReport]:
         """A reference to an image's entry, cached or new. None if Redis refused the entry."""
-        return await self._encoders.ask_owner(
-            sha256, lambda peer: peer.get_reference(self._namespace, sha256, file, allow_direct)
+        return await self._ask_owner(
+            sha256,
+            file,
+            lambda peer: peer.get_reference(self.namespace, sha256, file, allow_direct),
         )
 
     async def warm(self, sha256: str, file: bytes | None, allow_eviction: bool) -> ImageReport:
@@ -38,8 +47,8 @@ class FleetCache:
         image = Image(file) if file else Image(sha256=sha256)
         # Warming can wait for a busy owner. On another replica, a live request for the same image
         # would not find the encode in progress, and would repeat it.
-        return await self._encoders.ask_owner(
-            sha256, lambda peer: peer.warm(self._namespace, image, allow_eviction), spill=False
+        return await self._ask_owner(
+            sha256, file, lambda peer: peer.warm(self.namespace, image, allow_eviction), spill=False
         )
 
     async def lookup(
@@ -48,7 +57,7 @@ class FleetCache:
         """What the cache knows of an image. Nothing is encoded."""
         image = Image(sha256=sha256, size=size)
         return await self._encoders.ask_owner(
-            sha256, lambda peer: peer.lookup(self._namespace, image, always_ask_redis)
+            sha256, lambda peer: peer.lookup(self.namespace, image, always_ask_redis)
         )
 
     async def evict(self, hashes: Sequence[str]) -> Eviction:
@@ -57,13 +66,13 @@ class FleetCache:
         It takes two rounds: a replica may hold the tiles of an image that only another one knows.
         """
         first_round, _ = await self._encoders.ask_all(
-            lambda peer: peer.evict(self._namespace, hashes, ())
+            lambda peer: peer.evict(self.namespace, hashes, ())
         )
         tiles: set[str] = set()
         for evicted in first_round:
             tiles.update(evicted.tiles)
         second_round, failures = await self._encoders.ask_all(
-            lambda peer: peer.evict(self._namespace, hashes, tiles)
+            lambda peer: peer.evict(self.namespace, hashes, tiles)
         )
         removed: set[str] = set()
         for evicted in first_round + second_round:
@@ -78,3 +87,18 @@ class FleetCache:
         replicas, failures = await self._encoders.ask_all(EncoderPeer.stats)
         replicas += [ReplicaStats(address, error=str(error)) for address, error in failures.items()]
         return sorted(replicas, key=lambda replica: replica.address)
+
+    async def _ask_owner(
+        self,
+        sha256: str,
+        file: bytes | None,
+        call: Callable[[EncoderPeer], Awaitable[_T]],
+        spill: bool = True,
+    ) -> _T:
+        """Make a call that may hand an encoder the file, and note the deaths that follow it."""
+
+        async def watched_call(peer: EncoderPeer) -> _T:
+            with self._suspects.watching(self.namespace, sha256, peer):
+                return await call(peer)
+
+        return await self._encoders.ask_owner(sha256, watched_call if file else call, spill=spill)

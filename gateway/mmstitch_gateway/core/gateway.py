@@ -1,20 +1,22 @@
 """The steps of a request: inspect its images, tokenize, get embeddings, and generate."""
 
-import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, replace
 
 from mmstitch.errors import (
+    BackendError,
     ContextLengthError,
     InvalidRequestError,
     UnknownImageError,
     UnsupportedError,
 )
-from mmstitch.media.intake import InspectedImage, check_request_pixels, inspect_all, require_hash
+from mmstitch.media.intake import InspectedImage, check_request_pixels, require_hash
+from mmstitch.media.quarantine import Quarantine
 from mmstitch.models.model import Model
 from mmstitch.runtime.budget import Budget
 from mmstitch.runtime.call import this_call
+from mmstitch.runtime.inspector import Inspector
 from mmstitch.runtime.stopwatch import Stopwatch
 from mmstitch.settings import GatewaySettings
 from mmstitch.types.model_info import ModelInfo
@@ -25,10 +27,12 @@ from mmstitch_gateway.backends.events import GenerationStep
 from mmstitch_gateway.backends.request import GenerationOptions, GenerationRequest
 from mmstitch_gateway.core.fleet_cache import FleetCache
 from mmstitch_gateway.core.media import RequestMedia
+from mmstitch_gateway.core.suspects import Suspects
+from mmstitch_gateway.core.uploads import Uploads, spare_files
 from mmstitch_gateway.peers.encoder import EncoderPeer
 from mmstitch_gateway.peers.tokenizer import TokenizerPeer
 from mmstitch_gateway.replicas.pool import ReplicaPool
-from mmstitch_gateway.tasks import gather_or_cancel
+from mmstitch_gateway.tasks import map_with_backpressure
 
 
 @dataclass(frozen=True)
@@ -43,8 +47,28 @@ class GenerationReport:
 GenerationEvent = GenerationStep | GenerationReport
 
 
+class _UnfinishedChoices:
+    """Checks that an answer is whole: a backend's stream may end early, and say nothing of it."""
+
+    def __init__(self) -> None:
+        self._has_ended: dict[int, bool] = {}  # by the choice's index
+
+    def add(self, step: GenerationStep) -> None:
+        for choice in step.choices:
+            if not self._has_ended.get(choice.index):
+                self._has_ended[choice.index] = bool(choice.finish_reason)
+
+    def require_none(self) -> None:
+        if not (self._has_ended and all(self._has_ended.values())):
+            raise BackendError("the backend's answer ended without a finish reason")
+
+
 class Gateway:
-    """The gateway's core, which every frontend calls. The caller closes the pools."""
+    """The gateway's core, which every frontend calls. The caller starts and closes the pools.
+
+    `prepare` and `generate` empty the list of images that they are given. If the frontend keeps no
+    other reference to the files, their memory is free as soon as they are no longer needed.
+    """
 
     def __init__(
         self,
@@ -69,6 +93,10 @@ class Gateway:
         default_max = backend.default_max_generations if backend else 1
         max_generations = settings.llm.max_generations or default_max
         self._generations = Budget(max_generations, "generations", "generations")
+        quarantine = Quarantine()
+        self.inspector = Inspector(settings.limits, quarantine)
+        self._suspects = Suspects(quarantine)
+        self._spare_files = spare_files(settings.server.max_open_request_bytes)
 
     @property
     def info(self) -> ModelInfo:
@@ -84,7 +112,8 @@ class Gateway:
     @property
     def cache(self) -> FleetCache:
         """The caller's namespace of the cache. No request reaches the encoders another way."""
-        return FleetCache(self._encoders, this_call().caller.namespace, self._itemsize)
+        namespace = this_call().caller.namespace
+        return FleetCache(self._encoders, self._suspects, namespace, self._itemsize)
 
     async def tokenize(
         self, prompt: Prompt, images: Sequence[Image], watch: Stopwatch
@@ -95,65 +124,75 @@ class Gateway:
 
     @asynccontextmanager
     async def prepare(
-        self, prompt: Prompt, images: Sequence[Image], watch: Stopwatch
+        self, prompt: Prompt, images: list[Image], watch: Stopwatch
     ) -> AsyncIterator[PreparedPrompt]:
         """Token IDs and embeddings. They count against their budget until the context is left."""
         media = await self._lay_out(prompt, images, watch)
-        async with media.embeddings() as prepared:
-            yield prepared
+        try:
+            async with media.embeddings() as prepared:
+                media.uploads.drop()
+                yield prepared
+        finally:
+            media.uploads.drop()
 
     async def generate(
-        self, prompt: Prompt, images: Sequence[Image], options: GenerationOptions
+        self, prompt: Prompt, images: list[Image], options: GenerationOptions
     ) -> AsyncGenerator[GenerationEvent]:
         """The backend's steps, and then one report. A bad request fails before the first step."""
         if self._backend is None:
             raise UnsupportedError("this gateway runs no language model (--backend none)")
         watch = Stopwatch()
-        with self._generations.take(1):
+        namespace = this_call().caller.namespace
+        with self._generations.take(1, namespace):
             media = await self._lay_out(prompt, images, watch)
             request = GenerationRequest(
                 prompt=prompt,
                 tokenized=media.prompt,
                 media=media,
-                namespace=this_call().caller.namespace,
+                namespace=namespace,
                 options=options,
             )
             with watch.stage("generate"):
                 async with aclosing(self._backend.generate(request)) as steps:
-                    async for step in steps:
+                    try:
+                        step = await anext(steps, None)
+                    finally:  # after its first step, a backend no longer fails over
+                        media.uploads.drop()
+                    unfinished = _UnfinishedChoices()
+                    while step is not None:
+                        unfinished.add(step)
                         yield step
+                        step = await anext(steps, None)
+                    unfinished.require_none()
         yield GenerationReport(len(media.prompt.token_ids), media.reports, watch.timings_ms)
 
-    async def check_peers(self, timeout: float) -> None:
-        """Raises unless a tokenizer, an encoder and the backend can serve."""
-        checks = [self._check_encoders(timeout), self._check_tokenizers(timeout)]
+    def check_peers(self) -> None:
+        """Raises unless an encoder, a tokenizer and the backend can serve. Notes what they say."""
+        self._check_encoders()
+        self._check_tokenizers()
         if self._backend:
-            checks.append(self._backend.check(timeout))
-        # Not a TaskGroup: each check updates its pool, so one that fails must not cancel the rest.
-        for failure in await asyncio.gather(*checks, return_exceptions=True):
-            if failure:
-                raise failure
+            self._backend.require_healthy()
 
-    async def _check_encoders(self, timeout: float) -> None:
-        await self._encoders.check(timeout)
+    def _check_encoders(self) -> None:
+        self._encoders.require_healthy()
         self._itemsize = max(encoder.dtype.itemsize for encoder in self._encoders.healthy)
 
-    async def _check_tokenizers(self, timeout: float) -> None:
-        await self._tokenizers.check(timeout)
+    def _check_tokenizers(self) -> None:
+        self._tokenizers.require_healthy()
         reported = self._tokenizers.healthy[0].info
         assert reported is not None
         self._info = replace(self._info, worst_case=reported.worst_case)
 
-    async def _lay_out(
-        self, prompt: Prompt, images: Sequence[Image], watch: Stopwatch
-    ) -> RequestMedia:
+    async def _lay_out(self, prompt: Prompt, images: list[Image], watch: Stopwatch) -> RequestMedia:
         """Every step that comes before encoding, so that a bad request costs no encode."""
         inspected = await self._inspect(images, watch)
+        images.clear()
         tokenized = await self._tokenize(prompt, inspected, watch)
         self._check_length(len(tokenized.token_ids))
         return RequestMedia(
             tokenized,
             inspected,
+            uploads=Uploads(inspected, this_call().request_bytes, self._spare_files),
             cache=self.cache,
             embedding_bytes=self._embedding_bytes,
             watch=watch,
@@ -162,10 +201,7 @@ class Gateway:
     async def _inspect(self, images: Sequence[Image], watch: Stopwatch) -> list[InspectedImage]:
         """Hash each image and find its size, within the limits. No pixels are decoded."""
         with watch.stage("inspect"):
-            if any(image.data for image in images):
-                inspected = await asyncio.to_thread(inspect_all, images, self.settings.limits)
-            else:  # no file to read, so a thread would cost more than the work
-                inspected = inspect_all(images, self.settings.limits)
+            inspected = await self.inspector.inspect_all(images, this_call().caller.namespace)
             inspected = await self._with_sizes(inspected)
             check_request_pixels(inspected, self.settings.limits)
         return inspected
@@ -174,8 +210,8 @@ class Gateway:
         """A bare hash gets its size from an upload in the same request, or else from the cache."""
         known = {require_hash(image): image for image in images if image.data}
         bare_hashes = dict.fromkeys(require_hash(image) for image in images if not image.size)
-        statuses = await gather_or_cancel(
-            self.cache.lookup(sha256) for sha256 in bare_hashes if sha256 not in known
+        statuses = await map_with_backpressure(
+            self.cache.lookup, [sha256 for sha256 in bare_hashes if sha256 not in known]
         )
         unknown = [status.sha256 for status in statuses if not status.size]
         if unknown:

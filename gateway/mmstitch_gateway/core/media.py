@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import TypeVar
 
-from mmstitch.errors import UnknownImageError
+from mmstitch.errors import UnavailableError, UnknownImageError
 from mmstitch.media.intake import InspectedImage, image_label, prefix_errors, require_hash
 from mmstitch.runtime.budget import Budget
 from mmstitch.runtime.stopwatch import Stopwatch
@@ -13,8 +13,9 @@ from mmstitch.types.results import CacheResult, ImageReport, PreparedPrompt, Tok
 from mmstitch_gateway.backends.request import EmbeddingSource
 from mmstitch_gateway.core.fleet_cache import FleetCache
 from mmstitch_gateway.core.stitching import reports_in_order, stitch
+from mmstitch_gateway.core.uploads import Uploads
 from mmstitch_gateway.stored_embedding import StoredEmbedding
-from mmstitch_gateway.tasks import gather_or_cancel
+from mmstitch_gateway.tasks import map_with_backpressure
 
 _T = TypeVar("_T")
 
@@ -27,16 +28,17 @@ class RequestMedia(EmbeddingSource):
         prompt: TokenizedPrompt,
         images: Sequence[InspectedImage],
         *,
+        uploads: Uploads,
         cache: FleetCache,
         embedding_bytes: Budget,
         watch: Stopwatch,
     ) -> None:
         self.prompt = prompt
+        self.uploads = uploads
         self._cache = cache
         self._embedding_bytes = embedding_bytes
         self._watch = watch
-        # All three are by hash, so an image that is sent twice is fetched once.
-        self._files = {image.sha256: image.data for image in images if image.data}
+        # Both are by hash, so an image that is sent twice is fetched once.
         self._reports: dict[str, ImageReport] = {}
         self._first_index: dict[str, int] = {}
         for index, image in enumerate(images):
@@ -52,8 +54,9 @@ class RequestMedia(EmbeddingSource):
     async def embeddings(self) -> AsyncIterator[PreparedPrompt]:
         rows_by_hash = {image.sha256: image.embedding_count for image in self.prompt.images}
         value_count = sum(rows_by_hash.values()) * self.prompt.embedding_width
-        with self._embedding_bytes.take(value_count * self._cache.itemsize):
+        with self._embedding_bytes.take(value_count * self._cache.itemsize, self._cache.namespace):
             by_hash = await self._fetch_each(self._cache.get_embedding)
+            self.uploads.keep_as_spares()
             yield PreparedPrompt(
                 prompt=self.prompt,
                 embeddings=stitch(self.prompt, by_hash),
@@ -68,6 +71,7 @@ class RequestMedia(EmbeddingSource):
         stored = {sha256: result for sha256, result in results.items() if result}
         if len(stored) < len(results):
             return None
+        self.uploads.keep_as_spares()
         return stitch(self.prompt, stored)
 
     async def _fetch_each(
@@ -79,7 +83,7 @@ class RequestMedia(EmbeddingSource):
         async def fetch_one(sha256: str) -> None:
             with prefix_errors(image_label(self._first_index[sha256])):
                 try:
-                    result, report = await fetch(sha256, self._files.get(sha256))
+                    result, report = await fetch(sha256, self.uploads.get(sha256))
                 except UnknownImageError:
                     return  # raised below, with every hash that the client must upload
             results[sha256] = result
@@ -88,8 +92,10 @@ class RequestMedia(EmbeddingSource):
                 self._reports[sha256] = report
 
         with self._watch.stage("encode"):
-            await gather_or_cancel(map(fetch_one, self._first_index))
+            await map_with_backpressure(fetch_one, list(self._first_index))
         unknown = [sha256 for sha256 in self._first_index if sha256 not in results]
+        if not self.uploads.hashes.isdisjoint(unknown):
+            raise UnavailableError("the cache lost an image after its upload was let go; try again")
         if unknown:
             raise UnknownImageError(unknown)
         return results

@@ -29,6 +29,8 @@ from mmstitch_gateway.stored_embedding import StoredEmbedding
 
 # These calls go to every replica, and one that hangs must not hold up the report on the others.
 _ADMIN_TIMEOUT_SECONDS = 15
+# gRPC copies a message several times, and holds up the event loop meanwhile.
+_UPLOAD_CHUNK_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -69,15 +71,15 @@ class EncoderPeer(GrpcPeer):
         self._stub = rpc.EncoderServiceStub(channel)
         self.dtype = Dtype.FLOAT32  # of its embeddings, as of the last successful check
 
-    async def check(self, timeout: float) -> None:
+    async def check(self) -> None:
         """Raises unless it answers, and runs our model."""
-        with translate_rpc_errors(self._name):
-            response = await self._stub.GetInfo(pb.EncoderServiceGetInfoRequest(), timeout=timeout)
+        with translate_rpc_errors(self.name):
+            response = await self._stub.GetInfo(pb.EncoderServiceGetInfoRequest())
         identity = identity_from_proto(response.model.identity)
         identity.require(self._identity, self.service)
         self.features = frozenset(response.features)
         self.dtype = dtype_from_proto(response.dtype)
-        self.problem = None
+        self.mark_healthy()
 
     async def lookup(self, namespace: str, image: Image, always_ask_redis: bool) -> CacheStatus:
         request = pb.LookupRequest(
@@ -86,7 +88,7 @@ class EncoderPeer(GrpcPeer):
             expected_model=self._expected_model,
             always_ask_redis=always_ask_redis,
         )
-        with translate_rpc_errors(self._name):
+        async with self._calling(has_work=lambda: False):
             response = await self._stub.Lookup(request, **call_options())
         return status_from_proto(response.images[0])
 
@@ -97,7 +99,7 @@ class EncoderPeer(GrpcPeer):
             expected_model=self._expected_model,
             allow_eviction=allow_eviction,
         )
-        with translate_rpc_errors(self._name):
+        async with self._calling():
             response = await self._stub.Warm(request, **call_options())
         return report_from_proto(response.report)
 
@@ -111,12 +113,12 @@ class EncoderPeer(GrpcPeer):
             namespace=namespace,
             expected_model=self._expected_model,
         )
-        with translate_rpc_errors(self._name):
+        async with self._calling():
             response = await self._stub.Evict(request, **call_options(_ADMIN_TIMEOUT_SECONDS))
         return EvictedHashes(images=list(response.removed_sha256), tiles=list(response.tile_sha256))
 
     async def stats(self) -> ReplicaStats:
-        with translate_rpc_errors(self._name):
+        async with self._calling():
             response = await self._stub.GetStats(
                 pb.GetStatsRequest(), **call_options(_ADMIN_TIMEOUT_SECONDS)
             )
@@ -157,19 +159,20 @@ class EncoderPeer(GrpcPeer):
         self, request: pb.GetOrEncodeRequest, file: bytes | None
     ) -> _EncoderReply:
         """Ask by hash. On a miss the encoder asks for the file, within the same call."""
-        request.has_file = file is not None
+        request.file_bytes = len(file or b"")
         if GET_OR_ENCODE not in self.features:
             return await self._in_two_calls(request, file)
         reply = _EncoderReply()
         call = self._stub.GetOrEncode(**call_options())
         requests = RequestWriter(call)
+        has_sent_file = False
         try:
-            with translate_rpc_errors(self._name):
+            async with self._calling(has_work=lambda: has_sent_file):
                 await requests.write(request)
                 async for response in call:
-                    if response.wants_file:
-                        upload = pb.GetOrEncodeRequest(image=image_to_proto(Image(file)))
-                        await requests.write(upload)
+                    if response.wants_file and file:
+                        await _upload(file, requests)
+                        has_sent_file = True
                     else:
                         reply.add(response)
         finally:
@@ -196,7 +199,7 @@ class EncoderPeer(GrpcPeer):
             "namespace": request.namespace,
             "expected_model": request.expected_model,
         }
-        with translate_rpc_errors(self._name):
+        async with self._calling():
             if request.leave_in_redis:
                 reply.add(await self._stub.Store(pb.StoreRequest(**fields), **call_options()))
             else:
@@ -205,3 +208,10 @@ class EncoderPeer(GrpcPeer):
                 ):
                     reply.add(response)
         return reply
+
+
+async def _upload(file: bytes, requests: RequestWriter) -> None:
+    for start in range(0, len(file), _UPLOAD_CHUNK_BYTES):
+        request = pb.GetOrEncodeRequest()
+        request.image.data = file[start : start + _UPLOAD_CHUNK_BYTES]
+        await requests.write(request)

@@ -27,15 +27,15 @@ class TokenizerPeer(GrpcPeer):
         self._stub = rpc.TokenizerServiceStub(channel)
         self.info: ModelInfo | None = None  # as of the last successful check
 
-    async def check(self, timeout: float) -> None:
+    async def check(self) -> None:
         """Raises unless it answers, and runs our model."""
         request = pb.TokenizerServiceGetInfoRequest()
-        with translate_rpc_errors(self._name):
-            response = await self._stub.GetInfo(request, timeout=timeout)
+        with translate_rpc_errors(self.name):
+            response = await self._stub.GetInfo(request)
         info = info_from_proto(response.model)
         info.identity.require(self._identity, self.service)
         self.info = info
-        self.problem = None
+        self.mark_healthy()
 
     async def tokenize(self, prompt: Prompt, images: Sequence[InspectedImage]) -> TokenizedPrompt:
         """Expand a prompt into token IDs. Only the images' hashes and sizes are sent."""
@@ -45,6 +45,6 @@ class TokenizerPeer(GrpcPeer):
             images=map(image_to_proto, without_files),
             expected_model=self._expected_model,
         )
-        with translate_rpc_errors(self._name):
+        async with self._calling():
             response = await self._stub.Tokenize(request, **call_options())
         return tokenized_from_proto(response.prompt)

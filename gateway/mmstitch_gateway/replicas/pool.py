@@ -1,35 +1,34 @@
-"""The replica pool: who the replicas are, which one gets a call, and who is next if it fails."""
+"""The replica pool: which replica gets a call, and who is next if it fails."""
 
 import asyncio
 import logging
 import math
 import secrets
-import time
-from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
+from weakref import WeakKeyDictionary
 
 from mmstitch.errors import MmstitchError, OverloadedError, UnavailableError
+from mmstitch.runtime.call import Call, this_call
 from mmstitch_gateway.metrics import FAILOVERS, PEERS
-from mmstitch_gateway.replicas.addresses import resolve
+from mmstitch_gateway.replicas.members import Members, PoolTarget
 from mmstitch_gateway.replicas.ranking import rank
-from mmstitch_gateway.replicas.replica import REPLICA_ERRORS, Replica, TryNextReplica
+from mmstitch_gateway.replicas.replica import (
+    REPLICA_ERRORS,
+    Replica,
+    ReplicaDiedError,
+    TryNextReplica,
+    UncheckedError,
+)
 
 logger = logging.getLogger(__name__)
 
 _R = TypeVar("_R", bound=Replica)
 _T = TypeVar("_T")
 
-
-@dataclass(frozen=True)
-class PoolTarget(Generic[_R]):
-    """A name from the settings. Each address that it resolves to is one replica."""
-
-    host_port: str
-    connect: Callable[[str], _R]  # takes one of those addresses
-    path: str = ""  # tells apart servers that share an address, behind a proxy
+# Once so many replicas have died under one request, the request may be what ends them.
+MAX_DEATHS = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +46,7 @@ class PoolPolicy:
 
 
 class ReplicaPool(Generic[_R]):
-    """The replicas of one service. It is empty until the first `check`.
+    """The replicas of one service. Start and close its `members`.
 
     A call has a key, such as an image's hash. The replica that ranks first for that key owns it,
     so the same key meets the same cache, whichever gateway it came through.
@@ -55,36 +54,26 @@ class ReplicaPool(Generic[_R]):
 
     def __init__(self, service: str, targets: Sequence[PoolTarget[_R]], policy: PoolPolicy) -> None:
         """`service` names the replicas in messages, and is the `peer` label of their metrics."""
+        self.members = Members(targets, policy.retire_seconds)
         self._service = service
-        self._targets = targets
         self._policy = policy
-        self._addresses: dict[str, set[str]] = {target.host_port: set() for target in targets}
-        self._members: dict[str, _R] = {}  # by address and path
-        self._retiring: dict[_R, float] = {}  # with the time by which each is closed
-        self._open_calls: Counter[_R] = Counter()
+        self._died_under: WeakKeyDictionary[Call, set[_R]] = WeakKeyDictionary()
         self._failovers = FAILOVERS.labels(service)
+        PEERS.labels(service).set_function(lambda: len(self.healthy))
 
     @property
     def healthy(self) -> list[_R]:
-        return [replica for replica in self._members.values() if not replica.problem]
+        replicas = list(self.members.current.values())  # a copy, for the metrics' thread
+        return [replica for replica in replicas if not replica.problem]
 
-    async def close(self) -> None:
-        replicas = [*self._members.values(), *self._retiring]
-        await asyncio.gather(*(replica.close() for replica in replicas))
+    @property
+    def is_checked(self) -> bool:
+        """Whether every replica's first check has ended."""
+        problems = (replica.problem for replica in self.members.current.values())
+        return not any(isinstance(problem, UncheckedError) for problem in problems)
 
-    async def check(self, timeout: float) -> None:
-        """Resolve the names again, and check each replica. Raises unless one is healthy."""
-
-        async def check_one(replica: _R) -> None:
-            try:
-                await replica.check(timeout)
-            except MmstitchError as error:
-                replica.mark_unhealthy(error)
-
-        await self._update_members()
-        await self._close_retired()
-        await asyncio.gather(*map(check_one, self._members.values()))
-        PEERS.labels(self._service).set(len(self.healthy))
+    def require_healthy(self) -> None:
+        """Raises unless a replica is healthy, with the most informative of their problems."""
         if not self.healthy:
             raise self._why_none_is_healthy()
 
@@ -127,8 +116,9 @@ class ReplicaPool(Generic[_R]):
         try:
             return await self._try_in_order(key, attempt, prefer)
         except UnavailableError:
-            if self._policy.retry_seconds is None or len(self._members) < 2:
+            if self._policy.retry_seconds is None or len(self.members.current) < 2:
                 raise
+            self._stop_after_deaths()
         await asyncio.sleep(self._policy.retry_seconds)
         return await self._try_in_order(key, attempt, prefer)
 
@@ -141,24 +131,13 @@ class ReplicaPool(Generic[_R]):
 
         async def ask(address: str, replica: _R) -> None:
             try:
-                with self.using(replica):
+                with self.members.using(replica):
                     answers.append(await call(replica))
             except MmstitchError as error:
                 failures[address] = error
 
-        await asyncio.gather(*(ask(address, replica) for address, replica in self._members.items()))
+        await asyncio.gather(*(ask(*member) for member in self.members.current.items()))
         return answers, failures
-
-    @contextmanager
-    def using(self, replica: _R) -> Iterator[None]:
-        """Keeps a replica open if it retires. A stream that outlasts its attempt needs this."""
-        self._open_calls[replica] += 1
-        try:
-            yield
-        finally:
-            self._open_calls[replica] -= 1
-            if not self._open_calls[replica]:
-                del self._open_calls[replica]
 
     async def _try_in_order(
         self,
@@ -167,38 +146,51 @@ class ReplicaPool(Generic[_R]):
         prefer: Callable[[_R], bool] | None,
     ) -> _T:
         failures: list[MmstitchError] = []
-        for address in self._ranked(key, prefer):
-            replica = self._members.get(address)
-            if replica is None:  # it left during an earlier attempt
-                continue
+        tried: set[str] = set()
+        # Ranked anew each time: an attempt can take long, and replicas come and go meanwhile.
+        while untried := [a for a in self._ranked(key, prefer) if a not in tried]:
+            self._stop_after_deaths()
+            address = untried[0]
+            tried.add(address)
+            replica = self.members.current[address]
             if failures:
                 self._failovers.inc()
             try:
-                with self.using(replica):
+                with self.members.using(replica):
                     return await attempt(replica)
             except TryNextReplica as failure:
                 logger.debug("%s did not take %s: %s", address, key, failure.cause)
                 failures.append(failure.cause)
+                if isinstance(failure.cause, ReplicaDiedError):
+                    self._died_under.setdefault(this_call(), set()).add(replica)
+        if not failures:
+            raise self._why_none_is_healthy()
         if self._policy.raises_last_error:
             raise failures[-1]
         raise _most_informative(failures)
 
+    def _stop_after_deaths(self) -> None:
+        dead = self._died_under.get(this_call(), ())
+        if len(dead) >= MAX_DEATHS:
+            names = " and ".join(sorted(replica.name for replica in dead))
+            raise UnavailableError(f"{names} died under this request, so it goes to no other")
+
     def _ranked(self, key: str, prefer: Callable[[_R], bool] | None) -> list[str]:
-        """The addresses to try, in order. Raises if there is none."""
-        members = self._members
+        """The addresses to try, in order."""
+        members = self.members.current
         addresses = rank(key, members)
         if prefer:
             addresses.sort(key=lambda address: not prefer(members[address]))
         ranked = [address for address in addresses if not members[address].problem]
-        if self._policy.tries_unhealthy:  # last, because one that failed its check may hang
+        if self._policy.tries_unhealthy:  # it may have come back since its last check
             ranked += [address for address in addresses if members[address].problem]
-        if not ranked:
-            raise self._why_none_is_healthy()
         return ranked
 
     def _why_none_is_healthy(self) -> MmstitchError:
         problems = list(self._unresolved().values())
-        problems += [replica.problem for replica in self._members.values() if replica.problem]
+        problems += [
+            replica.problem for replica in self.members.current.values() if replica.problem
+        ]
         if not problems:
             return UnavailableError(f"no address for the {self._service}")
         problem = _most_informative(problems)
@@ -207,33 +199,8 @@ class ReplicaPool(Generic[_R]):
     def _unresolved(self) -> dict[str, MmstitchError]:
         return {
             host_port: UnavailableError(f"no address for the {self._service} {host_port}")
-            for host_port, addresses in self._addresses.items()
-            if not addresses
+            for host_port in self.members.unresolved_names
         }
-
-    async def _update_members(self) -> None:
-        for host_port in self._addresses:
-            addresses = await resolve(host_port)
-            if addresses is not None:  # a failed lookup is no reason to drop replicas
-                self._addresses[host_port] = addresses
-
-        current = set()
-        for target in self._targets:
-            for address in self._addresses[target.host_port]:
-                name = address + target.path
-                current.add(name)
-                if name not in self._members:
-                    self._members[name] = target.connect(address)
-        # A replica leaves its name before it stops, and may still be working for us.
-        for name in self._members.keys() - current:
-            replica = self._members.pop(name)
-            self._retiring[replica] = time.monotonic() + self._policy.retire_seconds
-
-    async def _close_retired(self) -> None:
-        for replica, deadline in list(self._retiring.items()):
-            if replica not in self._open_calls or time.monotonic() >= deadline:
-                del self._retiring[replica]
-                await replica.close()
 
 
 def _most_informative(errors: Sequence[MmstitchError]) -> MmstitchError:

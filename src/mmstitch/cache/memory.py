@@ -1,4 +1,4 @@
-"""The memory tier, inside each encoder. It needs the package `cachetools`."""
+"""The memory tier, inside each encoder."""
 
 from cachetools import TLRUCache
 

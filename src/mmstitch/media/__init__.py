@@ -1,1 +1,5 @@
-"""Reading callers' files: the limits and the hashes in `intake`, and the formats in `image`."""
+"""Reading callers' files.
+
+`intake` has the limits and the hashes, `image` the formats, and `workers` the processes in which
+those formats are read.
+"""

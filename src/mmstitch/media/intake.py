@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from mmstitch.errors import InvalidImageError, InvalidRequestError, LimitExceededError
-from mmstitch.media.image.header import Header, read_header
+from mmstitch.media.image.header import Header
+from mmstitch.media.workers import jobs
 from mmstitch.settings import Limits
 from mmstitch.types.layout import Size
 from mmstitch.types.prompt import Image, parse_sha256
@@ -47,21 +48,34 @@ def image_label(index: int) -> str:
 
 
 def inspect(image: Image, limits: Limits) -> InspectedImage:
-    """Check one image against the limits, and against the hash and size that its caller claims."""
-    claimed_hash = None if image.sha256 is None else parse_sha256(image.sha256)
+    """Check one image against the limits. It blocks; a service has its `Inspector` instead."""
     if image.data is None:
-        if image.size is not None:
-            _check_size(image.size, limits)
-        elif claimed_hash is None:
-            raise InvalidImageError("it is empty: it has no bytes, hash or size")
-        return InspectedImage(claimed_hash, image.size)
+        return inspect_reference(image, limits)
+    sha256 = hash_file(image.data, limits)
+    header = jobs.read_header(image.data, limits.max_header_seconds)
+    return inspect_upload(image, sha256, header, limits)
 
-    check_limit(len(image.data), "bytes", limits.max_image_bytes, "--max-image-bytes")
-    header = read_header(image.data)
+
+def inspect_reference(image: Image, limits: Limits) -> InspectedImage:
+    """Check an image that is given by its hash or its size, and has no file."""
+    claimed_hash = None if image.sha256 is None else parse_sha256(image.sha256)
+    if image.size is not None:
+        _check_size(image.size, limits)
+    elif claimed_hash is None:
+        raise InvalidImageError("it is empty: it has no bytes, hash or size")
+    return InspectedImage(claimed_hash, image.size)
+
+
+def hash_file(file: bytes, limits: Limits) -> str:
+    check_limit(len(file), "bytes", limits.max_image_bytes, "--max-image-bytes")
+    return hashlib.sha256(file).hexdigest()
+
+
+def inspect_upload(image: Image, sha256: str, header: Header, limits: Limits) -> InspectedImage:
+    """Check a file's hash and header against the limits, and against what its caller claims."""
     _check_size(header.size, limits)
-    sha256 = hashlib.sha256(image.data).hexdigest()
-    if claimed_hash not in (None, sha256):
-        raise InvalidImageError(f"its bytes hash to {sha256}, not {claimed_hash}")
+    if image.sha256 is not None and parse_sha256(image.sha256) != sha256:
+        raise InvalidImageError(f"its bytes hash to {sha256}, not {image.sha256.lower()}")
     if image.size not in (None, header.size):
         raise InvalidImageError(f"it is displayed at {header.size}, not {image.size}")
     return InspectedImage(

@@ -1,1 +1,1 @@
-"""What every server shares: start and drain, admission, budgets, TLS, telemetry and gRPC."""
+"""What every server shares: start and drain, admission, fair shares, TLS, telemetry and gRPC."""

@@ -7,18 +7,20 @@ import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from contextlib import ExitStack, asynccontextmanager, contextmanager
+from urllib.parse import unquote
 
 from opentelemetry.trace import StatusCode
 
 from mmstitch.errors import (
     DeadlineExceededError,
-    InvalidRequestError,
     MmstitchError,
     UnknownImageError,
     unforeseen_error,
 )
-from mmstitch.runtime.budget import Budget
-from mmstitch.runtime.call import REQUEST_ID_HEADER, Call, Caller, current_call
+from mmstitch.runtime.arrivals import Arrival, Arrivals
+from mmstitch.runtime.budget import Budget, Reservation
+from mmstitch.runtime.call import NAMESPACE_HEADER, REQUEST_ID_HEADER, Call, Caller, current_call
+from mmstitch.runtime.saturation import Saturation
 from mmstitch.runtime.telemetry import metrics
 from mmstitch.runtime.telemetry.tracing import span
 from mmstitch.settings import ServerSettings
@@ -32,6 +34,7 @@ _REQUEST_ID = re.compile(r"[!-~]{1,128}")
 # Outcomes that do not mark a span as failed. An unknown hash is how a client learns to upload.
 _NORMAL_OUTCOMES = ("ok", "cancelled", UnknownImageError.reason.lower())
 _DEADLINE_MARGIN_SECONDS = 0.05  # a cancellation this close to the deadline was caused by it
+_MIN_ARRIVALS = 256  # with fewer, a burst of honest requests would push each other out
 
 
 class StalledError(DeadlineExceededError):
@@ -44,6 +47,11 @@ def request_id(headers: Headers) -> str:
     return given if _REQUEST_ID.fullmatch(given) else uuid.uuid4().hex
 
 
+def trust_namespace_header(headers: Headers) -> Caller:
+    """The caller of a service behind the gateway. Its namespace decides only whose turn it is."""
+    return Caller(unquote(headers.get(NAMESPACE_HEADER, "")))
+
+
 class Admission:
     """A service's admission control: it authenticates, limits and records each request.
 
@@ -51,15 +59,30 @@ class Admission:
     """
 
     def __init__(
-        self, component: str, settings: ServerSettings, authenticate: Authenticate | None = None
+        self,
+        component: str,
+        settings: ServerSettings,
+        authenticate: Authenticate = trust_namespace_header,
+        saturation: Saturation | None = None,
     ) -> None:
         self.component = component
-        self.authenticate = authenticate or (lambda _: Caller())
+        self.authenticate = authenticate
         self._settings = settings
+        self._saturation = saturation
+        self._arrivals = Arrivals(
+            capacity=max(settings.max_open_requests, _MIN_ARRIVALS),
+            timeout_seconds=settings.transfer_timeout_seconds,
+        )
         self._requests = Budget(settings.max_open_requests, "requests", "open_requests")
         self._bytes = Budget(
-            settings.max_open_request_bytes, "bytes of requests", "open_request_bytes"
+            settings.max_open_request_bytes,
+            "bytes of requests",
+            "open_request_bytes",
+            reclaim=self._arrivals.drop_stalled,
         )
+
+    def open_requests(self) -> int:
+        return self._requests.used
 
     @contextmanager
     def admit(self, method: str, call_id: str, headers: Headers) -> Iterator[Call]:
@@ -68,25 +91,27 @@ class Admission:
         Any exception leaves it as an MmstitchError whose text is safe to show the caller.
         """
         with ExitStack() as held:
-            call = Call(call_id, hold_bytes=self._byte_counter(held))
+            call = Call(call_id)
             token = current_call.set(call)
             held.callback(current_call.reset, token)
             held.enter_context(self._recording(method, call, headers))
             call.caller = self.authenticate(headers)
-            held.enter_context(self._requests.take(1))
+            namespace = call.caller.namespace
+            self._refuse_if_saturated(namespace)
+            self._requests.require_room(1, namespace)
+            call.slot = Reservation(self._requests, namespace)
+            held.callback(call.slot.release)
+            call.request_bytes = Reservation(self._bytes, namespace)
+            held.callback(call.request_bytes.release)
             yield call
 
     @asynccontextmanager
-    async def receiving(self) -> AsyncIterator[None]:
-        """Time out the reading of a body. A stalled client would hold its slot for ever."""
-        seconds = self._settings.transfer_timeout_seconds
-        try:
-            async with asyncio.timeout(seconds):
-                yield
-        except TimeoutError:
-            raise InvalidRequestError(
-                f"the request took over {seconds:g} seconds to arrive (--transfer-timeout-seconds)"
-            ) from None
+    async def receiving(self, call: Call) -> AsyncIterator[Arrival]:
+        """Read a body or a message within the block. The request takes its slot only after that."""
+        async with self._arrivals.receiving(call) as arrival:
+            yield arrival
+        if not call.slot.amount:
+            call.slot.grow(1)
 
     async def send(self, write: Awaitable[None]) -> None:
         """Time out one write. A client that stops reading would pin its embeddings for ever."""
@@ -99,20 +124,12 @@ class Admission:
                 f"the reply lay unread for {seconds:g} seconds (--transfer-timeout-seconds)"
             ) from None
 
-    def _byte_counter(self, held: ExitStack) -> Callable[[int], None]:
-        """A function that counts a request's bytes against their budget, until `held` closes."""
-        needed = 0
-        taken = 0
-
-        def hold_bytes(count: int) -> None:
-            nonlocal needed, taken
-            needed += count
-            if needed > taken:  # in steps, because a body may come a few bytes at a time
-                step = max(needed - taken, taken // 8)
-                held.enter_context(self._bytes.take(step))
-                taken += step
-
-        return hold_bytes
+    def _refuse_if_saturated(self, namespace: str) -> None:
+        """A namespace that has little part in the load is still served."""
+        if not (self._saturation and self._saturation.is_saturated(self.open_requests())):
+            return
+        if self._requests.has_its_share(namespace):
+            raise self._saturation.refusal()
 
     @contextmanager
     def _recording(self, method: str, call: Call, headers: Headers) -> Iterator[None]:

@@ -1,61 +1,109 @@
-"""A bound on how much of something is in use at once, for one event loop."""
+"""A bound on how much of something is in use at once, shared between namespaces.
+
+One namespace may use all of a limit, and its requests cannot be taken back when a second one
+arrives. So there is a reserve of half the limit again, for namespaces that hold less than an equal
+share. The first is refused until the total is back under the limit.
+"""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+import math
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
 from mmstitch.errors import LimitExceededError, OverloadedError
 from mmstitch.runtime.telemetry.metrics import REFUSALS, load_gauges
 
+_RESERVE = 0.5  # of the limit
+
 
 class Budget:
-    """A load limit: a semaphore that is taken in amounts, such as bytes or tokens, with metrics."""
+    """A load limit: a semaphore that is taken in amounts, such as bytes. For one event loop."""
 
-    def __init__(self, limit: int, unit: str, name: str) -> None:
-        """The name `queue_tokens` goes with --max-queue-tokens and mmstitch_queue_tokens."""
+    def __init__(
+        self, limit: int, unit: str, name: str, reclaim: Callable[[], None] = lambda: None
+    ) -> None:
+        """The name `queue_tokens` goes with --max-queue-tokens and mmstitch_queue_tokens.
+
+        `reclaim` is called before a refusal, to release what its holders are not using.
+        """
         self._limit = limit
+        self._limit_with_reserve = limit + math.ceil(_RESERVE * limit)
         self._unit = unit
         self._flag = "--max-" + name.replace("_", "-")
+        self._reclaim = reclaim
         self._gauge, limit_gauge = load_gauges(name)
         limit_gauge.set(limit)
         self._refusals = REFUSALS.labels(self._flag.removeprefix("--"))
         self._first_waiter = asyncio.Lock()
         self._released = asyncio.Event()
+        self._used_by: dict[str, int] = {}  # the namespaces that hold any
         self.used = 0
 
+    def require_room(self, amount: int, namespace: str) -> None:
+        """Raise OverloadedError unless `amount` could be taken now."""
+        self._check_possible(amount)
+        if not self._has_room(amount, namespace):
+            self._reclaim()
+        if not self._has_room(amount, namespace):
+            self._refusals.inc()
+            raise self._busy()
+
+    def has_its_share(self, namespace: str) -> bool:
+        """Whether a namespace holds at least as much as the average one does."""
+        own = self._used_by.get(namespace, 0)
+        return own > 0 and own * len(self._used_by) >= self.used
+
     @contextmanager
-    def take(self, amount: int, share: float = 1) -> Iterator[None]:
+    def take(self, amount: int, namespace: str, share: float = 1) -> Iterator[None]:
         """Hold `amount`, or raise OverloadedError at once.
 
         Background work passes a `share` below 1. It is refused once that share of the limit would
         be in use, unless it is alone.
         """
         self._check_possible(amount)
-        if self.used and self.used + amount > self._limit * share:
-            if share == 1:  # refusing background work is no sign of overload
-                self._refusals.inc()
-            raise OverloadedError(
-                f"busy: {self.used} of {self._limit} {self._unit} are in use ({self._flag})"
-            )
-        self._add(amount)
+        if share < 1 and self.used and self.used + amount > self._limit * share:
+            raise self._busy()  # and not counted: it is no sign of overload
+        self.require_room(amount, namespace)
+        self.add(amount, namespace)
         try:
             yield
         finally:
-            self._release(amount)
+            self.add(-amount, namespace)
 
     @asynccontextmanager
-    async def wait(self, amount: int) -> AsyncIterator[None]:
-        """Hold `amount` once it is free. Waiters go in order, so a large one is not starved."""
+    async def wait(self, amount: int, namespace: str) -> AsyncIterator[None]:
+        """Hold `amount` once it is free. Waiters go in order, and none uses the reserve."""
         self._check_possible(amount)
         async with self._first_waiter:
             while self.used + amount > self._limit:
                 self._released.clear()
                 await self._released.wait()
-            self._add(amount)
+            self.add(amount, namespace)
         try:
             yield
         finally:
-            self._release(amount)
+            self.add(-amount, namespace)
+
+    def add(self, amount: int, namespace: str) -> None:
+        """Count an amount as in use, without a check. A negative one releases."""
+        self.used += amount
+        self._gauge.inc(amount)
+        own = self._used_by.pop(namespace, 0) + amount
+        if own:
+            self._used_by[namespace] = own
+        if amount < 0:
+            self._released.set()
+
+    def _has_room(self, amount: int, namespace: str) -> bool:
+        total = self.used + amount
+        if total <= self._limit:
+            return True
+        if total > self._limit_with_reserve:
+            return False
+        if namespace not in self._used_by:
+            return True
+        equal_share = self._limit / len(self._used_by)
+        return self._used_by[namespace] + amount <= equal_share
 
     def _check_possible(self, amount: int) -> None:
         # Calling this overload would have clients retry a request that can never fit.
@@ -65,10 +113,37 @@ class Budget:
                 f"over the limit of {self._limit} ({self._flag})"
             )
 
-    def _add(self, amount: int) -> None:
-        self.used += amount
-        self._gauge.inc(amount)
+    def _busy(self) -> OverloadedError:
+        return OverloadedError(
+            f"busy: {self.used} of {self._limit} {self._unit} are in use ({self._flag})"
+        )
 
-    def _release(self, amount: int) -> None:
-        self._add(-amount)
-        self._released.set()
+
+class Reservation:
+    """One request's part of a budget, which grows and shrinks. With no budget, it is free."""
+
+    def __init__(self, budget: Budget | None = None, namespace: str = "") -> None:
+        self._budget = budget
+        self._namespace = namespace
+        self.amount = 0
+
+    def require_room(self, amount: int) -> None:
+        """Raise OverloadedError unless it could grow by `amount` now."""
+        if self._budget:
+            self._budget.require_room(amount, self._namespace)
+
+    def grow(self, amount: int) -> None:
+        """Hold more, or raise OverloadedError."""
+        self.require_room(amount)
+        self._add(amount)
+
+    def shrink(self, amount: int) -> None:
+        self._add(-min(amount, self.amount))
+
+    def release(self) -> None:
+        self.shrink(self.amount)
+
+    def _add(self, amount: int) -> None:
+        self.amount += amount
+        if self._budget:
+            self._budget.add(amount, self._namespace)

@@ -2,11 +2,11 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from mmstitch.errors import PermissionDeniedError
+from mmstitch.runtime.budget import Reservation
 
 REQUEST_ID_HEADER = "x-request-id"
 NAMESPACE_HEADER = "x-mmstitch-namespace"  # percent-encoded
@@ -24,13 +24,14 @@ class Caller:
             raise PermissionDeniedError(f"{action} needs an admin key (--admin-keys)")
 
 
-@dataclass
+@dataclass(eq=False)
 class Call:
     """The state of one request while it is served, over gRPC or HTTP."""
 
     id: str
-    # Counts more of the request's bytes against their limit, until it ends.
-    hold_bytes: Callable[[int], None]
+    # Its place under --max-open-requests, and its part of --max-open-request-bytes.
+    slot: Reservation = field(default_factory=Reservation)
+    request_bytes: Reservation = field(default_factory=Reservation)
     caller: Caller = field(default_factory=lambda: Caller(is_admin=False))
     deadline: float | None = None  # on the monotonic clock
     outcome: str = "ok"  # for metrics and logs: "ok", "cancelled", or an error's reason

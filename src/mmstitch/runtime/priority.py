@@ -1,24 +1,41 @@
-"""Live requests go before warming."""
+"""Who goes next: live requests before warming, and namespaces in turn."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import itertools
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import Executor
 from contextlib import asynccontextmanager
+from contextvars import copy_context
 from dataclasses import dataclass
+from typing import ParamSpec, TypeVar
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Priority:
-    """An encode's priority. A live request that joins a warming encode raises it in place."""
+    """Whose work it is. A live request that joins a warming encode raises `is_live` in place."""
 
+    namespace: str = ""
     is_live: bool = True
 
 
 class PrioritySemaphore:
-    """A semaphore that serves live waiters first, and otherwise in order."""
+    """A semaphore that serves live waiters first, then the namespace that holds the fewest slots.
 
-    def __init__(self, count: int) -> None:
-        self._free = count
+    Namespaces that hold equally many take turns, and each one's waiters go in order.
+    """
+
+    def __init__(self, count: int, *, spare: int = 0) -> None:
+        """Only a namespace that holds no slot gets a `spare` one, so it need not wait for any."""
+        self.max_holders = count + spare
+        self._count = count
+        self._held: Counter[str] = Counter()
         self._waiters: dict[asyncio.Future[None], Priority] = {}
+        self._turns = itertools.count(1)
+        self._last_turn: dict[str, int] = {}  # by namespace, until no slot is held
 
     @asynccontextmanager
     async def take(self, priority: Priority) -> AsyncIterator[None]:
@@ -30,14 +47,41 @@ class PrioritySemaphore:
             yield
         finally:
             if granted.done():
-                self._free += 1
+                self._held -= Counter([priority.namespace])
                 self._grant()
             else:
                 del self._waiters[granted]
 
     def _grant(self) -> None:
-        while self._free and self._waiters:
-            first = min(self._waiters, key=lambda waiter: not self._waiters[waiter].is_live)
-            del self._waiters[first]
-            self._free -= 1
+        while self._waiters and self._held.total() < self.max_holders:
+            eligible = list(self._waiters)
+            if self._held.total() >= self._count:
+                eligible = [w for w in eligible if self._waiters[w].namespace not in self._held]
+            if not eligible:
+                return
+            first = min(eligible, key=self._rank)
+            namespace = self._waiters.pop(first).namespace
+            self._held[namespace] += 1
+            self._last_turn[namespace] = next(self._turns)
             first.set_result(None)
+        if not self._held:
+            self._last_turn.clear()
+
+    def _rank(self, waiter: asyncio.Future[None]) -> tuple[bool, int, int]:
+        priority = self._waiters[waiter]
+        namespace = priority.namespace
+        return not priority.is_live, self._held[namespace], self._last_turn.get(namespace, 0)
+
+
+async def run_to_end(
+    threads: Executor, work: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs
+) -> _T:
+    """Run `work` on a thread. If cancelled, wait for it to end, so that its slot stays taken."""
+    context = copy_context()
+    future = threads.submit(lambda: context.run(work, *args, **kwargs))
+    try:
+        return await asyncio.wrap_future(future)
+    except asyncio.CancelledError:
+        if not future.cancel():
+            await asyncio.gather(asyncio.wrap_future(future), return_exceptions=True)
+        raise

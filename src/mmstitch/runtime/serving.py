@@ -1,8 +1,10 @@
 """How every service starts, reports its health and drains."""
 
 import asyncio
+import gc
 import logging
 import os
+import resource
 import signal
 import socket
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -12,8 +14,10 @@ from contextlib import (
     ExitStack,
     asynccontextmanager,
     nullcontext,
+    suppress,
 )
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import grpc
@@ -28,6 +32,7 @@ from mmstitch.runtime.admission import Admission
 from mmstitch.runtime.health import Health
 from mmstitch.runtime.rpc.interceptor import AdmissionInterceptor
 from mmstitch.runtime.rpc.public import PublicInterceptor
+from mmstitch.runtime.supervision import supervised
 from mmstitch.runtime.telemetry.logs import start_logging
 from mmstitch.runtime.telemetry.metrics import READY
 from mmstitch.runtime.telemetry.monitor import monitoring
@@ -38,6 +43,9 @@ from mmstitch.settings import Limits, ServerSettings
 logger = logging.getLogger(__name__)
 
 _HEALTH_PERIOD_SECONDS = 0.1
+_MAX_CONNECTIONS = 16_384
+_BACKLOG = 4096  # Python's default, 128, drops connections that come in a burst
+_OBJECTS_PER_COLLECTION = 20_000
 _STATUS = health_pb2.HealthCheckResponse
 
 
@@ -67,7 +75,7 @@ def listen(host: str, port: int) -> socket.socket:
     """A listening TCP socket. Raises SetupError, with the cause, if the port cannot be bound."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family)
+        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
     except OSError as error:
         cause = str(error.strerror).partition(" (")[0].lower()
         raise SetupError(f"cannot listen on {join_address(host, port)}: {cause}") from None
@@ -97,6 +105,7 @@ def run_until_signal(
 
     async def main() -> None:
         async with running:
+            _tune_garbage_collector()
             stop = asyncio.Event()
             for number in (signal.SIGINT, signal.SIGTERM):
                 asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -109,7 +118,28 @@ def run_until_signal(
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, _: os._exit(128 + number))
     keep_freed_memory()
+    _raise_open_file_limit()
     uvloop.run(main())
+
+
+def _tune_garbage_collector() -> None:
+    """By default it would walk every module and open stream, many times a second under load."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+
+
+def _raise_open_file_limit() -> None:
+    """The usual soft limit is 1024, and each stream takes two sockets."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # macOS reports a hard limit that it does not grant
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def max_connections() -> int:
+    """How many connections one port may have. The other descriptors stay for the service's own."""
+    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return min(soft // 3, _MAX_CONNECTIONS)
 
 
 @asynccontextmanager
@@ -130,7 +160,7 @@ async def serving(
         await http.enter_async_context(service.http_server)
         await server.start()
         service.health.beat()
-        reporter = asyncio.create_task(_report_health(service, grpc_health))
+        reporter = supervised("health", partial(_report_health, service, grpc_health))
         held.callback(reporter.cancel)
         if settings.monitor_port:
             listener = listen(settings.host, settings.monitor_port)
@@ -192,6 +222,12 @@ def _create_server(service: Service, limits: Limits, public: PublicInterceptor) 
             ("grpc.keepalive_permit_without_calls", 1),
             # A caller that vanished would otherwise hold its embeddings for two hours.
             ("grpc.keepalive_time_ms", 60_000),
+            # Sockets that say nothing are closed soon, and cannot take every descriptor.
+            ("grpc.server_handshake_timeout_ms", 5_000),
+            ("grpc.max_allowed_incoming_connections", max_connections()),
+            # Past 1,000 calls in a burst, gRPC would cancel them, where admission gives a reason.
+            ("grpc.server.max_pending_requests", _MAX_CONNECTIONS),
+            ("grpc.server.max_pending_requests_hard_limit", _MAX_CONNECTIONS),
             *service.options,
         ],
     )

@@ -47,6 +47,9 @@ class Limits(Settings):
     max_request_images: PositiveInt = Field(64, description="Most images in a request.")
     max_request_pixels: PositiveInt = Field(512_000_000, description="Most pixels in a request.")
     max_request_bytes: int = Field(256 * MIB, gt=0, lt=2 * GIB, description="Largest request.")
+    max_header_seconds: float = Field(
+        2, gt=0, description="Most CPU time for reading an image's header."
+    )
 
 
 class PromptLimits(Settings):
@@ -76,7 +79,7 @@ class ServerSettings(Settings):
         None, description="Require a certificate from callers, signed by one of these authorities."
     )
     max_open_requests: PositiveInt = Field(
-        2048, description="Most requests being received or answered; more are refused."
+        2048, description="Most requests being answered; more are refused."
     )
     max_open_request_bytes: PositiveInt = Field(
         GIB, description="Most bytes of open requests and their downloads; more are refused."
@@ -111,6 +114,12 @@ class PipelineSettings(Settings):
     )
     max_decoded_bytes: PositiveInt = Field(
         2 * GIB, description="Most bytes of full-size pixels held at once; more images wait."
+    )
+    max_decode_seconds: float = Field(
+        5,
+        gt=0,
+        description="Most CPU time for decoding an image, "
+        "and as much again for each 100 million pixels and each 16 MiB of its file.",
     )
 
 
@@ -188,6 +197,12 @@ class BackendSettings(Settings):
         None,
         description="Most generations waiting or running; more are refused. "
         "Default: 64 with the local backend, 1024 with vLLM.",
+    )
+    max_loop_lag_seconds: float = Field(
+        0.1,
+        gt=0,
+        description="Once the gateway's event loop has lagged this much for a second, "
+        "it is saturated, and new requests are refused.",
     )
 
     @field_validator("backend_url")

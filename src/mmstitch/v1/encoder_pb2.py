@@ -28,7 +28,7 @@ from mmstitch.v1 import image_pb2 as mmstitch_dot_v1_dot_image__pb2
 from mmstitch.v1 import model_pb2 as mmstitch_dot_v1_dot_model__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19mmstitch/v1/encoder.proto\x12\x0bmmstitch.v1\x1a\x17mmstitch/v1/cache.proto\x1a\x1bmmstitch/v1/embedding.proto\x1a\x17mmstitch/v1/image.proto\x1a\x17mmstitch/v1/model.proto\"\xc4\x01\n\x12GetOrEncodeRequest\x12!\n\x05image\x18\x01 \x01(\x0b\x32\x12.mmstitch.v1.Image\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x32\n\x0e\x65xpected_model\x18\x03 \x01(\x0b\x32\x1a.mmstitch.v1.ModelIdentity\x12\x10\n\x08has_file\x18\x04 \x01(\x08\x12\x16\n\x0eleave_in_redis\x18\x05 \x01(\x08\x12\x1a\n\x12\x61llow_direct_fetch\x18\x06 \x01(\x08\"\xdd\x01\n\x13GetOrEncodeResponse\x12\x12\n\nwants_file\x18\x01 \x01(\x08\x12(\n\x06report\x18\x02 \x01(\x0b\x32\x18.mmstitch.v1.ImageReport\x12,\n\x06header\x18\x03 \x01(\x0b\x32\x1c.mmstitch.v1.EmbeddingHeader\x12*\n\x05\x63hunk\x18\x04 \x01(\x0b\x32\x1b.mmstitch.v1.EmbeddingChunk\x12.\n\x0c\x64irect_fetch\x18\x05 \x01(\x0b\x32\x18.mmstitch.v1.DirectFetch\"*\n\x0b\x44irectFetch\x12\x0c\n\x04port\x18\x01 \x01(\r\x12\r\n\x05token\x18\x02 \x01(\t\"y\n\rEncodeRequest\x12!\n\x05image\x18\x01 \x01(\x0b\x32\x12.mmstitch.v1.Image\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x32\n\x0e\x65xpected_model\x18\x03 \x01(\x0b\x32\x1a.mmstitch.v1.ModelIdentity\"\xa3\x01\n\x0e\x45ncodeResponse\x12*\n\x06report\x18\x01 \x01(\x0b\x32\x18.mmstitch.v1.ImageReportH\x00\x12.\n\x06header\x18\x02 \x01(\x0b\x32\x1c.mmstitch.v1.EmbeddingHeaderH\x00\x12,\n\x05\x63hunk\x18\x03 \x01(\x0b\x32\x1b.mmstitch.v1.EmbeddingChunkH\x00\x42\x07\n\x05\x65vent\"x\n\x0cStoreRequest\x12!\n\x05image\x18\x01 \x01(\x0b\x32\x12.mmstitch.v1.Image\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x32\n\x0e\x65xpected_model\x18\x03 \x01(\x0b\x32\x1a.mmstitch.v1.ModelIdentity\"g\n\rStoreResponse\x12(\n\x06report\x18\x01 \x01(\x0b\x32\x18.mmstitch.v1.ImageReport\x12,\n\x06header\x18\x02 \x01(\x0b\x32\x1c.mmstitch.v1.EmbeddingHeader\"\x94\x01\n\rLookupRequest\x12\"\n\x06images\x18\x01 \x03(\x0b\x32\x12.mmstitch.v1.Image\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x32\n\x0e\x65xpected_model\x18\x03 \x01(\x0b\x32\x1a.mmstitch.v1.ModelIdentity\x12\x18\n\x10\x61lways_ask_redis\x18\x04 \x01(\x08\":\n\x0eLookupResponse\x12(\n\x06images\x18\x01 \x03(\x0b\x32\x18.mmstitch.v1.CacheStatus\"\x9d\x01\n\x19\x45ncoderServiceWarmRequest\x12!\n\x05image\x18\x01 \x01(\x0b\x32\x12.mmstitch.v1.Image\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x32\n\x0e\x65xpected_model\x18\x03 \x01(\x0b\x32\x1a.mmstitch.v1.ModelIdentity\x12\x16\n\x0e\x61llow_eviction\x18\x04 \x01(\x08\"F\n\x1a\x45ncoderServiceWarmResponse\x12(\n\x06report\x18\x01 \x01(\x0b\x32\x18.mmstitch.v1.ImageReport\"z\n\x0c\x45victRequest\x12\x0e\n\x06sha256\x18\x01 \x03(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x32\n\x0e\x65xpected_model\x18\x03 \x01(\x0b\x32\x1a.mmstitch.v1.ModelIdentity\x12\x13\n\x0btile_sha256\x18\x04 \x03(\t\"<\n\rEvictResponse\x12\x16\n\x0eremoved_sha256\x18\x01 \x03(\t\x12\x13\n\x0btile_sha256\x18\x02 \x03(\t\"\x11\n\x0fGetStatsRequest\"<\n\x10GetStatsResponse\x12(\n\x05stats\x18\x01 \x01(\x0b\x32\x19.mmstitch.v1.ReplicaStats\"\x1e\n\x1c\x45ncoderServiceGetInfoRequest\"\xb1\x01\n\x1d\x45ncoderServiceGetInfoResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12%\n\x05model\x18\x02 \x01(\x0b\x32\x16.mmstitch.v1.ModelInfo\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12!\n\x05\x64type\x18\x04 \x01(\x0e\x32\x12.mmstitch.v1.Dtype\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x10\n\x08\x66\x65\x61tures\x18\x06 \x03(\t2\xf2\x04\n\x0e\x45ncoderService\x12T\n\x0bGetOrEncode\x12\x1f.mmstitch.v1.GetOrEncodeRequest\x1a .mmstitch.v1.GetOrEncodeResponse(\x01\x30\x01\x12\x43\n\x06\x45ncode\x12\x1a.mmstitch.v1.EncodeRequest\x1a\x1b.mmstitch.v1.EncodeResponse0\x01\x12>\n\x05Store\x12\x19.mmstitch.v1.StoreRequest\x1a\x1a.mmstitch.v1.StoreResponse\x12\x41\n\x06Lookup\x12\x1a.mmstitch.v1.LookupRequest\x1a\x1b.mmstitch.v1.LookupResponse\x12W\n\x04Warm\x12&.mmstitch.v1.EncoderServiceWarmRequest\x1a\'.mmstitch.v1.EncoderServiceWarmResponse\x12>\n\x05\x45vict\x12\x19.mmstitch.v1.EvictRequest\x1a\x1a.mmstitch.v1.EvictResponse\x12G\n\x08GetStats\x12\x1c.mmstitch.v1.GetStatsRequest\x1a\x1d.mmstitch.v1.GetStatsResponse\x12`\n\x07GetInfo\x12).mmstitch.v1.EncoderServiceGetInfoRequest\x1a*.mmstitch.v1.EncoderServiceGetInfoResponseB5\n\x0bmmstitch.v1B\x0c\x45ncoderProtoP\x01Z\x16mmstitch/v1;mmstitchv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19mmstitch/v1/encoder.proto\x12\x0bmmstitch.v1\x1a\x17mmstitch/v1/cache.proto\x1a\x1bmmstitch/v1/embedding.proto\x1a\x17mmstitch/v1/image.proto\x1a\x17mmstitch/v1/model.proto\"\xc6\x01\n\x12GetOrEncodeRequest\x12!\n\x05image\x18\x01 \x01(\x0b\x32\x12.mmstitch.v1.Image\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x32\n\x0e\x65xpected_model\x18\x03 \x01(\x0b\x32\x1a.mmstitch.v1.ModelIdentity\x12\x12\n\nfile_bytes\x18\x04 \x01(\x04\x12\x16\n\x0eleave_in_redis\x18\x05 \x01(\x08\x12\x1a\n\x12\x61llow_direct_fetch\x18\x06 \x01(\x08\"\xdd\x01\n\x13GetOrEncodeResponse\x12\x12\n\nwants_file\x18\x01 \x01(\x08\x12(\n\x06report\x18\x02 \x01(\x0b\x32\x18.mmstitch.v1.ImageReport\x12,\n\x06header\x18\x03 \x01(\x0b\x32\x1c.mmstitch.v1.EmbeddingHeader\x12*\n\x05\x63hunk\x18\x04 \x01(\x0b\x32\x1b.mmstitch.v1.EmbeddingChunk\x12.\n\x0c\x64irect_fetch\x18\x05 \x01(\x0b\x32\x18.mmstitch.v1.DirectFetch\"*\n\x0b\x44irectFetch\x12\x0c\n\x04port\x18\x01 \x01(\r\x12\r\n\x05token\x18\x02 \x01(\t\"y\n\rEncodeRequest\x12!\n\x05image\x18\x01 \x01(\x0b\x32\x12.mmstitch.v1.Image\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x32\n\x0e\x65xpected_model\x18\x03 \x01(\x0b\x32\x1a.mmstitch.v1.ModelIdentity\"\xa3\x01\n\x0e\x45ncodeResponse\x12*\n\x06report\x18\x01 \x01(\x0b\x32\x18.mmstitch.v1.ImageReportH\x00\x12.\n\x06header\x18\x02 \x01(\x0b\x32\x1c.mmstitch.v1.EmbeddingHeaderH\x00\x12,\n\x05\x63hunk\x18\x03 \x01(\x0b\x32\x1b.mmstitch.v1.EmbeddingChunkH\x00\x42\x07\n\x05\x65vent\"x\n\x0cStoreRequest\x12!\n\x05image\x18\x01 \x01(\x0b\x32\x12.mmstitch.v1.Image\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x32\n\x0e\x65xpected_model\x18\x03 \x01(\x0b\x32\x1a.mmstitch.v1.ModelIdentity\"g\n\rStoreResponse\x12(\n\x06report\x18\x01 \x01(\x0b\x32\x18.mmstitch.v1.ImageReport\x12,\n\x06header\x18\x02 \x01(\x0b\x32\x1c.mmstitch.v1.EmbeddingHeader\"\x94\x01\n\rLookupRequest\x12\"\n\x06images\x18\x01 \x03(\x0b\x32\x12.mmstitch.v1.Image\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x32\n\x0e\x65xpected_model\x18\x03 \x01(\x0b\x32\x1a.mmstitch.v1.ModelIdentity\x12\x18\n\x10\x61lways_ask_redis\x18\x04 \x01(\x08\":\n\x0eLookupResponse\x12(\n\x06images\x18\x01 \x03(\x0b\x32\x18.mmstitch.v1.CacheStatus\"\x9d\x01\n\x19\x45ncoderServiceWarmRequest\x12!\n\x05image\x18\x01 \x01(\x0b\x32\x12.mmstitch.v1.Image\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x32\n\x0e\x65xpected_model\x18\x03 \x01(\x0b\x32\x1a.mmstitch.v1.ModelIdentity\x12\x16\n\x0e\x61llow_eviction\x18\x04 \x01(\x08\"F\n\x1a\x45ncoderServiceWarmResponse\x12(\n\x06report\x18\x01 \x01(\x0b\x32\x18.mmstitch.v1.ImageReport\"z\n\x0c\x45victRequest\x12\x0e\n\x06sha256\x18\x01 \x03(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x32\n\x0e\x65xpected_model\x18\x03 \x01(\x0b\x32\x1a.mmstitch.v1.ModelIdentity\x12\x13\n\x0btile_sha256\x18\x04 \x03(\t\"<\n\rEvictResponse\x12\x16\n\x0eremoved_sha256\x18\x01 \x03(\t\x12\x13\n\x0btile_sha256\x18\x02 \x03(\t\"\x11\n\x0fGetStatsRequest\"<\n\x10GetStatsResponse\x12(\n\x05stats\x18\x01 \x01(\x0b\x32\x19.mmstitch.v1.ReplicaStats\"\x1e\n\x1c\x45ncoderServiceGetInfoRequest\"\xb1\x01\n\x1d\x45ncoderServiceGetInfoResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12%\n\x05model\x18\x02 \x01(\x0b\x32\x16.mmstitch.v1.ModelInfo\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12!\n\x05\x64type\x18\x04 \x01(\x0e\x32\x12.mmstitch.v1.Dtype\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x10\n\x08\x66\x65\x61tures\x18\x06 \x03(\t2\xf2\x04\n\x0e\x45ncoderService\x12T\n\x0bGetOrEncode\x12\x1f.mmstitch.v1.GetOrEncodeRequest\x1a .mmstitch.v1.GetOrEncodeResponse(\x01\x30\x01\x12\x43\n\x06\x45ncode\x12\x1a.mmstitch.v1.EncodeRequest\x1a\x1b.mmstitch.v1.EncodeResponse0\x01\x12>\n\x05Store\x12\x19.mmstitch.v1.StoreRequest\x1a\x1a.mmstitch.v1.StoreResponse\x12\x41\n\x06Lookup\x12\x1a.mmstitch.v1.LookupRequest\x1a\x1b.mmstitch.v1.LookupResponse\x12W\n\x04Warm\x12&.mmstitch.v1.EncoderServiceWarmRequest\x1a\'.mmstitch.v1.EncoderServiceWarmResponse\x12>\n\x05\x45vict\x12\x19.mmstitch.v1.EvictRequest\x1a\x1a.mmstitch.v1.EvictResponse\x12G\n\x08GetStats\x12\x1c.mmstitch.v1.GetStatsRequest\x1a\x1d.mmstitch.v1.GetStatsResponse\x12`\n\x07GetInfo\x12).mmstitch.v1.EncoderServiceGetInfoRequest\x1a*.mmstitch.v1.EncoderServiceGetInfoResponseB5\n\x0bmmstitch.v1B\x0c\x45ncoderProtoP\x01Z\x16mmstitch/v1;mmstitchv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,39 +37,39 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\013mmstitch.v1B\014EncoderProtoP\001Z\026mmstitch/v1;mmstitchv1'
   _globals['_GETORENCODEREQUEST']._serialized_start=147
-  _globals['_GETORENCODEREQUEST']._serialized_end=343
-  _globals['_GETORENCODERESPONSE']._serialized_start=346
-  _globals['_GETORENCODERESPONSE']._serialized_end=567
-  _globals['_DIRECTFETCH']._serialized_start=569
-  _globals['_DIRECTFETCH']._serialized_end=611
-  _globals['_ENCODEREQUEST']._serialized_start=613
-  _globals['_ENCODEREQUEST']._serialized_end=734
-  _globals['_ENCODERESPONSE']._serialized_start=737
-  _globals['_ENCODERESPONSE']._serialized_end=900
-  _globals['_STOREREQUEST']._serialized_start=902
-  _globals['_STOREREQUEST']._serialized_end=1022
-  _globals['_STORERESPONSE']._serialized_start=1024
-  _globals['_STORERESPONSE']._serialized_end=1127
-  _globals['_LOOKUPREQUEST']._serialized_start=1130
-  _globals['_LOOKUPREQUEST']._serialized_end=1278
-  _globals['_LOOKUPRESPONSE']._serialized_start=1280
-  _globals['_LOOKUPRESPONSE']._serialized_end=1338
-  _globals['_ENCODERSERVICEWARMREQUEST']._serialized_start=1341
-  _globals['_ENCODERSERVICEWARMREQUEST']._serialized_end=1498
-  _globals['_ENCODERSERVICEWARMRESPONSE']._serialized_start=1500
-  _globals['_ENCODERSERVICEWARMRESPONSE']._serialized_end=1570
-  _globals['_EVICTREQUEST']._serialized_start=1572
-  _globals['_EVICTREQUEST']._serialized_end=1694
-  _globals['_EVICTRESPONSE']._serialized_start=1696
-  _globals['_EVICTRESPONSE']._serialized_end=1756
-  _globals['_GETSTATSREQUEST']._serialized_start=1758
-  _globals['_GETSTATSREQUEST']._serialized_end=1775
-  _globals['_GETSTATSRESPONSE']._serialized_start=1777
-  _globals['_GETSTATSRESPONSE']._serialized_end=1837
-  _globals['_ENCODERSERVICEGETINFOREQUEST']._serialized_start=1839
-  _globals['_ENCODERSERVICEGETINFOREQUEST']._serialized_end=1869
-  _globals['_ENCODERSERVICEGETINFORESPONSE']._serialized_start=1872
-  _globals['_ENCODERSERVICEGETINFORESPONSE']._serialized_end=2049
-  _globals['_ENCODERSERVICE']._serialized_start=2052
-  _globals['_ENCODERSERVICE']._serialized_end=2678
+  _globals['_GETORENCODEREQUEST']._serialized_end=345
+  _globals['_GETORENCODERESPONSE']._serialized_start=348
+  _globals['_GETORENCODERESPONSE']._serialized_end=569
+  _globals['_DIRECTFETCH']._serialized_start=571
+  _globals['_DIRECTFETCH']._serialized_end=613
+  _globals['_ENCODEREQUEST']._serialized_start=615
+  _globals['_ENCODEREQUEST']._serialized_end=736
+  _globals['_ENCODERESPONSE']._serialized_start=739
+  _globals['_ENCODERESPONSE']._serialized_end=902
+  _globals['_STOREREQUEST']._serialized_start=904
+  _globals['_STOREREQUEST']._serialized_end=1024
+  _globals['_STORERESPONSE']._serialized_start=1026
+  _globals['_STORERESPONSE']._serialized_end=1129
+  _globals['_LOOKUPREQUEST']._serialized_start=1132
+  _globals['_LOOKUPREQUEST']._serialized_end=1280
+  _globals['_LOOKUPRESPONSE']._serialized_start=1282
+  _globals['_LOOKUPRESPONSE']._serialized_end=1340
+  _globals['_ENCODERSERVICEWARMREQUEST']._serialized_start=1343
+  _globals['_ENCODERSERVICEWARMREQUEST']._serialized_end=1500
+  _globals['_ENCODERSERVICEWARMRESPONSE']._serialized_start=1502
+  _globals['_ENCODERSERVICEWARMRESPONSE']._serialized_end=1572
+  _globals['_EVICTREQUEST']._serialized_start=1574
+  _globals['_EVICTREQUEST']._serialized_end=1696
+  _globals['_EVICTRESPONSE']._serialized_start=1698
+  _globals['_EVICTRESPONSE']._serialized_end=1758
+  _globals['_GETSTATSREQUEST']._serialized_start=1760
+  _globals['_GETSTATSREQUEST']._serialized_end=1777
+  _globals['_GETSTATSRESPONSE']._serialized_start=1779
+  _globals['_GETSTATSRESPONSE']._serialized_end=1839
+  _globals['_ENCODERSERVICEGETINFOREQUEST']._serialized_start=1841
+  _globals['_ENCODERSERVICEGETINFOREQUEST']._serialized_end=1871
+  _globals['_ENCODERSERVICEGETINFORESPONSE']._serialized_start=1874
+  _globals['_ENCODERSERVICEGETINFORESPONSE']._serialized_end=2051
+  _globals['_ENCODERSERVICE']._serialized_start=2054
+  _globals['_ENCODERSERVICE']._serialized_end=2680
 # @@protoc_insertion_point(module_scope)

@@ -24,27 +24,27 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class GetOrEncodeRequest(_message.Message):
-    """One message of a caller to EncoderService.GetOrEncode. The second holds only `image`."""
+    """One message of a caller to EncoderService.GetOrEncode. All but the first hold only `image`."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     IMAGE_FIELD_NUMBER: _builtins.int
     NAMESPACE_FIELD_NUMBER: _builtins.int
     EXPECTED_MODEL_FIELD_NUMBER: _builtins.int
-    HAS_FILE_FIELD_NUMBER: _builtins.int
+    FILE_BYTES_FIELD_NUMBER: _builtins.int
     LEAVE_IN_REDIS_FIELD_NUMBER: _builtins.int
     ALLOW_DIRECT_FETCH_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     """The part of the cache to use. Empty means "default"."""
-    has_file: _builtins.bool
-    """The caller can send the file. Otherwise a hash that is not cached gives NOT_FOUND."""
+    file_bytes: _builtins.int
+    """The size of the file that the caller can send. With 0, a hash that is not cached gives NOT_FOUND."""
     leave_in_redis: _builtins.bool
     """As Store does: make sure that Redis has the embedding, and send none of its values."""
     allow_direct_fetch: _builtins.bool
     """With `leave_in_redis`: the reader can use `direct_fetch`, so the write need not be awaited."""
     @_builtins.property
     def image(self) -> _image_pb2.Image:
-        """The image: in the first message its `sha256`, and in the second its `data`."""
+        """The image: in the first message its `sha256`, and in each later one the next part of its `data`."""
 
     @_builtins.property
     def expected_model(self) -> _model_pb2.ModelIdentity:
@@ -56,13 +56,13 @@ class GetOrEncodeRequest(_message.Message):
         image: _image_pb2.Image | None = ...,
         namespace: _builtins.str = ...,
         expected_model: _model_pb2.ModelIdentity | None = ...,
-        has_file: _builtins.bool = ...,
+        file_bytes: _builtins.int = ...,
         leave_in_redis: _builtins.bool = ...,
         allow_direct_fetch: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expected_model", b"expected_model", "image", b"image"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_direct_fetch", b"allow_direct_fetch", "expected_model", b"expected_model", "has_file", b"has_file", "image", b"image", "leave_in_redis", b"leave_in_redis", "namespace", b"namespace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_direct_fetch", b"allow_direct_fetch", "expected_model", b"expected_model", "file_bytes", b"file_bytes", "image", b"image", "leave_in_redis", b"leave_in_redis", "namespace", b"namespace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

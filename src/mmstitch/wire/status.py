@@ -71,6 +71,11 @@ def from_rpc_error(error: grpc.aio.AioRpcError, peer: str) -> errors.MmstitchErr
     return errors.MmstitchError(f"{peer} failed: {message}")
 
 
+def is_lost_connection(error: grpc.aio.AioRpcError) -> bool:
+    """Whether the peer could not be reached, as opposed to having answered UNAVAILABLE itself."""
+    return error.code() is grpc.StatusCode.UNAVAILABLE and _error_info(error) is None
+
+
 def _error_info(error: grpc.aio.AioRpcError) -> error_details_pb2.ErrorInfo | None:
     details = (error.trailing_metadata() or {}).get(_DETAILS_KEY)
     if isinstance(details, bytes):

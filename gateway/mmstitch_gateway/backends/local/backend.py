@@ -17,6 +17,7 @@ from mmstitch.errors import UnknownModelError
 from mmstitch.models.model import Model
 from mmstitch.models.tokenizer_file import load_tokenizer, named_tokens
 from mmstitch.runtime.hardware import choose_device, choose_dtype
+from mmstitch.runtime.priority import Priority, PrioritySemaphore, run_to_end
 from mmstitch.types.prompt import Sampling
 from mmstitch.types.results import FinishReason, PreparedPrompt, TextDelta
 from mmstitch_gateway.backends.base import Backend, BackendCapabilities
@@ -53,6 +54,7 @@ class LocalBackend(Backend):
             self._eos_ids |= {self._tokenizer.token_to_id(end_of_turn)} - {None}
             self._defaults.eos_token_id = sorted(self._eos_ids) or None
         self._thread = ThreadPoolExecutor(1, "generate")
+        self._turn = PrioritySemaphore(1)
 
     @property
     def context_length(self) -> int:
@@ -68,7 +70,7 @@ class LocalBackend(Backend):
         sampling = replace(options.sampling, max_tokens=max_tokens)
         async with (
             request.media.embeddings() as prepared,
-            aclosing(self._deltas(prepared, sampling)) as deltas,
+            aclosing(self._deltas(prepared, sampling, request.namespace)) as deltas,
         ):
             if options.stream:
                 async for step in streamed_steps(deltas, prompt_tokens):
@@ -77,7 +79,7 @@ class LocalBackend(Backend):
                 yield await whole_step(deltas, prompt_tokens)
 
     async def _deltas(
-        self, prepared: PreparedPrompt, sampling: Sampling
+        self, prepared: PreparedPrompt, sampling: Sampling, namespace: str
     ) -> AsyncGenerator[TextDelta | FinishReason]:
         """Run the model on its thread. Yields the text as it comes, and then why it ended."""
         loop = asyncio.get_running_loop()
@@ -87,7 +89,13 @@ class LocalBackend(Backend):
         def emit(delta: TextDelta) -> None:
             loop.call_soon_threadsafe(deltas.put_nowait, delta)
 
-        work = loop.run_in_executor(self._thread, self._run, prepared, sampling, emit, abandoned)
+        async def run_in_turn() -> FinishReason:
+            async with self._turn.take(Priority(namespace=namespace)):
+                return await run_to_end(
+                    self._thread, self._run, prepared, sampling, emit, abandoned
+                )
+
+        work = asyncio.create_task(run_in_turn())
         work.add_done_callback(lambda _: deltas.put_nowait(None))
         try:
             while True:

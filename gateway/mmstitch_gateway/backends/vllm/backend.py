@@ -1,12 +1,15 @@
 """The vLLM backend: picks a server for each request, and turns its outputs into steps."""
 
+import asyncio
 import logging
+import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 
 import httpx
 
+from mmstitch.errors import IncompatibleError, MmstitchError, SetupError
 from mmstitch.models.model import Model
 from mmstitch.models.tokenizer_file import load_tokenizer
 from mmstitch.runtime.serving import join_address
@@ -20,12 +23,15 @@ from mmstitch_gateway.backends.vllm.generation import StartedStream, VllmGenerat
 from mmstitch_gateway.backends.vllm.outputs import step_from_output
 from mmstitch_gateway.backends.vllm.requests import chat_request, conversation_key
 from mmstitch_gateway.backends.vllm.server import VllmServer
-from mmstitch_gateway.replicas.pool import PoolPolicy, PoolTarget, ReplicaPool
+from mmstitch_gateway.replicas.members import PoolTarget
+from mmstitch_gateway.replicas.pool import PoolPolicy, ReplicaPool
 
 logger = logging.getLogger(__name__)
 
 # A server that has not passed the handshake gets no request: a wrong one can crash its engine.
 _POLICY = PoolPolicy(tries_unhealthy=False, raises_last_error=True)
+_FIRST_CHECK_SECONDS = 5
+_POLL_SECONDS = 0.02
 
 
 class VllmBackend(Backend):
@@ -65,11 +71,24 @@ class VllmBackend(Backend):
             names.update(server.models.names)
         return sorted(names - {self._name})
 
-    async def check(self, timeout: float) -> None:
-        await self._servers.check(timeout)
+    async def start(self) -> None:
+        """Fail the start if the servers answer, and none of them is set up for us."""
+        await self._servers.members.start()
+        deadline = time.monotonic() + _FIRST_CHECK_SECONDS
+        while not self._servers.is_checked and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_SECONDS)
+        try:
+            self._servers.require_healthy()
+        except IncompatibleError as error:
+            raise SetupError(str(error)) from None
+        except MmstitchError:
+            pass  # they may still be starting
+
+    def require_healthy(self) -> None:
+        self._servers.require_healthy()
 
     async def close(self) -> None:
-        await self._servers.close()
+        await self._servers.members.close()
 
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[GenerationStep]:
         chat = chat_request(request)
@@ -86,8 +105,9 @@ class VllmBackend(Backend):
             async def begin(server: VllmServer) -> StartedStream:
                 model = adapter or server.models.base_name
                 outputs = generation.outputs(server, chat | {"model": model})
-                first = await anext(outputs)  # from here on, no other server can take over
-                stack.enter_context(self._servers.using(server))
+                first = await anext(outputs)
+                generation.has_answered = True
+                stack.enter_context(self._servers.members.using(server))
                 stack.push_async_callback(outputs.aclose)
                 return first, outputs
 

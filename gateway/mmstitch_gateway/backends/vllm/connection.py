@@ -1,39 +1,51 @@
-"""The HTTP client of one vLLM server."""
+"""The HTTP client of one vLLM server.
 
+It is aiohttp's. httpx's pool looks at every open connection for each request, which at a thousand
+streams takes most of the gateway's time.
+"""
+
+import asyncio
+import errno
 import json
 import socket
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, contextmanager
-from typing import Any
+from contextlib import closing, contextmanager
 
+import aiohttp
 import httpx
+import pydantic_core
 from pydantic import SecretStr
 
-from mmstitch.errors import IncompatibleError
+from mmstitch.errors import IncompatibleError, OverloadedError
 from mmstitch.runtime.telemetry.tracing import trace_headers
 from mmstitch_gateway.backends.vllm import failures
 from mmstitch_gateway.backends.vllm.bodies import GenerateBody
-from mmstitch_gateway.backends.vllm.failures import UnreachableError
+from mmstitch_gateway.backends.vllm.failures import BrokenConnectionError, UnreachableError
 from mmstitch_gateway.json_object import JsonObject
+from mmstitch_gateway.replicas.watchdog import Watchdog
 
 MODELS = "/v1/models"
 RENDER = "/v1/chat/completions/render"
 GENERATE = "/inference/v1/generate"
 DERENDER = "/v1/chat/completions/derender"
 
-# An answer may take any time, so it is TCP that notices a server that has vanished.
-_TIMEOUT = httpx.Timeout(None, connect=5, write=60)
+# The watchdog notices a server that has vanished, and TCP a single connection that has.
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
-# vLLM closes a connection that has been idle for five seconds. We must close it first.
-_LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=2)
+_IDLE_SECONDS = 2  # vLLM closes a connection that has been idle for five. We must close it first.
+_READ_AHEAD_BYTES = 2**14  # of a stream whose client is slower than vLLM
+_EVENTS_PER_TURN = 8  # a stream that has fallen behind then lets the others run
+# This process is short of something, and the server is not at fault.
+_OWN_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
-def _socket_options() -> list[tuple[int, int, int]]:
-    options = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)]
+def _keepalive_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    family, kind, protocol, *_ = address
+    sock = socket.socket(family, kind, protocol)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in _KEEPALIVE.items():
         if hasattr(socket, name):  # not every system has all three
-            options.append((socket.IPPROTO_TCP, getattr(socket, name), value))
-    return options
+            sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return sock
 
 
 class VllmConnection:
@@ -42,68 +54,92 @@ class VllmConnection:
     def __init__(self, url: httpx.URL, address: str, api_key: SecretStr | None) -> None:
         """`address` is one of those that the URL's host stands for."""
         self.name = f"the vLLM server at {address}"
+        self.watchdog = Watchdog(self.name)
         self._base = f"{url.scheme}://{address}{url.path.rstrip('/')}"
-        self._headers = {"Host": url.netloc.decode(), "Content-Type": "application/json"}
+        headers = {"Host": url.netloc.decode(), "Content-Type": "application/json"}
         if api_key:
-            self._headers["Authorization"] = f"Bearer {api_key.get_secret_value()}"
-        self._extensions = {"timeout": _TIMEOUT.as_dict(), "sni_hostname": url.raw_host.decode()}
-        # A bare transport takes no proxy from the environment, where one may be set for the hub.
-        self._transport = httpx.AsyncHTTPTransport(limits=_LIMITS, socket_options=_socket_options())
+            headers["Authorization"] = f"Bearer {api_key.get_secret_value()}"
+        is_tls = url.scheme == "https"
+        self._tls_name = url.raw_host.decode() if is_tls else None
+        connector = aiohttp.TCPConnector(
+            limit=0,
+            keepalive_timeout=_IDLE_SECONDS,
+            ssl=httpx.create_ssl_context() if is_tls else True,
+            socket_factory=_keepalive_socket,
+        )
+        self._session = aiohttp.ClientSession(
+            connector=connector,
+            headers=headers,
+            timeout=aiohttp.ClientTimeout(),  # none: an answer may take any time
+            cookie_jar=aiohttp.DummyCookieJar(),
+            read_bufsize=_READ_AHEAD_BYTES,
+        )
 
     async def close(self) -> None:
-        await self._transport.aclose()
+        await self._session.close()
 
-    async def call(self, route: str, body: JsonObject | None = None) -> JsonObject:
-        """POST `body`, or GET if there is none, and return the reply."""
-        content = None if body is None else GenerateBody(json.dumps(body).encode())
-        response = await self._send(route, content)
-        async with aclosing(response):
-            with self._translating_errors():
-                return self._parse(await response.aread())
+    async def list_models(self) -> JsonObject:
+        """The health check, which goes to a hung server too."""
+        with self._translating_errors():
+            return await self._read(await self._request(MODELS, None))
+
+    async def call(self, route: str, body: JsonObject | bytes) -> JsonObject:
+        """POST a JSON object, and return the reply."""
+        content = body if isinstance(body, bytes) else json.dumps(body).encode()
+        with self._translating_errors():
+            async with self.watchdog.guard():
+                return await self._read(await self._request(route, content))
 
     async def generate(self, body: GenerateBody, stream: bool) -> AsyncGenerator[JsonObject]:
         """One output, or a stream's events. Closing it early makes vLLM drop the request."""
-        response = await self._send(GENERATE, body)
-        async with aclosing(response):
-            with self._translating_errors():
-                if not stream:
-                    yield self._parse(await response.aread())
-                    return
-                # Split by hand: httpx's lines also end at U+2028, and at other characters that a
-                # model may write.
+        with self._translating_errors():
+            async with self.watchdog.guard():
+                response = await self._request(GENERATE, body)
+                output = None if stream else await self._read(response)
+            if output is not None:
+                yield output
+                return
+            with closing(response), self.watchdog.watching(response.content.set_exception):
                 unfinished_line = b""
                 is_done = False
-                async for chunk in response.aiter_bytes():
+                while chunk := await response.content.readany():
+                    self.watchdog.note_sign_of_life()
                     *lines, unfinished_line = (unfinished_line + chunk).split(b"\n")
-                    for line in lines:
-                        if not line.startswith(b"data:"):
-                            continue
-                        data = line.removeprefix(b"data:").strip()
+                    events = [line[5:].strip() for line in lines if line.startswith(b"data:")]
+                    for number, data in enumerate(events, start=1):
                         is_done = data == b"[DONE]"
                         if not is_done:
                             yield self._parse(data)
+                        if number % _EVENTS_PER_TURN == 0:
+                            await asyncio.sleep(0)
         if not is_done:
-            raise UnreachableError(f"{self.name} broke off its answer")
+            raise BrokenConnectionError(f"{self.name} broke off its answer")
 
-    async def _send(self, route: str, body: GenerateBody | None) -> httpx.Response:
+    async def _read(self, response: aiohttp.ClientResponse) -> JsonObject:
+        return self._parse(await response.read())  # which also releases the connection
+
+    async def _request(
+        self, route: str, body: GenerateBody | bytes | None
+    ) -> aiohttp.ClientResponse:
         """The response, with its body unread. Raises unless its status is 200."""
-        method = "GET" if body is None else "POST"
-        length = {} if body is None else {"Content-Length": str(len(body))}
-        headers = self._headers | length | trace_headers()
-        request = httpx.Request(
-            method, self._base + route, content=body, headers=headers, extensions=self._extensions
+        headers = {} if route == DERENDER else trace_headers()  # not a span for every token
+        if isinstance(body, GenerateBody):
+            headers["Content-Length"] = str(len(body))
+        response = await self._session.request(
+            "GET" if body is None else "POST",
+            self._base + route,
+            data=body,
+            headers=headers,
+            allow_redirects=False,
+            server_hostname=self._tls_name,
         )
-        with self._translating_errors():
-            response = await self._transport.handle_async_request(request)
-            if response.status_code == httpx.codes.OK:
-                return response
-            async with aclosing(response):
-                content = await response.aread()
-        raise failures.from_response(response.status_code, content, self.name)
+        if response.status == httpx.codes.OK:
+            return response
+        raise failures.from_response(response.status, await response.read(), self.name)
 
     def _parse(self, data: bytes) -> JsonObject:
         try:
-            body: Any = json.loads(data)
+            body: JsonObject = pydantic_core.from_json(data)
             error = body.get("error")
         except (ValueError, AttributeError):
             raise IncompatibleError(f"{self.name} does not answer as vLLM does") from None
@@ -111,12 +147,20 @@ class VllmConnection:
             code = error.get("code")
             status = code if isinstance(code, int) else 500
             raise failures.from_error(error, status, self.name)
-        return dict(body)
+        return body
 
     @contextmanager
     def _translating_errors(self) -> Iterator[None]:
         try:
             yield
-        except httpx.TransportError as error:
-            cause = str(error) or type(error).__name__
+        except aiohttp.ClientConnectorError as error:
+            cause = error.os_error
+            if cause.errno in _OWN_ERRNOS:
+                raise OverloadedError(
+                    f"busy: the gateway cannot open a connection: {cause.strerror}"
+                ) from None
             raise UnreachableError(f"cannot reach {self.name}: {cause}") from None
+        except aiohttp.ClientError as error:
+            raise BrokenConnectionError(
+                f"the connection to {self.name} broke: {type(error).__name__}"
+            ) from None

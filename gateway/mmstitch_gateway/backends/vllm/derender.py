@@ -7,11 +7,12 @@ corrects each of those, so that a reply is what the chat route would have sent.
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
-from mmstitch_gateway.backends.vllm.connection import DERENDER, VllmConnection
+from pydantic_core import to_json
+
 from mmstitch_gateway.json_object import JsonObject
 
 _CALL_ID_LENGTH = 9  # Mistral's templates refuse any other when a client sends the call back
@@ -31,13 +32,16 @@ class Derenderer:
 
     def __init__(
         self,
-        connection: VllmConnection,
+        post: Callable[[bytes], Awaitable[JsonObject]],
         chat: JsonObject,
         prompt_ids: list[int],
         skipped_ids: set[int],
     ) -> None:
-        """`skipped_ids` are the special tokens that the answer's text leaves out."""
-        self._connection = connection
+        """`post` calls the route. `skipped_ids` are the special tokens that the text leaves out."""
+        self._post = post
+        # A stream makes a call for each token. What all of them repeat is encoded once.
+        repeated = {"model": chat["model"], "chat_request": chat, "prompt_token_ids": prompt_ids}
+        self._repeated_fields = to_json(repeated).removesuffix(b"}")
         self._chat = chat
         self._prompt_ids = prompt_ids
         self._skipped_ids = skipped_ids
@@ -139,13 +143,8 @@ class Derenderer:
             choice["token_ids"] = None
 
     async def _call(self, **fields: object) -> JsonObject:
-        request = {
-            "model": self._chat["model"],
-            "chat_request": self._chat,
-            "prompt_token_ids": self._prompt_ids,
-            **fields,
-        }
-        return await self._connection.call(DERENDER, request)
+        own_fields = to_json(fields).removeprefix(b"{")
+        return await self._post(b", ".join([self._repeated_fields, own_fields]))
 
 
 async def _in_batches(outputs: AsyncGenerator[JsonObject]) -> AsyncGenerator[list[JsonObject]]:

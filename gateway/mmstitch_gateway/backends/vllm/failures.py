@@ -12,7 +12,15 @@ _SOURCE_LOCATION = re.compile(r'\s+File ".*', re.DOTALL)
 
 
 class UnreachableError(errors.UnavailableError):
-    """A vLLM server does not answer, or its engine has died, so it may restart."""
+    """A vLLM server takes no connection, or its engine has died, so it may restart."""
+
+
+class EngineDiedError(UnreachableError):
+    """A server answers, but its engine has died."""
+
+
+class BrokenConnectionError(errors.UnavailableError):
+    """One connection broke. Whether its server has died is for the health check to say."""
 
 
 def from_response(status: int, content: bytes, server: str) -> errors.MmstitchError:
@@ -44,7 +52,7 @@ def from_error(error: JsonObject, status: int, server: str) -> errors.MmstitchEr
         case 502 | 503 | 504:
             return errors.UnavailableError(f"{server} cannot serve: {message}")
         case 500 if "EngineCore" in message:  # its process goes on answering for some seconds
-            return UnreachableError(f"the engine of {server} has died")
+            return EngineDiedError(f"the engine of {server} has died")
         case _ if status >= 500:
             return errors.BackendError(f"{server} failed: {message}")
     return errors.IncompatibleError(

@@ -8,21 +8,26 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, Iterator, Sequence
-from contextlib import AsyncExitStack, aclosing, contextmanager
+from contextlib import AsyncExitStack, aclosing, contextmanager, nullcontext
+from functools import partial
 
 from mmstitch.errors import BackendError, UnavailableError
 from mmstitch.types.results import Embedding
 from mmstitch_gateway.backends.request import GenerationRequest
 from mmstitch_gateway.backends.vllm import bodies
-from mmstitch_gateway.backends.vllm.connection import RENDER
+from mmstitch_gateway.backends.vllm.connection import DERENDER, RENDER
 from mmstitch_gateway.backends.vllm.derender import Derenderer
-from mmstitch_gateway.backends.vllm.failures import UnreachableError
+from mmstitch_gateway.backends.vllm.failures import (
+    BrokenConnectionError,
+    EngineDiedError,
+    UnreachableError,
+)
 from mmstitch_gateway.backends.vllm.families import VllmInput
 from mmstitch_gateway.backends.vllm.items import items_of
 from mmstitch_gateway.backends.vllm.server import VllmServer
 from mmstitch_gateway.json_object import JsonObject
 from mmstitch_gateway.metrics import INLINE_REPEATS
-from mmstitch_gateway.replicas.replica import REPLICA_ERRORS, TryNextReplica
+from mmstitch_gateway.replicas.replica import REPLICA_ERRORS, ReplicaDiedError, TryNextReplica
 
 logger = logging.getLogger(__name__)
 
@@ -30,8 +35,6 @@ StartedStream = tuple[JsonObject, AsyncGenerator[JsonObject]]  # the first outpu
 
 # Render leaves out a value that equals this default, which generate would then take for no limit.
 _DEFAULT_MAX_TOKENS = 16
-# After this many servers have died on a request, the request itself may be what crashes them.
-_MAX_CRASHES = 2
 
 
 class VllmGeneration:
@@ -51,7 +54,7 @@ class VllmGeneration:
         self._input_format = input_format
         self._always_uses_connector = always_uses_connector
         self._special_ids = special_ids
-        self._crashes = 0
+        self.has_answered = False  # once an output has gone out, no other server can take over
 
     async def outputs(self, server: VllmServer, chat: JsonObject) -> AsyncGenerator[JsonObject]:
         """The generate route's outputs. Before the first, it may raise TryNextReplica."""
@@ -97,7 +100,14 @@ class VllmGeneration:
             return None
         skips_special = sampling_params.get("skip_special_tokens", True)
         skipped_ids = self._special_ids if skips_special else set()
-        return Derenderer(server.connection, chat, self._prompt.token_ids, skipped_ids)
+        post = partial(self._derender, server)
+        return Derenderer(post, chat, self._prompt.token_ids, skipped_ids)
+
+    async def _derender(self, server: VllmServer, body: bytes) -> JsonObject:
+        failing_over = self._failing_over(server, reaches_engine=False)
+        with nullcontext() if self.has_answered else failing_over:
+            async with server.derender_slots:
+                return await server.connection.call(DERENDER, body)
 
     async def _generate(
         self, server: VllmServer, rendered: JsonObject
@@ -171,10 +181,7 @@ class VllmGeneration:
             yield
         except REPLICA_ERRORS as error:
             if isinstance(error, UnreachableError):
-                # A copy, because this one's traceback keeps the whole request alive.
-                server.mark_unhealthy(UnreachableError(str(error)))
-                if reaches_engine:
-                    self._crashes += 1
-            if self._crashes >= _MAX_CRASHES:
-                raise
+                server.mark_unhealthy(error)
+            if reaches_engine and isinstance(error, BrokenConnectionError | EngineDiedError):
+                raise TryNextReplica(ReplicaDiedError(str(error))) from None
             raise TryNextReplica(error) from None

@@ -8,16 +8,20 @@ from pathlib import PurePosixPath
 
 from mmstitch.cache.references import DIRECT_PROTOCOL, PROTOCOL
 from mmstitch.errors import IncompatibleError, InvalidRequestError, MmstitchError, UnavailableError
+from mmstitch.runtime.supervision import report_failure, supervised
 from mmstitch_gateway.backends.vllm import handshake
-from mmstitch_gateway.backends.vllm.connection import MODELS, VllmConnection
-from mmstitch_gateway.backends.vllm.failures import UnreachableError
+from mmstitch_gateway.backends.vllm.connection import VllmConnection
 from mmstitch_gateway.json_object import JsonObject
 from mmstitch_gateway.replicas.replica import Replica
 
 logger = logging.getLogger(__name__)
 
 _HANDSHAKE_SECONDS = 300  # it waits in vLLM's queue like any request
-_MAX_TIMEOUTS = 3
+# With --backend-transport auto, the probe for the connector is optional.
+_CONNECTOR_WAIT_SECONDS = 2  # after this, the server serves inline while that probe waits
+_CONNECTOR_RETRY_SECONDS = 10
+# vLLM parses on one thread, so more calls at once would only take more sockets.
+_CONCURRENT_DERENDERS = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,14 +38,15 @@ class VllmServer(Replica):
 
     def __init__(self, connection: VllmConnection, model: str, transport: str) -> None:
         """`transport` is how embeddings are to reach it: "inline", "connector" or "auto"."""
+        super().__init__(connection.name, connection.watchdog)
         self.connection = connection
-        self.problem = UnavailableError(f"{connection.name} is not checked")
         self.models = ServedModels(base_name=model)
+        self.derender_slots = asyncio.Semaphore(_CONCURRENT_DERENDERS)
         self._model = model
         self._transport = transport
         self._connector_protocols: Collection[int] = ()
-        self._timeouts_in_a_row = 0
         self._handshake_task: asyncio.Task[None] | None = None
+        self._connector_task: asyncio.Task[None] | None = None
 
     @property
     def uses_connector(self) -> bool:
@@ -59,29 +64,15 @@ class VllmServer(Replica):
 
     def mark_unhealthy(self, problem: MmstitchError) -> None:
         """It may restart with other flags, so it gets no request until a new handshake."""
-        if type(problem) is not type(self.problem):
-            level = logging.ERROR if isinstance(problem, IncompatibleError) else logging.WARNING
-            logger.log(level, "%s", problem)
         super().mark_unhealthy(problem)
         self._connector_protocols = ()
         self._cancel_handshake()
 
-    async def check(self, timeout: float) -> None:
-        """List its models, and start a handshake if it needs one. That may outlast the check."""
-        try:
-            async with asyncio.timeout(timeout):
-                reply = await self.connection.call(MODELS)
-        except TimeoutError:
-            self._timeouts_in_a_row += 1
-            if self._timeouts_in_a_row < _MAX_TIMEOUTS:
-                return  # a server under load is slow too
-            raise UnreachableError(f"{self.connection.name} does not answer") from None
-        self.models = self._read_models(reply)
-        self._timeouts_in_a_row = 0
-        if self.problem:
-            if self._handshake_task is None:
-                self._handshake_task = asyncio.create_task(self._handshake())
-            await asyncio.wait([self._handshake_task], timeout=timeout)
+    async def check(self) -> None:
+        """List its models, and start a handshake if it needs one. That outlasts the check."""
+        self.models = self._read_models(await self.connection.list_models())
+        if self.problem and self._handshake_task is None:
+            self._handshake_task = asyncio.create_task(self._handshake())
 
     def _read_models(self, reply: JsonObject) -> ServedModels:
         cards = reply.get("data", [])
@@ -101,40 +92,61 @@ class VllmServer(Replica):
         )
 
     async def _handshake(self) -> None:
-        name = self.connection.name
         problem: MmstitchError | None = None
         try:
             async with asyncio.timeout(_HANDSHAKE_SECONDS):
                 await self._probe()
         except TimeoutError:
-            problem = UnavailableError(f"{name} lists its models, but generates nothing")
+            problem = UnavailableError(f"{self.name} lists its models, but generates nothing")
         except InvalidRequestError as error:
-            problem = IncompatibleError(f"{name} refuses our requests: {error}")
+            problem = IncompatibleError(f"{self.name} refuses our requests: {error}")
         except MmstitchError as error:
             problem = error
+        except Exception:
+            report_failure("handshake")
+            problem = IncompatibleError(f"{self.name} does not answer as vLLM does")
         self._handshake_task = None
         if problem:
             self.mark_unhealthy(problem)
         else:
-            self.problem = None
-            logger.info("%s serves, %s", name, "by connector" if self.uses_connector else "inline")
+            self.mark_healthy()
+            self._log_transport()
 
     async def _probe(self) -> None:
         model = self.models.base_name
         await handshake.require_rendering(self.connection, model)
         await handshake.require_multimodal_items(self.connection, model)
-        if self._transport == "inline":
-            return
         if self._transport == "auto":
-            self.problem = None  # it can serve inline while the next probe waits in its queue
-        self._connector_protocols = await handshake.connector_protocols(self.connection, model)
-        if self._transport == "connector" and not self.uses_connector:
-            raise IncompatibleError(
-                f"{self.connection.name} must be started with an --ec-transfer-config that loads "
-                "mmstitch_vllm; docs/backends.md says when --backend-transport inline will do"
-            )
+            self._connector_task = supervised("connector probe", self._look_for_connector)
+            await asyncio.wait([self._connector_task], timeout=_CONNECTOR_WAIT_SECONDS)
+        elif self._transport == "connector":
+            self._connector_protocols = await handshake.connector_protocols(self.connection, model)
+            if not self.uses_connector:
+                raise IncompatibleError(
+                    f"{self.name} must be started with an --ec-transfer-config that loads "
+                    "mmstitch_vllm; docs/backends.md says when --backend-transport inline will do"
+                )
+
+    async def _look_for_connector(self) -> None:
+        """Probe until the server says whether it has the connector. It serves inline meanwhile."""
+        while True:
+            try:
+                self._connector_protocols = await handshake.connector_protocols(
+                    self.connection, self.models.base_name
+                )
+                break
+            except MmstitchError as error:
+                logger.warning("cannot tell whether %s has the connector: %s", self.name, error)
+            await asyncio.sleep(_CONNECTOR_RETRY_SECONDS)
+        if self.uses_connector and not self.problem:
+            self._log_transport()
+
+    def _log_transport(self) -> None:
+        logger.info("%s serves, %s", self.name, "by connector" if self.uses_connector else "inline")
 
     def _cancel_handshake(self) -> None:
-        if self._handshake_task:
-            self._handshake_task.cancel()
+        for task in (self._handshake_task, self._connector_task):
+            if task:
+                task.cancel()
         self._handshake_task = None
+        self._connector_task = None

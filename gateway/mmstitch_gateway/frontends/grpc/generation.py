@@ -17,7 +17,7 @@ async def deltas_and_summary(
     async with aclosing(events):
         async for event in events:
             if isinstance(event, GenerationReport):
-                assert finish_reason is not None
+                assert finish_reason is not None  # the core has checked that
                 yield Summary(
                     finish_reason=finish_reason,
                     prompt_tokens=event.prompt_tokens,

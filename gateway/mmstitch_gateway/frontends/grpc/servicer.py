@@ -1,10 +1,9 @@
 """GatewayService: converts protos to the core's types, and its results back."""
 
-import asyncio
 from contextlib import aclosing
 
 import mmstitch
-from mmstitch.media.intake import check_limit, inspect, inspect_all, require_hash
+from mmstitch.media.intake import check_limit, require_hash
 from mmstitch.runtime.call import this_call
 from mmstitch.runtime.rpc.interceptor import Context
 from mmstitch.runtime.stopwatch import Stopwatch
@@ -45,6 +44,7 @@ class GatewayServicer(rpc.GatewayServiceServicer):
         self, request: pb.PrepareRequest, context: Context
     ) -> None:
         prompt, images = _inputs(request)
+        del request  # it has a copy of each file
         async with self._gateway.prepare(prompt, images, Stopwatch()) as prepared:
             await context.write(pb.PrepareResponse(prompt=tokenized_to_proto(prepared.prompt)))
             distinct = {embedding.sha256: embedding for embedding in prepared.embeddings}
@@ -66,6 +66,7 @@ class GatewayServicer(rpc.GatewayServiceServicer):
             model=request.adapter or None,
         )
         prompt, images = _inputs(request)
+        del request  # it has a copy of each file
         events = deltas_and_summary(self._gateway.generate(prompt, images, options))
         async with aclosing(events):
             async for event in events:
@@ -74,7 +75,8 @@ class GatewayServicer(rpc.GatewayServiceServicer):
     async def Warm(self, request: pb.WarmRequest, context: Context) -> pb.WarmResponse:
         if request.allow_eviction:
             this_call().caller.require_admin("warming that may evict others' entries")
-        image = await asyncio.to_thread(inspect, image_from_proto(request.image), self._limits)
+        namespace = this_call().caller.namespace
+        image = await self._gateway.inspector.inspect(image_from_proto(request.image), namespace)
         report = await self._gateway.cache.warm(
             require_hash(image), image.data, request.allow_eviction
         )
@@ -85,7 +87,7 @@ class GatewayServicer(rpc.GatewayServiceServicer):
     ) -> pb.LookupCacheResponse:
         this_call().caller.require_admin("looking into the cache")
         images = [image_from_proto(image) for image in request.images]
-        inspected = await asyncio.to_thread(inspect_all, images, self._limits)
+        inspected = await self._gateway.inspector.inspect_all(images, this_call().caller.namespace)
         statuses = [
             await self._gateway.cache.lookup(require_hash(image), image.size, always_ask_redis=True)
             for image in inspected

@@ -1,31 +1,33 @@
 """Reads a request's body, checking each limit before the work that it bounds."""
 
 import re
+import secrets
+from collections.abc import Collection
 
 from starlette.requests import Request
 
 from mmstitch.errors import LimitExceededError
-from mmstitch.runtime.call import this_call
+from mmstitch.runtime.arrivals import Arrival
+from mmstitch_gateway.frontends.http.data_urls import DataUrl
 from mmstitch_gateway.frontends.http.errors import BodyTooLargeError
 
-_DATA_URL = re.compile(rb'"\s*data:', re.IGNORECASE)
+_DATA_URL_START = re.compile(rb'"(?<!\\")\s{0,64}data:', re.IGNORECASE)
 _JSON_GROWTH = 3  # an escape such as \u00e9 is three times as long as its text
+_QUOTE = b'"'
+_BACKSLASH = ord("\\")
 
 
-async def read_body(request: Request, limit: int) -> bytes:
-    """The whole body. Its bytes count against the gateway's budget until the request ends."""
+async def read_body(request: Request, limit: int, arrival: Arrival) -> bytearray:
+    """The whole body. Its bytes count against the gateway's budget as they come."""
     announced = int(request.headers.get("content-length", 0))
     _check_length(announced, limit)
-    this_call().hold_bytes(announced)
-    chunks = []
-    length = 0
+    arrival.call.request_bytes.require_room(announced)
+    body = bytearray()  # grows in place, where joining the chunks would stall the event loop
     async for chunk in request.stream():
-        length += len(chunk)
-        _check_length(length, limit)
-        if length > announced:
-            this_call().hold_bytes(len(chunk))
-        chunks.append(chunk)
-    return b"".join(chunks)
+        _check_length(len(body) + len(chunk), limit)
+        arrival.add(len(chunk))
+        body += chunk
+    return body
 
 
 def _check_length(length: int, limit: int) -> None:
@@ -35,22 +37,59 @@ def _check_length(length: int, limit: int) -> None:
         )
 
 
-def check_prompt_size(body: bytes, max_prompt_bytes: int) -> None:
-    """Refuse a body that is too large without its data URLs, before it is parsed.
+class SplitBody:
+    """A JSON body with its data URLs set aside, so that the parser sees only the prompt.
 
-    Parsed, JSON of small values takes fifty times its size. This check is rough: the tokenizer
-    checks the prompt itself.
+    A parser holds the interpreter's lock, and copies each string: for a body full of images, the
+    event loop would stand still. A random placeholder stands for each URL.
     """
-    position = 0
-    room = _JSON_GROWTH * max_prompt_bytes  # for what is outside data URLs
-    while position + room < len(body):
-        url = _DATA_URL.search(body, position, position + room)
-        if not url:
+
+    def __init__(self, body: bytearray, max_prompt_bytes: int) -> None:
+        self._max_prompt_bytes = max_prompt_bytes
+        self.data_urls: dict[str, DataUrl] = {}  # by placeholder
+        self._texts: list[memoryview] = []  # what is before each URL, and after the last
+        self._split(body)
+
+    def json(self, restoring: Collection[str] = ()) -> bytes:
+        """The body with placeholders, except for those in `restoring`."""
+        parts: list[bytes | memoryview] = [self._texts[0]]
+        for (placeholder, url), text in zip(self.data_urls.items(), self._texts[1:], strict=True):
+            parts.append(url.text if placeholder in restoring else placeholder.encode())
+            parts.append(text)
+        self._check_size(sum(map(len, parts)))
+        return b"".join(parts)
+
+    def _split(self, body: bytearray) -> None:
+        view = memoryview(body)
+        prefix = secrets.token_hex(8)
+        max_json_bytes = _JSON_GROWTH * self._max_prompt_bytes
+        json_bytes = 0  # up to `text_start`
+        text_start = 0
+        position = 0
+        while match := _DATA_URL_START.search(
+            body, position, text_start + max_json_bytes - json_bytes
+        ):
+            start = match.start() + 1
+            end = body.find(_QUOTE, start)
+            if end < 0:
+                break
+            position = end + 1
+            if body[end - 1] == _BACKSLASH:  # the string may go on, which is the parser's to say
+                continue
+            placeholder = f"{prefix}-{len(self.data_urls)}"
+            self.data_urls[placeholder] = DataUrl(view[start:end])
+            self._texts.append(view[text_start:start])
+            json_bytes += start - text_start + len(placeholder)
+            text_start = end
+        self._texts.append(view[text_start:])
+
+    def _check_size(self, json_bytes: int) -> None:
+        """Parsed, JSON of small values takes fifty times its size.
+
+        This check is rough: the tokenizer checks the prompt itself.
+        """
+        if json_bytes > _JSON_GROWTH * self._max_prompt_bytes:
             raise LimitExceededError(
-                f"without its images, the request is over the limit of {max_prompt_bytes} bytes "
-                "(--max-prompt-bytes)"
+                f"without its images, the request is over the limit of {self._max_prompt_bytes} "
+                "bytes (--max-prompt-bytes)"
             )
-        room -= url.end() - position
-        position = body.find(b'"', url.end())  # skip to the URL's end
-        if position < 0:
-            return

@@ -22,9 +22,9 @@ from mmstitch_gateway.backends.base import BackendCapabilities
 from mmstitch_gateway.backends.events import GenerationStep
 from mmstitch_gateway.backends.request import GenerationOptions
 from mmstitch_gateway.core.gateway import Gateway, GenerationEvent, GenerationReport
-from mmstitch_gateway.frontends.http.bodies import check_prompt_size, read_body
+from mmstitch_gateway.frontends.http.bodies import SplitBody, read_body
 from mmstitch_gateway.frontends.http.downloads import Downloader
-from mmstitch_gateway.frontends.http.image_urls import load_images
+from mmstitch_gateway.frontends.http.image_urls import ImageUrl, load_images
 from mmstitch_gateway.json_object import JsonObject
 from mmstitch_gateway.tasks import race
 
@@ -44,7 +44,7 @@ class ReplyFormat(ABC):
         """The body of a reply that is not streamed."""
 
     @abstractmethod
-    def server_sent_events(self, event: GenerationEvent) -> str:
+    def server_sent_events(self, event: GenerationEvent) -> bytes:
         """What to send for one event of a stream, which may be nothing. The report comes last."""
 
 
@@ -86,25 +86,22 @@ class GenerationEndpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         max_bytes = self._context.gateway.settings.limits.max_request_bytes
         try:
-            async with self._context.admission.receiving():
-                body = await read_body(Request(scope, receive), max_bytes)
-            await race(
-                self._answer(body, scope, receive, send),
-                _raise_on_disconnect(receive),
-                self._raise_on_shutdown(),
-            )
+            async with self._context.admission.receiving(this_call()) as arrival:
+                body = await read_body(Request(scope, receive), max_bytes, arrival)
+            answer = self._answer(body, scope, receive, send)
+            del body
+            await race(answer, _raise_on_disconnect(receive), self._raise_on_shutdown())
         except ClientDisconnect:
             this_call().outcome = "cancelled"
 
-    async def _answer(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _answer(self, body: bytearray, scope: Scope, receive: Receive, send: Send) -> None:
         gateway = self._context.gateway
         if len(body) <= _SMALL_BODY_BYTES:
-            request = self._check_and_parse(body, gateway.info.name)
+            request, urls = self._split_and_parse(body)
         else:
-            request = await asyncio.to_thread(self._check_and_parse, body, gateway.info.name)
-        images = await load_images(
-            request.image_urls, self._context.downloader, gateway.settings.limits
-        )
+            request, urls = await asyncio.to_thread(self._split_and_parse, body)
+        images = await load_images(urls, self._context.downloader, gateway.settings.limits)
+        del body, urls  # a stream may last minutes, and must not hold them
         async with aclosing(gateway.generate(request.prompt, images, request.options)) as events:
             if request.options.stream:
                 await _send_stream(events, request.reply, send)
@@ -115,10 +112,16 @@ class GenerationEndpoint:
         response = JSONResponse(request.reply.whole(step, report))
         await response(scope, receive, send)
 
-    def _check_and_parse(self, body: bytes, model_name: str) -> ParsedRequest:
+    def _split_and_parse(self, body: bytearray) -> tuple[ParsedRequest, list[ImageUrl]]:
+        """The request, and its images' URLs with the data URLs back in place."""
         gateway = self._context.gateway
-        check_prompt_size(body, gateway.max_prompt_bytes)
-        return self._parse(body, model_name, gateway.capabilities)
+        split = SplitBody(body, gateway.max_prompt_bytes)
+        request = self._parse(split.json(), gateway.info.name, gateway.capabilities)
+        # A string that starts with "data:" may also be a caller's text, which must stay as it is.
+        texts = split.data_urls.keys() - set(request.image_urls)
+        if texts:
+            request = self._parse(split.json(texts), gateway.info.name, gateway.capabilities)
+        return request, [split.data_urls.get(url, url) for url in request.image_urls]
 
     async def _raise_on_shutdown(self) -> None:
         await self._context.drain_expired.wait()
@@ -141,7 +144,7 @@ async def _send_stream(
         if not has_started:
             has_started = True
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        text = reply.server_sent_events(event)
-        if text:
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+        body = reply.server_sent_events(event)
+        if body:
+            await send({"type": "http.response.body", "body": body, "more_body": True})
     await send({"type": "http.response.body", "body": b""})

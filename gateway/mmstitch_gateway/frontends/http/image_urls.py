@@ -2,25 +2,23 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import suppress
-from urllib.parse import unquote_to_bytes
-
-import pybase64
 
 from mmstitch.errors import InvalidImageError
 from mmstitch.media.intake import check_limit, image_label, prefix_errors
 from mmstitch.runtime.call import this_call
 from mmstitch.settings import Limits
 from mmstitch.types.prompt import Image
+from mmstitch_gateway.frontends.http.data_urls import DataUrl
 from mmstitch_gateway.frontends.http.downloads import Downloader
 from mmstitch_gateway.tasks import gather_or_cancel
 
-_STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
-_NOT_DATA = b"= \t\r\n"
+ImageUrl = str | DataUrl
 
 
-async def load_images(urls: Sequence[str], downloader: Downloader, limits: Limits) -> list[Image]:
-    """The image of each URL. They load at the same time, and a repeated URL loads once."""
+async def load_images(
+    urls: Sequence[ImageUrl], downloader: Downloader, limits: Limits
+) -> list[Image]:
+    """The image of each URL. They load at the same time, and a repeated link loads once."""
     check_limit(len(urls), "images", limits.max_request_images, "--max-request-images")
     downloaded = 0
 
@@ -28,16 +26,16 @@ async def load_images(urls: Sequence[str], downloader: Downloader, limits: Limit
         nonlocal downloaded
         downloaded += more
         check_limit(downloaded, "downloaded bytes", limits.max_request_bytes, "--max-request-bytes")
-        this_call().hold_bytes(more)
+        this_call().request_bytes.grow(more)
 
-    async def load(url: str) -> Image:
+    async def load(url: ImageUrl) -> Image:
         with prefix_errors(image_label(urls.index(url))):
+            if isinstance(url, DataUrl):
+                return await _decode(url, limits)
             scheme = url[: url.find(":") + 1]  # not partition, which would copy the rest
             match scheme.lstrip().lower():
                 case "data:":
-                    return Image(
-                        await asyncio.to_thread(_decode_data_url, url, limits.max_image_bytes)
-                    )
+                    return await _decode(DataUrl.of(url), limits)
                 case "sha256:":
                     return Image(sha256=url.partition(":")[2].strip())
                 case "http:" | "https:":
@@ -52,34 +50,8 @@ async def load_images(urls: Sequence[str], downloader: Downloader, limits: Limit
     return [by_url[url] for url in urls]
 
 
-def _decode_data_url(url: str, max_bytes: int) -> bytes:
-    """A data URL's bytes. Its media type is ignored: it is often wrong, and the bytes tell."""
-    start = url.find(",") + 1
-    if start == 0:
-        raise InvalidImageError("its data URL has no comma before the data")
-    header = url[url.index(":") + 1 : start - 1]
-    parameters = [parameter.strip().lower() for parameter in header.split(";")]
-    if "base64" not in parameters:
-        return unquote_to_bytes(url[start:])
-    _check_base64_size(url, start, max_bytes)
-    payload = url[start:]
-    with suppress(ValueError):  # the usual form, without two more passes over it
-        return pybase64.b64decode(payload, validate=True)
-    # Clients also send percent escapes, the URL-safe alphabet, line breaks, and no padding.
-    data = unquote_to_bytes(payload).translate(_STANDARD_ALPHABET, _NOT_DATA)
-    padding = b"=" * (-len(data) % 4)
-    try:
-        return pybase64.b64decode(data + padding, validate=True)
-    except ValueError:
-        raise InvalidImageError("its data URL is not valid base64") from None
-
-
-def _check_base64_size(url: str, start: int, max_bytes: int) -> None:
-    """Refuse an image that is too large, before it is decoded.
-
-    Percent escapes hide the size. Such an image is checked once it is decoded, as all are.
-    """
-    digits = len(url) - start
-    if digits * 3 // 4 > max_bytes and "%" not in url:
-        digits -= sum(url.count(c, start) for c in _NOT_DATA.decode() if c in url)
-        check_limit(digits * 3 // 4, "bytes", max_bytes, "--max-image-bytes")
+async def _decode(url: DataUrl, limits: Limits) -> Image:
+    file = await asyncio.to_thread(url.decode, limits.max_image_bytes)
+    # The request holds the file from here on, and soon no longer its text.
+    this_call().request_bytes.shrink(len(url.text) - len(file))
+    return Image(file)

@@ -8,9 +8,11 @@ from contextlib import asynccontextmanager, contextmanager
 import uvicorn
 from fastapi import FastAPI
 
-from mmstitch.runtime.serving import listen, server_tls
+from mmstitch.runtime.serving import listen, max_connections, server_tls
+from mmstitch.runtime.supervision import supervised
 from mmstitch.runtime.tls import server_context
 from mmstitch.settings import ServerSettings
+from mmstitch_gateway.frontends.http.connections import IDLE_SECONDS, Connections, HttpProtocol
 
 
 class _EmbeddedUvicorn(uvicorn.Server):
@@ -28,25 +30,35 @@ async def serving_http(
     """Serve `app`. On leaving, drain; `drain_expired` then tells the requests left to end."""
     config = uvicorn.Config(
         app,
-        http="h11",  # httptools, if installed, would take headers of any size
+        ws="none",
+        proxy_headers=False,
         lifespan="off",
         log_config=None,
         log_level="warning",
         access_log=False,
-        # Longer than the idle time of common load balancers, so that they close first.
-        timeout_keep_alive=75,
+        timeout_keep_alive=IDLE_SECONDS,
         timeout_graceful_shutdown=math.ceil(settings.drain_seconds) + 2,
     )
     config.load()
-    tls = server_tls(settings)
-    if tls:
-        config.ssl = server_context(tls)
     server = _EmbeddedUvicorn(config)
-    listener = listen(settings.host, settings.port)
-    running = asyncio.create_task(server.serve([listener]))
+
+    def make_protocol() -> HttpProtocol:
+        return HttpProtocol(connections, server)
+
+    tls = server_tls(settings)
+    connections = Connections(
+        listen(settings.host, settings.port),
+        make_protocol,
+        tls=server_context(tls) if tls else None,
+        limit=max_connections(),
+    )
+    # It listens on no socket itself. It keeps the Date header current, and drains.
+    running = supervised("HTTP server", lambda: server.serve(sockets=[]))
+    connections.start()
     try:
         yield
     finally:
+        connections.stop()
         server.should_exit = True
         await asyncio.wait([running], timeout=settings.drain_seconds)
         drain_expired.set()

@@ -1,17 +1,16 @@
-"""From a file's bytes to 8-bit RGB. Only the encoder calls this.
+"""From a file's bytes to 8-bit RGB. Only the encoder's media workers decode.
 
 The decoder writes into a buffer that its caller provides, and the pixels stay as the file stores
 them. So the buffer and the file's Header are all that has to pass from one process to another.
 """
 
 import numpy as np
+import numpy.typing as npt
 from PIL import ExifTags, Image, ImageFile
 
 from mmstitch.errors import InvalidImageError
 from mmstitch.media.image.header import Header, open_image
 from mmstitch.media.image.pixels import BYTES_PER_PIXEL, Pixels, as_pillow, size_of
-from mmstitch.memory.arena import Allocate, allocate_on_heap
-from mmstitch.types.layout import Size
 
 _WHITE_IS_ZERO = 0
 _OPAQUE = 255
@@ -20,17 +19,9 @@ _DECODE_IN_PLACE = ("JPEG", "MPO", "PNG")
 # By EXIF orientation: the axes of the stored pixels to mirror. From 5 on, a transpose follows.
 _MIRRORED_AXES = {1: (), 2: (1,), 3: (0, 1), 4: (0,), 5: (), 6: (0,), 7: (0, 1), 8: (1,)}
 _FIRST_TRANSPOSED = 5
-
-
-def decode(data: bytes, header: Header, allocate: Allocate = allocate_on_heap) -> Pixels:
-    """The first frame, upright, with alpha over white."""
-    buffer = allocate(decoded_bytes(header.size))
-    decode_into(buffer, data, header)
-    return upright(buffer, header)
-
-
-def decoded_bytes(size: Size) -> int:
-    return size.pixels * BYTES_PER_PIXEL
+_BAND_PIXELS = 2**20  # are converted at a time: blending a whole picture takes four copies of it
+# How Pillow's decoders, and libtiff's, report that an allocation failed.
+_OUT_OF_MEMORY = ("out of memory", "decoder error -9")
 
 
 def decode_into(buffer: memoryview, data: bytes, header: Header) -> None:
@@ -46,17 +37,18 @@ def decode_into(buffer: memoryview, data: bytes, header: Header) -> None:
         _scale_colour_key(image)
         if _load(image, target):
             return
-        picture = _to_rgb(image)
-    except MemoryError:
+        if image.size != size_of(target):
+            raise InvalidImageError(
+                f"the {image.format} file's header says {size_of(target)}, "
+                f"but its pixels are {image.width}x{image.height}"
+            )
+        _convert_into(target, image)
+    except (MemoryError, InvalidImageError):
         raise
     except Exception as error:  # each of Pillow's decoders has its own ways to fail
+        if any(sign in str(error).lower() for sign in _OUT_OF_MEMORY):
+            raise MemoryError from error
         raise InvalidImageError(f"the {image.format} file is damaged or cut short") from error
-    if picture.size != size_of(target):
-        raise InvalidImageError(
-            f"the {image.format} file's header says {size_of(target)}, "
-            f"but its pixels are {picture.width}x{picture.height}"
-        )
-    as_pillow(target).paste(picture)
 
 
 def upright(buffer: memoryview, header: Header) -> Pixels:
@@ -106,9 +98,23 @@ def _scale_colour_key(image: ImageFile.ImageFile) -> None:
         image.info["transparency"] = key * (255 // largest)
 
 
+def _convert_into(target: Pixels, image: Image.Image) -> None:
+    """Write a decoded image of any mode as RGB. It may lie in `target` itself."""
+    canvas = as_pillow(target)
+    if image.mode == "RGB" and not image.has_transparency_data:
+        canvas.paste(image)
+        return
+    shades = _shades_of_16_bit_grey(image) if image.mode.startswith("I;16") else None
+    band_rows = max(1, _BAND_PIXELS // image.width)
+    for top in range(0, image.height, band_rows):
+        bottom = min(top + band_rows, image.height)
+        band = image.crop((0, top, image.width, bottom))
+        if shades is not None:
+            band = Image.fromarray(shades[np.asarray(band)])
+        canvas.paste(_to_rgb(band), (0, top))
+
+
 def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I;16"):
-        image = _scale_16_bit_grey(image)
     if image.mode == "La":  # premultiplied, which Pillow converts to nothing else
         image = image.convert("LA")
     if image.has_transparency_data:
@@ -117,16 +123,18 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _scale_16_bit_grey(image: Image.Image) -> Image.Image:
-    # Pillow's own conversion clips at 255, which turns nearly everything white.
+def _shades_of_16_bit_grey(image: Image.Image) -> npt.NDArray[np.uint8]:
+    """A lookup table from each 16-bit sample to its 8-bit shade.
+
+    Pillow's own conversion clips at 255, which turns nearly everything white.
+    """
     tags = getattr(image, "tag_v2", {})  # a TIFF may use fewer bits, or count from white
     bits, *_ = tags.get(ExifTags.Base.BitsPerSample, (16,))
-    # A lookup table from each 16-bit sample to its 8-bit shade.
     brightness = np.minimum(np.arange(2**16) / (2**bits - 1), 1)
-    shades = np.rint(brightness * 255).astype(np.uint8)
+    shades: npt.NDArray[np.uint8] = np.rint(brightness * 255).astype(np.uint8)
     if tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
         shades = 255 - shades
     transparent = image.info.get("transparency")
     if transparent is not None:
         shades[transparent] = 255
-    return Image.fromarray(shades[np.asarray(image)])
+    return shades

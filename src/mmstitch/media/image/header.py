@@ -1,4 +1,7 @@
-"""An image's format, orientation and displayed size, read without decoding its pixels."""
+"""An image's format, orientation and displayed size, read without decoding its pixels.
+
+A file can make this crash, or cost without bound, so services run it in a media worker.
+"""
 
 import io
 import struct
@@ -45,6 +48,8 @@ def open_image(data: bytes) -> ImageFile.ImageFile:
         raise InvalidImageError("the HEIC or AVIF file's list of items is damaged")
     try:
         return Image.open(io.BytesIO(data), formats=_FORMATS)
+    except MemoryError:
+        raise
     except Exception as error:  # each of Pillow's readers has its own ways to fail
         if name := claimed_format(data):
             # A sound TIFF may hold samples that Pillow has no reader for.
@@ -55,26 +60,26 @@ def open_image(data: bytes) -> ImageFile.ImageFile:
         ) from error
 
 
-def read_header(data: bytes) -> Header:
-    with open_image(data) as image:
-        orientation = _orientation(image, data)
-        size = Size(*image.size)
-        if isinstance(image, TiffImagePlugin.TiffImageFile):
-            # Pillow rotates a TIFF itself while decoding, and may have rotated `.size` already.
-            tags = image.tag_v2
-            if tags.get(ExifTags.Base.NewSubfileType) == _PREVIEW and ExifTags.Base.SubIFDs in tags:
-                raise InvalidImageError(
-                    "it is a camera raw file, whose first picture is a preview; export it as JPEG"
-                )
-            size = Size(tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength])
-            left_to_apply = 1
-        else:
-            left_to_apply = orientation
-        if orientation >= 5:  # these four swap width and height
-            size = Size(size.height, size.width)
-        if size.pixels == 0:
-            raise InvalidImageError(f"the picture is empty ({size})")
-        return Header(size, left_to_apply, _has_more_frames(image))
+def header_of(image: ImageFile.ImageFile, data: bytes) -> Header:
+    """The header of the image that `open_image` made of `data`."""
+    orientation = _orientation(image, data)
+    size = Size(*image.size)
+    if isinstance(image, TiffImagePlugin.TiffImageFile):
+        # Pillow rotates a TIFF itself while decoding, and may have rotated `.size` already.
+        tags = image.tag_v2
+        if tags.get(ExifTags.Base.NewSubfileType) == _PREVIEW and ExifTags.Base.SubIFDs in tags:
+            raise InvalidImageError(
+                "it is a camera raw file, whose first picture is a preview; export it as JPEG"
+            )
+        size = Size(tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength])
+        left_to_apply = 1
+    else:
+        left_to_apply = orientation
+    if orientation >= 5:  # these four swap width and height
+        size = Size(size.height, size.width)
+    if size.pixels == 0:
+        raise InvalidImageError(f"the picture is empty ({size})")
+    return Header(size, left_to_apply, _has_more_frames(image))
 
 
 def claimed_format(data: bytes) -> str | None:
@@ -97,6 +102,8 @@ def _orientation(image: ImageFile.ImageFile, data: bytes) -> int:
         else:
             exif = image.getexif()
         value = exif.get(ExifTags.Base.Orientation)
+    except MemoryError:
+        raise
     except Exception:
         return 1
     return value if isinstance(value, int) and 1 <= value <= 8 else 1

@@ -27,6 +27,10 @@ def size_of(pixels: Pixels) -> Size:
     return Size(pixels.shape[1], pixels.shape[0])
 
 
+def decoded_bytes(size: Size) -> int:
+    return size.pixels * BYTES_PER_PIXEL
+
+
 def in_memory_order(view: Pixels) -> MemoryOrder:
     """Undo a view's flips and transpose, to apply them after a resize. Only a crop is copied."""
     is_transposed = abs(view.strides[0]) < abs(view.strides[1])

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from urllib.parse import quote
 
 import grpc
 
-from mmstitch.runtime.call import REQUEST_ID_HEADER, current_call
+from mmstitch.runtime.call import NAMESPACE_HEADER, REQUEST_ID_HEADER, current_call
 from mmstitch.runtime.telemetry.tracing import trace_headers
 from mmstitch.runtime.tls import Tls, channel_credentials
 from mmstitch.wire.status import from_rpc_error
@@ -40,10 +41,11 @@ def open_channel(address: str, tls: Tls | None = None, name: str | None = None) 
 
 
 def onward_headers() -> dict[str, str]:
-    """The headers to propagate downstream: the trace context, and the current request's ID."""
+    """The headers to propagate downstream: the trace context, the request ID and the namespace."""
     headers = trace_headers()
     if call := current_call.get():
         headers[REQUEST_ID_HEADER] = call.id
+        headers[NAMESPACE_HEADER] = quote(call.caller.namespace, safe="")
     return headers
 
 

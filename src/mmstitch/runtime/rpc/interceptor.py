@@ -98,16 +98,16 @@ class AdmissionInterceptor(grpc.aio.ServerInterceptor):
             return self._admission.admit(method.name, call_id, headers)
         # It needs a key, but must answer under overload, and is too frequent to record.
         self._admission.authenticate(headers)
-        return nullcontext(Call(call_id, hold_bytes=lambda _: None))
+        return nullcontext(Call(call_id))
 
     async def _receive(
         self, method: MethodDescriptor, handler: Any, call: Call, context: Context
     ) -> Any:
-        async with self._admission.receiving():
+        async with self._admission.receiving(call) as arrival:
             data = await context.read()
-        if not isinstance(data, bytes):  # also when gRPC has refused it for its size
-            raise InvalidRequestError("the call has no request")
-        call.hold_bytes(len(data))
+            if not isinstance(data, bytes):  # also when gRPC has refused it for its size
+                raise InvalidRequestError("the call has no request")
+            arrival.add(len(data))
         check_sizes(data, method.input_type, self._max_images, self._max_prompt_bytes)
         try:
             request = handler.request_deserializer(data)

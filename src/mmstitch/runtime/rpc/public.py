@@ -3,7 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import grpc
@@ -13,6 +13,35 @@ from mmstitch.runtime.rpc.interceptor import Context
 _MAX_REQUEST_BYTES = 4096
 _CONCURRENT_READS = 2  # for each method
 _READ_SECONDS = 5
+_CONTENDED_READ_SECONDS = 0.1  # after this, a read that has got nothing gives way to a waiter
+
+
+class _ReadSlots:
+    """A semaphore that serves its newest waiter first, so silent callers cannot queue ahead."""
+
+    def __init__(self) -> None:
+        self._free = _CONCURRENT_READS
+        self.waiters: list[asyncio.Event] = []
+
+    @asynccontextmanager
+    async def take(self) -> AsyncIterator[None]:
+        granted = asyncio.Event()
+        self.waiters.append(granted)
+        self._grant()
+        try:
+            await granted.wait()
+            yield
+        finally:
+            if granted.is_set():
+                self._free += 1
+                self._grant()
+            else:
+                self.waiters.remove(granted)
+
+    def _grant(self) -> None:
+        if self._free and self.waiters:
+            self._free -= 1
+            self.waiters.pop().set()
 
 
 class PublicInterceptor(grpc.aio.ServerInterceptor):
@@ -23,9 +52,7 @@ class PublicInterceptor(grpc.aio.ServerInterceptor):
     """
 
     def __init__(self) -> None:
-        self._read_slots: defaultdict[str, asyncio.Semaphore] = defaultdict(
-            lambda: asyncio.Semaphore(_CONCURRENT_READS)
-        )
+        self._read_slots: defaultdict[str, _ReadSlots] = defaultdict(_ReadSlots)
         self._streams: set[asyncio.Task[None]] = set()
 
     def end_streams(self) -> None:
@@ -73,10 +100,11 @@ class PublicInterceptor(grpc.aio.ServerInterceptor):
 
     async def _read(self, method: str, context: Context) -> bytes | None:
         """The next request's bytes. None once the caller has finished, or has gone quiet."""
+        slots = self._read_slots[method]
         data = None
         with suppress(TimeoutError):
-            async with self._read_slots[method], asyncio.timeout(_READ_SECONDS):
-                data = await context.read()
+            async with asyncio.timeout(_READ_SECONDS), slots.take():
+                data = await _read_unless_wanted(context, slots)
         if not isinstance(data, bytes):
             return None
         if len(data) > _MAX_REQUEST_BYTES:
@@ -84,3 +112,17 @@ class PublicInterceptor(grpc.aio.ServerInterceptor):
             cause = f"a health or reflection request has at most {_MAX_REQUEST_BYTES} bytes"
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, cause)
         return data
+
+
+async def _read_unless_wanted(context: Context, slots: _ReadSlots) -> object:
+    """The next message, or None if none comes soon while another call waits for the slot."""
+    read = asyncio.create_task(context.read())
+    try:
+        while True:
+            await asyncio.wait([read], timeout=_CONTENDED_READ_SECONDS)
+            if read.done():
+                return read.result()
+            if slots.waiters:
+                return None
+    finally:
+        read.cancel()

@@ -26,6 +26,8 @@ STAGE_SECONDS = Histogram(
     buckets=_SECONDS,
 )
 REFUSALS = Counter("mmstitch_refusals", "Refusals for load, by the flag of the limit.", ["limit"])
+TASK_FAILURES = Counter("mmstitch_task_failures", "Exceptions in background tasks.", ["task"])
+LOOP_LAG = Gauge("mmstitch_loop_lag_seconds", "How long a gateway's ready work waits for its turn.")
 
 
 @cache

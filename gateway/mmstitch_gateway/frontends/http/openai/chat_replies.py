@@ -1,20 +1,22 @@
 """The core's events as an OpenAI chat completion: whole, or as the chunks of a stream."""
 
-import json
 import time
 import uuid
 from dataclasses import asdict
+
+from pydantic_core import to_json
 
 from mmstitch_gateway.backends.events import ChoiceDelta, GenerationStep, TokenUsage, ToolCallDelta
 from mmstitch_gateway.core.gateway import GenerationEvent, GenerationReport
 from mmstitch_gateway.frontends.http.endpoint import ReplyFormat
 from mmstitch_gateway.json_object import JsonObject
 
-END_OF_STREAM = "data: [DONE]\n\n"
+END_OF_STREAM = b"data: [DONE]\n\n"
 
 
-def server_sent_event(body: JsonObject) -> str:
-    return f"data: {json.dumps(body)}\n\n"
+def server_sent_event(body: JsonObject) -> bytes:
+    """It is ASCII, because some clients also end a line at U+2028, which a model may write."""
+    return b"data: %b\n\n" % to_json(body, ensure_ascii=True)
 
 
 class ChatReply(ReplyFormat):
@@ -46,9 +48,9 @@ class ChatReply(ReplyFormat):
             **_mmstitch_field(report),
         }
 
-    def server_sent_events(self, event: GenerationEvent) -> str:
+    def server_sent_events(self, event: GenerationEvent) -> bytes:
         if isinstance(event, GenerationStep):
-            return "".join(map(server_sent_event, self._chunks(event)))
+            return b"".join(map(server_sent_event, self._chunks(event)))
         if self._held_chunk is None:
             return END_OF_STREAM
         return server_sent_event(self._held_chunk | _mmstitch_field(event)) + END_OF_STREAM
@@ -61,14 +63,12 @@ class ChatReply(ReplyFormat):
         self._held_chunk = None
 
         prompt_token_ids = self._prompt_token_ids(step)
-        new_indexes = {choice.index for choice in step.choices} - self._started_choices
-        for index in sorted(new_indexes):
-            self._started_choices.add(index)
-            chunks.append(self._chunk([_opening_choice(index)], prompt_token_ids))
-            prompt_token_ids = {}  # vLLM's clients look for them in the first chunk alone
-
         choices = []
         for choice in step.choices:
+            if choice.index not in self._started_choices:
+                self._started_choices.add(choice.index)
+                chunks.append(self._chunk([_opening_choice(choice.index)], prompt_token_ids))
+                prompt_token_ids = {}  # vLLM's clients look for them in the first chunk alone
             delta = _message(choice)
             delta.pop("role", None)  # the opening chunk had it
             choices.append(self._choice(choice, "delta", delta))

@@ -1,0 +1,38 @@
+"""Finds the files that end encoders, as one that makes a GPU fault would."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from cachetools import TTLCache
+
+from mmstitch.errors import InvalidImageError
+from mmstitch.media.quarantine import QUARANTINE_SECONDS, Quarantine
+from mmstitch_gateway.replicas.pool import MAX_DEATHS
+from mmstitch_gateway.replicas.replica import Replica, ReplicaDiedError
+
+_MAX_SUSPECTS = 10_000
+
+
+class Suspects:
+    """The encoders' deaths that each file was present at, over all of its namespace's requests."""
+
+    def __init__(self, quarantine: Quarantine) -> None:
+        self._quarantine = quarantine
+        self._deaths: TTLCache[tuple[str, str], set[tuple[str, int]]]
+        self._deaths = TTLCache(_MAX_SUSPECTS, QUARANTINE_SECONDS)
+
+    @contextmanager
+    def watching(self, namespace: str, sha256: str, encoder: Replica) -> Iterator[None]:
+        """Call `encoder` about a file within the block. Its second death quarantines the file."""
+        self._quarantine.check(namespace, sha256)
+        death = (encoder.name, encoder.recoveries)
+        try:
+            yield
+        except ReplicaDiedError:
+            deaths = self._deaths.setdefault((namespace, sha256), set())
+            deaths.add(death)
+            if len(deaths) < MAX_DEATHS:
+                raise
+            cause = InvalidImageError("two encoders died while they worked on it")
+            raise self._quarantine.add(namespace, sha256, cause) from None
+        self._deaths.pop((namespace, sha256), None)

@@ -1,0 +1,75 @@
+"""A service's handle on one media worker."""
+
+import os
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+
+from mmstitch.media.workers.pixel_buffer import PixelBuffer
+from mmstitch.media.workers.protocol import STARTED, Job, Result, to_line
+
+_PROGRAM = "mmstitch.media.workers.child"
+_START_SECONDS = 10  # for a new worker to import its decoders, and take a file
+# A worker that is stopped or deadlocked uses no CPU time, so wall time is limited as well.
+_WALL_SECONDS_PER_CPU_SECOND = 4
+_EXIT_SECONDS = 1
+
+
+class WorkerDiedError(Exception):
+    """A worker ended without a result, or was killed because it gave none in time."""
+
+    def __init__(self, status: int, had_started: bool) -> None:
+        super().__init__(f"exit status {status}")
+        self.status = status  # negative for a signal
+        self.had_started = had_started  # on the file; if not, the file is not the cause
+
+
+class Worker:
+    """A worker process and its pixel buffer. One thread uses it at a time."""
+
+    def __init__(self) -> None:
+        """Starts the process, and does not wait for it. Raises OSError if it cannot."""
+        self.buffer = PixelBuffer.create()
+        self._socket, theirs = socket.socketpair()
+        self._incoming = self._socket.makefile("rb")
+        self.is_reusable = True
+        descriptors = (theirs.fileno(), self.buffer.descriptor)
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", _PROGRAM, *map(str, descriptors)],
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # numpy would start one a core
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=descriptors,
+                process_group=0,  # so that Ctrl-C reaches only the service
+            )
+
+    @property
+    def has_exited(self) -> bool:
+        return self._process.poll() is not None
+
+    def run(self, job: Job, file: bytes) -> Result:
+        """Blocks until the job ends. Raises WorkerDiedError if the worker does."""
+        self.is_reusable = False
+        had_started = False
+        with suppress(OSError, ValueError):  # a timeout, a closed socket, or no line of JSON
+            self._socket.settimeout(_START_SECONDS)
+            self._socket.sendall(to_line(job))
+            self._socket.sendall(file)
+            had_started = self._incoming.readline() == STARTED
+            self._socket.settimeout(_WALL_SECONDS_PER_CPU_SECOND * job.cpu_seconds)
+            result = Result.model_validate_json(self._incoming.readline())
+            self.is_reusable = not result.is_last
+            return result
+        with suppress(subprocess.TimeoutExpired):  # its socket closes just before it exits
+            self._process.wait(_EXIT_SECONDS)
+        self._process.kill()
+        raise WorkerDiedError(self._process.wait(), had_started)
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._incoming.close()
+        self._socket.close()
+        self.buffer.close()
