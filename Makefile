@@ -5,7 +5,7 @@ BIN := .venv/bin
 FROM_SOURCE := PYTHONPATH=src:cli:encoder_svc$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON)
 
 .PHONY: install any-torch demo test test-deploy test-real-sizes test-vllm test-gpu lint format proto docs freeze lock
-.PHONY: bench bench-cpu bench-gpu bench-warm bench-limits bench-overload bench-streams soak faults
+.PHONY: bench bench-cpu bench-gpu bench-warm bench-limits bench-overload bench-streams bench-memory soak faults
 
 install: .venv/installed
 
@@ -101,6 +101,9 @@ bench-overload: install
 bench-streams: install
 	scripts/ensure-tool redis-server
 	$(BIN)/python -m bench.streams $(ARGS)
+
+bench-memory: install
+	$(BIN)/python -m bench.memory
 
 faults: install
 	scripts/ensure-tool redis-server

@@ -146,7 +146,7 @@ class Fleet(Processes):
     def _damage_entries(self, choose: random.Random) -> None:
         """Turn over one byte in the values of every entry."""
         client = self.redis.client
-        for key in client.keys():
+        for key in client.scan_iter():
             with suppress(redis.ResponseError):
                 fields = client.hgetall(key)
                 if fields:

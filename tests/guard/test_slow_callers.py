@@ -11,6 +11,7 @@ import httpx
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from mmstitch.runtime import memory_guard
 from tests.support.fleet import Processes
 from tests.support.pictures import png
 from tests.support.processes import PATIENCE_SECONDS
@@ -55,7 +56,7 @@ async def test_bodies_that_are_announced_and_never_sent_hold_no_bytes_and_no_slo
 ):
     gateway = await services.gateway(tiny)
     readers = [await announce(gateway, 250 * MIB) for _ in range(2100)]
-    assert b"arrives too slowly" in await readers[0].readuntil(b"}}")
+    assert b"is still arriving" in await readers[0].readuntil(b"}}")
     assert (await gateway.http.post(ROUTE, json=QUESTION)).status_code == 200
     assert (await gateway.client.tokenize("Hi")).token_ids
 
@@ -92,7 +93,7 @@ async def test_an_upload_that_has_stalled_gives_way_when_its_bytes_are_needed(
 
     await eventually(is_counted)
     await eventually(is_served)
-    assert b"arrives too slowly" in await stalled.readuntil(b"}}")
+    assert b"is still arriving" in await stalled.readuntil(b"}}")
 
     async def unannounced():
         yield json.dumps(QUESTION).encode()
@@ -124,3 +125,17 @@ def test_more_idle_sockets_than_the_gateway_has_descriptors_keep_no_caller_out(
         url = f"http://127.0.0.1:{gateway.port}/v1/models"
         assert httpx.get(url, timeout=PATIENCE_SECONDS, trust_env=False).status_code == 200
         assert gateway.client.prepare("What?", [png(20, 9)]).embeddings
+
+
+async def test_grpc_requests_still_arriving_are_refused_once_the_gateway_is_too_large(
+    services, tiny, monkeypatch
+):
+    gateway = await services.gateway(tiny, backend="none")
+    async with grpc.aio.insecure_channel(gateway.address) as channel:
+        arriving = channel.stream_stream("/mmstitch.v1.GatewayService/Prepare")()
+        await asyncio.sleep(0.3)
+        assert not arriving.done()
+        with monkeypatch.context() as patch:
+            patch.setattr(memory_guard, "resident_bytes", lambda: 2**50)
+            assert "is still arriving" in await arriving.details()
+    assert (await gateway.client.tokenize("Hi")).token_ids

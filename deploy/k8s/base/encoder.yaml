@@ -27,7 +27,7 @@ spec:
             - {name: grpc, containerPort: 8003}
           resources:
             requests: {cpu: "2", memory: 4Gi}
-            limits: {memory: 12Gi}
+            limits: {memory: 17Gi}
 ---
 # Headless, so that each gateway sees every pod, and all send an image to the same one.
 apiVersion: v1

@@ -32,7 +32,7 @@ spec:
             - {name: grpc, containerPort: 8001}
           resources:
             requests: {cpu: "1", memory: 1Gi}
-            limits: {memory: 6Gi}
+            limits: {memory: 8Gi}
 ---
 apiVersion: v1
 kind: Service

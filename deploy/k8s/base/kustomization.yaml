@@ -30,6 +30,7 @@ configMapGenerator:
       # docs/deploy.md derives the pods' memory limits from these.
       - MMSTITCH_MAX_EMBEDDING_BYTES=1073741824
       - MMSTITCH_MAX_OPEN_REQUEST_BYTES=536870912
+      - MMSTITCH_MAX_DECODED_BYTES=1073741824
       # What a CPU works off in a minute or two.
       - MMSTITCH_MAX_QUEUE_TOKENS=131072
       - HF_HOME=/models

@@ -34,6 +34,11 @@ from mmstitch_gateway.peers.tokenizer import TokenizerPeer
 from mmstitch_gateway.replicas.pool import ReplicaPool
 from mmstitch_gateway.tasks import map_with_backpressure
 
+_EMBEDDING_COPIES = 2
+# What a token counts under --max-open-request-bytes. In memory it takes three times that, as a
+# request's own bytes may. An image named by its hash is a few bytes, and thousands of tokens.
+_BYTES_PER_TOKEN = 16
+
 
 @dataclass(frozen=True)
 class GenerationReport:
@@ -166,6 +171,10 @@ class Gateway:
                     unfinished.require_none()
         yield GenerationReport(len(media.prompt.token_ids), media.reports, watch.timings_ms)
 
+    def held_bytes(self) -> int:
+        """The most memory that the embeddings and the spare files take now."""
+        return _EMBEDDING_COPIES * self._embedding_bytes.used + int(self._spare_files.currsize)
+
     def check_peers(self) -> None:
         """Raises unless an encoder, a tokenizer and the backend can serve. Notes what they say."""
         self._check_encoders()
@@ -189,6 +198,7 @@ class Gateway:
         images.clear()
         tokenized = await self._tokenize(prompt, inspected, watch)
         self._check_length(len(tokenized.token_ids))
+        this_call().request_bytes.grow(_BYTES_PER_TOKEN * len(tokenized.token_ids))
         return RequestMedia(
             tokenized,
             inspected,

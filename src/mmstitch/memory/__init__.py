@@ -1,1 +1,1 @@
-"""Large buffers without page faults: an arena of our own, and malloc's settings."""
+"""The process's memory: its size, an arena for large buffers, and malloc's settings."""

@@ -16,10 +16,20 @@ _MIB = 2**20
 
 
 def keep_freed_memory() -> None:
-    libc_name, _ = platform.libc_ver()
-    if libc_name != "glibc":
+    if not _is_glibc():
         return
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(_M_MMAP_THRESHOLD, 32 * _MIB)  # smaller blocks come from the heap
     mallopt(_M_TOP_PAD, 64 * _MIB)  # the heap grows by this much more than is asked for
     mallopt(_M_TRIM_THRESHOLD, 128 * _MIB)  # and shrinks only when this much is free
+
+
+def return_freed_memory() -> None:
+    """Give the free pages in the middle of the heap back too."""
+    if _is_glibc():
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _is_glibc() -> bool:
+    libc_name, _ = platform.libc_ver()
+    return libc_name == "glibc"

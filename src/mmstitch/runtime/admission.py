@@ -20,6 +20,7 @@ from mmstitch.errors import (
 from mmstitch.runtime.arrivals import Arrival, Arrivals
 from mmstitch.runtime.budget import Budget, Reservation
 from mmstitch.runtime.call import NAMESPACE_HEADER, REQUEST_ID_HEADER, Call, Caller, current_call
+from mmstitch.runtime.memory_guard import MemoryGuard
 from mmstitch.runtime.saturation import Saturation
 from mmstitch.runtime.telemetry import metrics
 from mmstitch.runtime.telemetry.tracing import span
@@ -80,6 +81,7 @@ class Admission:
             "open_request_bytes",
             reclaim=self._arrivals.drop_stalled,
         )
+        self.memory_guard = MemoryGuard(self._arrivals, self._bytes)
 
     def open_requests(self) -> int:
         return self._requests.used
@@ -156,6 +158,8 @@ class Admission:
                 self._record(method, call, time.perf_counter() - start)
 
     def _record(self, method: str, call: Call, seconds: float) -> None:
+        if call.outcome != "ok":
+            self.memory_guard.note_failure(call.received_bytes)
         metrics.REQUESTS.labels(self.component, method, call.outcome).inc()
         if call.outcome == "ok":
             metrics.REQUEST_SECONDS.labels(self.component, method).observe(seconds)

@@ -6,7 +6,7 @@ caller that announces a body and sends none takes nothing from the others.
 
 import asyncio
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -32,6 +32,7 @@ class Arrival:
         """Hold bytes that have come, or raise OverloadedError."""
         earned = count / _SLOWEST_BYTES_PER_SECOND
         self.on_pace_until = min(time.monotonic(), self.on_pace_until + earned)
+        self.call.received_bytes += count
         self.call.request_bytes.grow(count)
 
     def drop(self) -> None:
@@ -64,7 +65,7 @@ class Arrivals:
         except TimeoutError:
             if arrival.was_dropped:
                 raise OverloadedError(
-                    "busy: the request arrives too slowly, and others need its room"
+                    "busy: the request is still arriving, and others need its room"
                 ) from None
             raise InvalidRequestError(
                 f"the request took over {self._timeout_seconds:g} seconds to arrive "
@@ -79,6 +80,16 @@ class Arrivals:
         for arrival in list(self._arriving):
             if arrival.call.request_bytes.amount and arrival.on_pace_until < cutoff:
                 self._drop(arrival)
+
+    def drop_uncounted(self, older_than_seconds: float) -> None:
+        """Drop the uploads that report no bytes, as gRPC's cannot, of the namespace with most."""
+        cutoff = time.monotonic() - older_than_seconds
+        by_namespace: defaultdict[str, list[Arrival]] = defaultdict(list)
+        for arrival in self._arriving:
+            if not arrival.call.request_bytes.amount and arrival.on_pace_until < cutoff:
+                by_namespace[arrival.call.caller.namespace].append(arrival)
+        for arrival in max(by_namespace.values(), key=len, default=[]):
+            self._drop(arrival)
 
     def _least_deserving(self) -> Arrival:
         """The one that is furthest behind, in the namespace that has the most."""

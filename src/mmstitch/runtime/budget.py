@@ -26,7 +26,7 @@ class Budget:
 
         `reclaim` is called before a refusal, to release what its holders are not using.
         """
-        self._limit = limit
+        self.limit = limit
         self._limit_with_reserve = limit + math.ceil(_RESERVE * limit)
         self._unit = unit
         self._flag = "--max-" + name.replace("_", "-")
@@ -61,7 +61,7 @@ class Budget:
         be in use, unless it is alone.
         """
         self._check_possible(amount)
-        if share < 1 and self.used and self.used + amount > self._limit * share:
+        if share < 1 and self.used and self.used + amount > self.limit * share:
             raise self._busy()  # and not counted: it is no sign of overload
         self.require_room(amount, namespace)
         self.add(amount, namespace)
@@ -75,7 +75,7 @@ class Budget:
         """Hold `amount` once it is free. Waiters go in order, and none uses the reserve."""
         self._check_possible(amount)
         async with self._first_waiter:
-            while self.used + amount > self._limit:
+            while self.used + amount > self.limit:
                 self._released.clear()
                 await self._released.wait()
             self.add(amount, namespace)
@@ -96,26 +96,26 @@ class Budget:
 
     def _has_room(self, amount: int, namespace: str) -> bool:
         total = self.used + amount
-        if total <= self._limit:
+        if total <= self.limit:
             return True
         if total > self._limit_with_reserve:
             return False
         if namespace not in self._used_by:
             return True
-        equal_share = self._limit / len(self._used_by)
+        equal_share = self.limit / len(self._used_by)
         return self._used_by[namespace] + amount <= equal_share
 
     def _check_possible(self, amount: int) -> None:
         # Calling this overload would have clients retry a request that can never fit.
-        if amount > self._limit:
+        if amount > self.limit:
             raise LimitExceededError(
                 f"the request needs {amount} {self._unit}, "
-                f"over the limit of {self._limit} ({self._flag})"
+                f"over the limit of {self.limit} ({self._flag})"
             )
 
     def _busy(self) -> OverloadedError:
         return OverloadedError(
-            f"busy: {self.used} of {self._limit} {self._unit} are in use ({self._flag})"
+            f"busy: {self.used} of {self.limit} {self._unit} are in use ({self._flag})"
         )
 
 

@@ -32,6 +32,7 @@ class Call:
     # Its place under --max-open-requests, and its part of --max-open-request-bytes.
     slot: Reservation = field(default_factory=Reservation)
     request_bytes: Reservation = field(default_factory=Reservation)
+    received_bytes: int = 0  # in all, whether or not it still holds them
     caller: Caller = field(default_factory=lambda: Caller(is_admin=False))
     deadline: float | None = None  # on the monotonic clock
     outcome: str = "ok"  # for metrics and logs: "ok", "cancelled", or an error's reason

@@ -119,7 +119,8 @@ class PipelineSettings(Settings):
         5,
         gt=0,
         description="Most CPU time for decoding an image, "
-        "and as much again for each 100 million pixels and each 16 MiB of its file.",
+        "and as much again for each 100 million pixels and each 16 MiB of its file. "
+        "HEIC and AVIF get twice that.",
     )
 
 

@@ -14,4 +14,4 @@ spec:
                 resourceFieldRef: {resource: requests.cpu}
           resources:
             requests: {cpu: "2", memory: 3Gi}
-            limits: {memory: 8Gi}
+            limits: {memory: 10Gi}

@@ -20,4 +20,4 @@ spec:
           resources:
             # Decoding runs on the CPU, and is what keeps a GPU fed.
             requests: {cpu: "6", memory: 8Gi}
-            limits: {memory: 20Gi, nvidia.com/gpu: 1}
+            limits: {memory: 21Gi, nvidia.com/gpu: 1}

@@ -77,6 +77,7 @@ class VllmGeneration:
         our_prompt = {"kv_transfer_params": {"prompt_token_ids": self._prompt.token_ids}}
         with self._failing_over(server, reaches_engine=False):
             rendered = await server.connection.call(RENDER, chat | our_prompt)
+        rendered["token_ids"] = self._prompt.token_ids  # equal, and so held only once
         rendered["sampling_params"].setdefault("max_tokens", _DEFAULT_MAX_TOKENS)
         if self._options.stream:
             stream_options = rendered["stream_options"] or {}

@@ -20,8 +20,9 @@ from mmstitch.media.image.header import Header, claimed_format, header_of, open_
 from mmstitch.media.image.pixels import decoded_bytes
 from mmstitch.media.workers.pixel_buffer import PixelBuffer
 from mmstitch.media.workers.protocol import STARTED, Job, Result, to_line
+from mmstitch.memory.usage import data_bytes
 
-_MAX_GROWTH_BYTES = 128 * 2**20  # a worker that keeps more than this between jobs is replaced
+_MAX_GROWTH_BYTES = 64 * 2**20  # a worker that keeps more than this between jobs is replaced
 # To open a file, libwebp reserves two canvases. It does not touch them, so they take no memory.
 _WEBP_CANVAS_BYTES = 2 * 4 * 16384**2
 _DECODER_THREADS = 4  # each thread's stack counts against the limit on memory
@@ -33,14 +34,14 @@ def main() -> None:
     incoming = connection.makefile("rb")
     buffer = PixelBuffer(buffer_descriptor)
     _prepare_process()
-    size_at_start = _data_bytes()
+    size_at_start = data_bytes()
     while line := incoming.readline():
         job = Job.model_validate_json(line)
         file = incoming.read(job.file_bytes)
         connection.sendall(STARTED)
         result = _run(job, file, buffer)
         del file
-        result.is_last = _data_bytes() > size_at_start + _MAX_GROWTH_BYTES
+        result.is_last = data_bytes() > size_at_start + _MAX_GROWTH_BYTES
         connection.sendall(to_line(result))
 
 
@@ -101,7 +102,7 @@ def _memory_limit(more_bytes: int) -> Iterator[None]:
         yield
         return
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    limit = _data_bytes() + more_bytes
+    limit = data_bytes() + more_bytes
     if hard != resource.RLIM_INFINITY:
         limit = min(limit, hard)
     resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
@@ -109,14 +110,6 @@ def _memory_limit(more_bytes: int) -> Iterator[None]:
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
-
-
-def _data_bytes() -> int:
-    """The private, writable memory of this process, which is what RLIMIT_DATA counts."""
-    if sys.platform != "linux":
-        return 0
-    pages = Path("/proc/self/statm").read_text().split()[5]
-    return int(pages) * resource.getpagesize()
 
 
 if __name__ == "__main__":

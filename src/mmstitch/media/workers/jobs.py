@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from mmstitch.errors import InvalidImageError, LimitExceededError, UnavailableError
-from mmstitch.media.image.header import Header
+from mmstitch.media.image.header import Header, claimed_format
 from mmstitch.media.image.pixels import decoded_bytes
 from mmstitch.media.workers import pool
 from mmstitch.media.workers.protocol import Job, Result
@@ -18,10 +18,11 @@ _MIB = 2**20
 # A job's memory: this much, and copies of the file, and in a decode copies of the pixels.
 _BASE_MEMORY_BYTES = 128 * _MIB
 _FILE_COPIES = 3
-_PIXEL_COPIES = 5  # WebP's decoder needs the most
+_PIXEL_COPIES = 5  # WebP's decoder, and HEIC's at 10 bits, need four
 # A decode gets its time once, and again for each of these.
 _PIXELS_PER_TIME_LIMIT = 100_000_000
 _FILE_BYTES_PER_TIME_LIMIT = 16 * _MIB
+_SLOW_FORMATS = ("HEIF", "AVIF")  # these video codecs take up to 0.1 s for a megapixel
 
 _MAX_CRASHES = 2  # one may be chance, such as a kill from outside
 _MAX_FAILED_STARTS = 3
@@ -52,6 +53,8 @@ def decode(file: bytes, header: Header, base_cpu_seconds: float) -> Iterator[mem
     time_limits = (
         1 + header.size.pixels / _PIXELS_PER_TIME_LIMIT + len(file) / _FILE_BYTES_PER_TIME_LIMIT
     )
+    if claimed_format(file) in _SLOW_FORMATS:
+        time_limits *= 2
     job = Job(
         file_bytes=len(file),
         cpu_seconds=base_cpu_seconds * time_limits,
