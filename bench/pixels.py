@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 from unittest.mock import patch
 
+import psutil
 from PIL import ExifTags, Image
 
 from bench import fast_model
@@ -50,17 +51,25 @@ def run(options: Options, report: Report) -> None:
             ours, bare, resizes = [], [], []
             for _ in range(options.rounds):
                 resize_seconds.clear()
+                in_workers = _workers_cpu_seconds()
                 start = time.process_time()
                 loop.run(prepare(file))
                 middle = time.process_time()
                 Image.open(io.BytesIO(file)).load()
                 bare.append(time.process_time() - middle)
                 resizes.append(sum(resize_seconds))
-                ours.append(middle - start - resizes[-1])
+                in_workers = _workers_cpu_seconds() - in_workers
+                ours.append(middle - start + in_workers - resizes[-1])
             ours, bare, resize = (statistics.median(s) * 1000 for s in (ours, bare, resizes))
             report.row(f"CPU for a photo, {name}", ours, "a bare decode", bare, TARGET)
             print(f"  and {resize:.0f} ms for Pillow's resize")
     Image.core.set_blocks_max(0)
+
+
+def _workers_cpu_seconds() -> float:
+    """Linux's scheduler counts in nanoseconds, where psutil's figures move in steps of 10 ms."""
+    files = (Path(f"/proc/{child.pid}/schedstat") for child in psutil.Process().children())
+    return sum(int(file.read_text().split()[0]) for file in files) / 1e9
 
 
 def _stored_as(jpeg: bytes, orientation: int) -> bytes:

@@ -49,7 +49,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: Calls keep going past a {{ $labels.peer }} that is down or full.
+          summary: Calls keep going past a {{ $labels.peer }} that is down, hung or full.
 
       - alert: MmstitchConnectorMisses
         expr: sum(rate(mmstitch_inline_repeats_total[5m])) > 0.1
@@ -57,3 +57,9 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: vLLM does not find its entries. Its Redis may be another, or too small.
+
+      - alert: MmstitchTaskFails
+        expr: sum by (task) (mmstitch_task_failures_total) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The background task "{{ $labels.task }}" has raised. Its service's log has the traceback.

@@ -31,7 +31,7 @@ from mmstitch_encoder.tiles import TileEncoder
 
 logger = logging.getLogger(__name__)
 
-_WARMING_SHARE = 0.25  # of the queue: the rest stays free for live requests
+_WARMING_FRACTION = 0.25  # of the queue: the rest stays free for live requests
 
 # Gets the image's file from the caller, or None if the caller has only its hash.
 FetchUpload = Callable[[], Awaitable[InspectedImage | None]]
@@ -203,8 +203,8 @@ class Encoder:
     ) -> _Found:
         layout = self._geometry.layout(upload.header.size)
         priority = image.priority
-        share = 1 if priority.is_live else _WARMING_SHARE
-        with self._queue.take(layout.patches, key.namespace, share):
+        fraction = 1 if priority.is_live else _WARMING_FRACTION
+        with self._queue.take(layout.patches, key.namespace, fraction):
             try:
                 with watch.stage("decode"):
                     pieces = await self.pipeline.split(upload, layout, priority)

@@ -6,6 +6,7 @@ from functools import partial
 
 import mmstitch
 from mmstitch.cache.keys import Key
+from mmstitch.errors import InvalidRequestError
 from mmstitch.media.intake import InspectedImage, check_limit, require_hash
 from mmstitch.runtime.call import this_call
 from mmstitch.runtime.inspector import Inspector
@@ -129,7 +130,8 @@ class EncoderServicer(rpc.EncoderServiceServicer):
         file = io.BytesIO()
         while file.tell() < size:
             part: pb.GetOrEncodeRequest = await context.read()
-            file.write(part.image.data)
+            if not file.write(part.image.data):
+                raise InvalidRequestError("a message of the upload has no data")
         return file.getvalue()
 
     def _key_maker(

@@ -67,7 +67,7 @@ async def running(settings: GatewaySettings) -> AsyncIterator[None]:
         admission = Admission("gateway", settings.server, keys.authenticate, saturation)
         watch_lag = partial(saturation.watch, admission.open_requests)
         stack.callback(supervised("saturation", watch_lag).cancel)
-        if settings.llm.backend != "local":  # whose model's own growth no limit bounds
+        if settings.llm.backend != "local":  # it would take the model's memory for requests'
             watch_memory = partial(admission.memory_guard.watch, gateway.held_bytes)
             stack.callback(supervised("memory guard", watch_memory).cancel)
 

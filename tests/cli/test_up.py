@@ -31,9 +31,9 @@ def errors(output):
 
 
 def test_ctrl_c_leaves_no_process_behind(tiny, redis_program):
-    with up(tiny, "--backend", "none") as process:
+    with up(tiny, "--backend", "none", OMP_NUM_THREADS=1) as process:
         started = children(process)
-        assert len(started) == 4
+        assert len(started) == 4 + 3  # with the gateway's media worker, and the encoder's two
         assert "a Redis of its own" in process.output
         os.killpg(process.pid, signal.SIGINT)
         assert process.wait() == 0
@@ -51,7 +51,7 @@ def test_a_signal_during_start_up_leaves_no_process_behind(tiny, redis_program, 
         os.kill(process.pid, number)
         process.wait()
         wait_until(lambda: not alive(started), "the children to end")
-        assert len(started) == 4
+        assert len(started) >= 4  # and any media workers that have started
 
 
 def test_a_child_that_dies_is_named_and_the_rest_stop(tiny):

@@ -194,7 +194,7 @@ async def test_an_encoder_that_is_killed_among_calls_is_unavailable(tiny, connec
                 seen.update(await outcomes(peer, LARGE_FILE, 4))
 
         callers = asyncio.gather(*(call_until_it_is_gone() for _ in range(4)))
-        await eventually(lambda: seen.total() > 300)
+        await eventually(lambda: seen.total() > 300 and errors.InvalidImageError in seen)
         encoder.popen.kill()
         await callers
     assert seen.keys() == {

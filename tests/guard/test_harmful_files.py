@@ -107,3 +107,30 @@ async def test_encoders_that_are_down_or_full_do_not_count_as_deaths(services, t
             tasks.append(asyncio.create_task(caller.prepare("", [image])))
             await eventually(lambda: len(tower.batches) == len(tasks) or tasks[-1].done())
     assert all(prepared.embeddings for prepared in await asyncio.gather(*tasks))
+
+
+async def test_another_tenants_images_are_not_blamed_with_the_file_that_ends_their_encoders(
+    services, tiny, tenants, tower
+):
+    async def die_on_a_large_upload(count):
+        if count > 2**21:
+            raise ConnectionError
+
+    addresses = []
+    for _ in range(2):
+        encoder = await services.encoder(tiny)
+        port = await services.enter_async_context(relay(encoder.port, die_on_a_large_upload))
+        addresses.append(f"127.0.0.1:{port}")
+    a, b = await tenants(await services.gateway(tiny, encoders=addresses, **KEYS))
+    owner = rank(sha256(LARGE), addresses)[0]
+    images = (png(20, 4, seed) for seed in range(99))
+    images = [image for image in images if rank(sha256(image), addresses)[0] == owner][:8]
+    with tower.held():
+        bystanders = [asyncio.create_task(b.prepare("", [image])) for image in images]
+        await eventually(lambda: tower.images_queued == len(images))
+        culprit = asyncio.create_task(a.prepare("", [LARGE]))
+        await eventually(lambda: tower.images_queued > len(images) or culprit.done())
+        await asyncio.wait([culprit], timeout=1)  # long enough to end the second, if it could
+    with pytest.raises(errors.InvalidImageError, match="two encoders died"):
+        await culprit
+    assert all(prepared.embeddings for prepared in await asyncio.gather(*bystanders))

@@ -144,11 +144,7 @@ async def test_readiness_goes_on_changing_after_a_bug_in_a_background_task(
         patch.setattr(owner, name, lambda *_: 1 / 0)
         await eventually(lambda: "background task" in caplog.text)
     await encoder.stop()
-
-    async def is_unready():
-        return not await gateway.is_ready()
-
-    await eventually(is_unready)
+    await eventually(gateway.is_unready)
     assert "mmstitch_task_failures_total{" in (await gateway.http.get("/metrics")).text
 
 
@@ -159,10 +155,6 @@ async def test_a_server_whose_list_of_models_makes_no_sense_is_unhealthy_until_i
     await services.enter_async_context(server.running())
     gateway = await services.gateway(tiny, backend="vllm", backend_url=[server.url])
     cards, server.cards = server.cards, [{"no": "id"}]
-
-    async def is_unready():
-        return not await gateway.is_ready()
-
-    await eventually(is_unready)
+    await eventually(gateway.is_unready)
     server.cards = cards
     await eventually(gateway.is_ready)

@@ -139,3 +139,22 @@ async def test_grpc_requests_still_arriving_are_refused_once_the_gateway_is_too_
             patch.setattr(memory_guard, "resident_bytes", lambda: 2**50)
             assert "is still arriving" in await arriving.details()
     assert (await gateway.client.tokenize("Hi")).token_ids
+
+
+async def test_an_http_client_that_never_reads_is_disconnected(services, tiny):
+    gateway = await services.gateway(tiny, backend="none", transfer_timeout_seconds=1)
+    with socket.socket() as deaf:
+        deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
+        deaf.connect(("127.0.0.1", gateway.port - 1))
+        deaf.setblocking(False)
+
+        def is_disconnected():
+            try:
+                deaf.send(b"GET /metrics HTTP/1.1\r\nHost: a\r\n\r\n" * 20)
+            except BlockingIOError:
+                return False
+            except ConnectionError:
+                return True
+
+        await eventually(is_disconnected)
+    assert await gateway.is_ready()

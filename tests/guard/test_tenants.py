@@ -1,11 +1,14 @@
 """Namespaces share the load limits and the queues, and what is within the limits is served."""
 
 import asyncio
+import threading
 import time
 
 import pytest
 
-from tests.support.pictures import png
+from mmstitch_gateway.frontends.http.data_urls import DataUrl
+from tests.support.pictures import data_url, png
+from tests.support.processes import PATIENCE_SECONDS
 from tests.support.services import eventually
 from tests.support.stand_in import StandIn
 
@@ -123,3 +126,28 @@ async def test_a_saturated_gateway_refuses_its_busiest_tenant_and_keeps_its_stre
     assert {answer.text for answer in await asyncio.gather(*streams)} == {"An answer"}
     assert (await a.tokenize("Hi")).token_ids
     assert not [record for record in caplog.records if record.levelname == "WARNING"]
+
+
+async def test_one_tenants_slow_data_urls_leave_a_thread_for_another(services, tiny, monkeypatch):
+    gateway = await services.gateway(tiny, **KEYS)
+    decode, go_on, held = DataUrl.decode, threading.Event(), []
+
+    def slow_for_percents(url, max_bytes):
+        if url.text[-1:] == b"%":
+            held.append(url)
+            go_on.wait(PATIENCE_SECONDS)
+        return decode(url, max_bytes)
+
+    def post(key, *urls):
+        parts = [{"type": "image_url", "image_url": url} for url in urls]
+        body = {"messages": [{"role": "user", "content": parts}], "max_tokens": 1}
+        headers = {"Authorization": f"Bearer {key}"}
+        return gateway.http.post("/v1/chat/completions", json=body, headers=headers)
+
+    monkeypatch.setattr(DataUrl, "decode", slow_for_percents)
+    flood = asyncio.gather(*(post("key-a", *["data:,%"] * 64) for _ in range(40)))
+    await eventually(lambda: len(held) >= 4)
+    response = await post("key-b", data_url(png(300, 300)))
+    assert (response.status_code, flood.done()) == (200, False)
+    go_on.set()
+    assert {response.status_code for response in await flood} == {400}

@@ -11,10 +11,10 @@ from tests.support.processes import MMSTITCH, Process, free_ports, wait_until
 class Processes(ExitStack):
     """They start at once, side by side. `ready` waits for one."""
 
-    def __init__(self, **variables):
+    def __init__(self, program=MMSTITCH, **variables):
         super().__init__()
         self.latest = {}  # by port
-        self.program = MMSTITCH  # for the services that start from now on
+        self.program = program  # for the services that start from now on
         self._variables = variables
         self._http = self.enter_context(httpx.Client(trust_env=False))
 

@@ -110,9 +110,9 @@ class Process:
 
 
 def tree_megabytes(process):
-    """The resident memory of a process and its media workers. What they share counts twice."""
+    """The resident memory of a process and all that it started. What they share counts twice."""
     parent, total = psutil.Process(process.pid), 0
-    for member in (parent, *parent.children()):
+    for member in (parent, *parent.children(recursive=True)):
         with suppress(psutil.NoSuchProcess):
             total += member.memory_info().rss
     return total / 1e6

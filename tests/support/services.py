@@ -106,7 +106,10 @@ class Services(AsyncExitStack):
         async def is_ready():
             return (await gateway.http.get("/readyz")).is_success
 
-        gateway.is_ready = is_ready
+        async def is_unready():
+            return not await is_ready()
+
+        gateway.is_ready, gateway.is_unready = is_ready, is_unready
         if ready:
             await eventually(is_ready)
         return gateway

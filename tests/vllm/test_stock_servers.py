@@ -1,12 +1,16 @@
 """Servers without the connector: what works with them, and what the gateway says at start-up."""
 
+import os
+import signal
+
 import pytest
 
 from mmstitch import Sampling
-from mmstitch.errors import SetupError
+from mmstitch.errors import SetupError, UnavailableError
 from tests.support.checkpoints import as_released
 from tests.support.pictures import png
 from tests.support.reference import Reference
+from tests.support.services import eventually
 from tests.support.vllm import vllm_server
 
 pytestmark = pytest.mark.vllm
@@ -43,3 +47,19 @@ async def test_a_server_with_a_key_and_without_its_tower(model, tiny, in_front):
 async def test_a_missing_flag_is_named(model, in_front, flags, missing):
     with vllm_server(model, *flags) as server, pytest.raises(SetupError, match=missing):
         await in_front(server, model, "auto")
+
+
+async def test_a_request_to_a_stopped_server_fails_and_the_server_serves_when_it_goes_on(
+    model, in_front
+):
+    with vllm_server(model, "--enable-scale-out", "--enable-mm-embeds", *NO_TOWER) as server:
+        gateway = (await in_front(server, model, "auto")).gateway
+        os.killpg(server.pid, signal.SIGSTOP)
+        try:
+            with pytest.raises(UnavailableError, match="has not answered"):
+                await gateway.client.generate("Hi", sampling=Sampling(2))
+            await eventually(gateway.is_unready)
+        finally:
+            os.killpg(server.pid, signal.SIGCONT)
+        await eventually(gateway.is_ready)
+        assert (await gateway.client.generate("Hi", sampling=Sampling(2))).token_ids

@@ -1,14 +1,13 @@
 """TokenizerService over gRPC."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import mmstitch
 from mmstitch.media.intake import InspectedImage
 from mmstitch.media.quarantine import Quarantine
 from mmstitch.runtime.call import this_call
 from mmstitch.runtime.inspector import Inspector
-from mmstitch.runtime.priority import Priority, PrioritySemaphore, run_to_end
+from mmstitch.runtime.priority import FairThreads
 from mmstitch.runtime.rpc.interceptor import Context
 from mmstitch.runtime.stopwatch import Stopwatch
 from mmstitch.settings import Limits
@@ -31,8 +30,7 @@ class TokenizerServicer(rpc.TokenizerServiceServicer):
     def __init__(self, tokenizer: PromptTokenizer, limits: Limits) -> None:
         self._tokenizer = tokenizer
         self._inspector = Inspector(limits, Quarantine())
-        self._slots = PrioritySemaphore(_THREADS, spare=1)
-        self._threads = ThreadPoolExecutor(self._slots.max_holders, "tokenize")
+        self._threads = FairThreads(_THREADS, "tokenize")
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         require_expected(self._tokenizer.info.identity, request.expected_model, "tokenizer")
@@ -41,8 +39,7 @@ class TokenizerServicer(rpc.TokenizerServiceServicer):
         with watch.stage("inspect"):
             given = [image_from_proto(image) for image in request.images]
             images = await self._inspector.inspect_all(given, namespace)
-        async with self._slots.take(Priority(namespace=namespace)):
-            return await run_to_end(self._threads, self._tokenize, request, images, watch)
+        return await self._threads.run(namespace, self._tokenize, request, images, watch)
 
     async def GetInfo(
         self, request: pb.TokenizerServiceGetInfoRequest, context: Context

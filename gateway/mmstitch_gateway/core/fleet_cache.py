@@ -98,7 +98,7 @@ class FleetCache:
         """Make a call that may hand an encoder the file, and note the deaths that follow it."""
 
         async def watched_call(peer: EncoderPeer) -> _T:
-            with self._suspects.watching(self.namespace, sha256, peer):
+            async with self._suspects.watching(self.namespace, sha256, peer):
                 return await call(peer)
 
         return await self._encoders.ask_owner(sha256, watched_call if file else call, spill=spill)

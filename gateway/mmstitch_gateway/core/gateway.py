@@ -52,7 +52,7 @@ class GenerationReport:
 GenerationEvent = GenerationStep | GenerationReport
 
 
-class _UnfinishedChoices:
+class _FinishCheck:
     """Checks that an answer is whole: a backend's stream may end early, and say nothing of it."""
 
     def __init__(self) -> None:
@@ -63,7 +63,7 @@ class _UnfinishedChoices:
             if not self._has_ended.get(choice.index):
                 self._has_ended[choice.index] = bool(choice.finish_reason)
 
-    def require_none(self) -> None:
+    def require_all_finished(self) -> None:
         if not (self._has_ended and all(self._has_ended.values())):
             raise BackendError("the backend's answer ended without a finish reason")
 
@@ -163,12 +163,12 @@ class Gateway:
                         step = await anext(steps, None)
                     finally:  # after its first step, a backend no longer fails over
                         media.uploads.drop()
-                    unfinished = _UnfinishedChoices()
+                    finish_check = _FinishCheck()
                     while step is not None:
-                        unfinished.add(step)
+                        finish_check.add(step)
                         yield step
                         step = await anext(steps, None)
-                    unfinished.require_none()
+                    finish_check.require_all_finished()
         yield GenerationReport(len(media.prompt.token_ids), media.reports, watch.timings_ms)
 
     def held_bytes(self) -> int:

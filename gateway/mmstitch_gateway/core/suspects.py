@@ -1,7 +1,13 @@
-"""Finds the files that end encoders, as one that makes a GPU fault would."""
+"""Finds the files that end encoders, as one that makes a GPU fault would.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+Every file that an encoder has when it dies is a suspect. Suspects then go to an encoder one at a
+time, so that a second death points to one of them, and not to the bystanders of other tenants.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext
+from weakref import WeakKeyDictionary
 
 from cachetools import TTLCache
 
@@ -20,14 +26,18 @@ class Suspects:
         self._quarantine = quarantine
         self._deaths: TTLCache[tuple[str, str], set[tuple[str, int]]]
         self._deaths = TTLCache(_MAX_SUSPECTS, QUARANTINE_SECONDS)
+        self._turns: WeakKeyDictionary[Replica, asyncio.Lock] = WeakKeyDictionary()
 
-    @contextmanager
-    def watching(self, namespace: str, sha256: str, encoder: Replica) -> Iterator[None]:
+    @asynccontextmanager
+    async def watching(self, namespace: str, sha256: str, encoder: Replica) -> AsyncIterator[None]:
         """Call `encoder` about a file within the block. Its second death quarantines the file."""
-        self._quarantine.check(namespace, sha256)
-        death = (encoder.name, encoder.recoveries)
+        is_suspect = (namespace, sha256) in self._deaths
+        turn = self._turns.setdefault(encoder, asyncio.Lock()) if is_suspect else nullcontext()
         try:
-            yield
+            async with turn:
+                self._quarantine.check(namespace, sha256)
+                death = (encoder.name, encoder.recoveries)
+                yield
         except ReplicaDiedError:
             deaths = self._deaths.setdefault((namespace, sha256), set())
             deaths.add(death)

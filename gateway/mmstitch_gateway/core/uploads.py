@@ -31,7 +31,9 @@ class Uploads:
     ) -> None:
         """`reservation` is where the files are counted so far."""
         self._files = {require_hash(image): image.data for image in images if image.data}
-        self._counted_bytes = sum(len(image.data) for image in images if image.data)
+        # A link that is given twice was downloaded, and counted, once.
+        distinct = {id(image.data): image.data for image in images if image.data}
+        self._counted_bytes = sum(map(len, distinct.values()))
         self._reservation = reservation
         self._spares = spares
         self.hashes = frozenset(self._files)

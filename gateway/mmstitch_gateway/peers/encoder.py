@@ -165,14 +165,14 @@ class EncoderPeer(GrpcPeer):
         reply = _EncoderReply()
         call = self._stub.GetOrEncode(**call_options())
         requests = RequestWriter(call)
-        has_sent_file = False
+        wanted_file = False
         try:
-            async with self._calling(has_work=lambda: has_sent_file):
+            async with self._calling(has_work=lambda: wanted_file):
                 await requests.write(request)
                 async for response in call:
                     if response.wants_file and file:
+                        wanted_file = True
                         await _upload(file, requests)
-                        has_sent_file = True
                     else:
                         reply.add(response)
         finally:

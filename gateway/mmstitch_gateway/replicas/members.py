@@ -68,8 +68,8 @@ class Members(Generic[_R]):
     async def _follow_names(self) -> None:
         while True:
             await asyncio.sleep(_LOOKUP_PERIOD_SECONDS)
+            await self._close_retired()  # first, so that a call just sent to one can begin
             await self._update()
-            await self._close_retired()
 
     async def _update(self) -> None:
         for host_port in self._addresses:

@@ -38,10 +38,6 @@ _DEADLINE_MARGIN_SECONDS = 0.05  # a cancellation this close to the deadline was
 _MIN_ARRIVALS = 256  # with fewer, a burst of honest requests would push each other out
 
 
-class StalledError(DeadlineExceededError):
-    """The caller has stopped reading."""
-
-
 def request_id(headers: Headers) -> str:
     """The caller's request ID, if it is safe in a header and a log line. Otherwise a new one."""
     given = headers.get(REQUEST_ID_HEADER, "")
@@ -108,21 +104,24 @@ class Admission:
             yield call
 
     @asynccontextmanager
-    async def receiving(self, call: Call) -> AsyncIterator[Arrival]:
-        """Read a body or a message within the block. The request takes its slot only after that."""
-        async with self._arrivals.receiving(call) as arrival:
+    async def receiving(self, call: Call, *, is_opaque: bool = False) -> AsyncIterator[Arrival]:
+        """Read a body or a message within the block. The request takes its slot only after that.
+
+        An opaque one is gRPC's: its size is not known until all of it has come.
+        """
+        async with self._arrivals.receiving(call, is_opaque) as arrival:
             yield arrival
         if not call.slot.amount:
             call.slot.grow(1)
 
     async def send(self, write: Awaitable[None]) -> None:
-        """Time out one write. A client that stops reading would pin its embeddings for ever."""
+        """Time out a gRPC write. A client that stops reading would pin its embeddings for ever."""
         seconds = self._settings.transfer_timeout_seconds
         try:
             async with asyncio.timeout(seconds):
                 await write
         except TimeoutError:
-            raise StalledError(
+            raise DeadlineExceededError(
                 f"the reply lay unread for {seconds:g} seconds (--transfer-timeout-seconds)"
             ) from None
 
@@ -130,7 +129,7 @@ class Admission:
         """A namespace that has little part in the load is still served."""
         if not (self._saturation and self._saturation.is_saturated(self.open_requests())):
             return
-        if self._requests.has_its_share(namespace):
+        if self._requests.holds_average_or_more(namespace):
             raise self._saturation.refusal()
 
     @contextmanager

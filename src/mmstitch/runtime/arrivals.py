@@ -21,8 +21,9 @@ _SLOWEST_BYTES_PER_SECOND = 32_000
 class Arrival:
     """One body on its way in."""
 
-    def __init__(self, call: Call, timeout: asyncio.Timeout) -> None:
+    def __init__(self, call: Call, timeout: asyncio.Timeout, is_opaque: bool) -> None:
         self.call = call
+        self.is_opaque = is_opaque  # its bytes are counted only once all have come
         self.was_dropped = False
         # The time up to which its bytes have kept the slowest rate. A trickle barely moves it.
         self.on_pace_until = time.monotonic()
@@ -52,12 +53,12 @@ class Arrivals:
         self._arriving: set[Arrival] = set()
 
     @asynccontextmanager
-    async def receiving(self, call: Call) -> AsyncIterator[Arrival]:
+    async def receiving(self, call: Call, is_opaque: bool) -> AsyncIterator[Arrival]:
         """Read a body within the block, which is interrupted if it takes too long or is dropped."""
         if len(self._arriving) >= self._capacity:
             self._drop(self._least_deserving())
         timeout = asyncio.timeout(self._timeout_seconds)
-        arrival = Arrival(call, timeout)
+        arrival = Arrival(call, timeout, is_opaque)
         try:
             async with timeout:
                 self._arriving.add(arrival)
@@ -81,12 +82,12 @@ class Arrivals:
             if arrival.call.request_bytes.amount and arrival.on_pace_until < cutoff:
                 self._drop(arrival)
 
-    def drop_uncounted(self, older_than_seconds: float) -> None:
-        """Drop the uploads that report no bytes, as gRPC's cannot, of the namespace with most."""
+    def drop_opaque(self, older_than_seconds: float) -> None:
+        """Drop the opaque arrivals of the namespace that has the most of them."""
         cutoff = time.monotonic() - older_than_seconds
         by_namespace: defaultdict[str, list[Arrival]] = defaultdict(list)
         for arrival in self._arriving:
-            if not arrival.call.request_bytes.amount and arrival.on_pace_until < cutoff:
+            if arrival.is_opaque and arrival.on_pace_until < cutoff:
                 by_namespace[arrival.call.caller.namespace].append(arrival)
         for arrival in max(by_namespace.values(), key=len, default=[]):
             self._drop(arrival)

@@ -48,27 +48,26 @@ class Budget:
             self._refusals.inc()
             raise self._busy()
 
-    def has_its_share(self, namespace: str) -> bool:
+    def holds_average_or_more(self, namespace: str) -> bool:
         """Whether a namespace holds at least as much as the average one does."""
         own = self._used_by.get(namespace, 0)
         return own > 0 and own * len(self._used_by) >= self.used
 
     @contextmanager
-    def take(self, amount: int, namespace: str, share: float = 1) -> Iterator[None]:
+    def take(self, amount: int, namespace: str, fraction: float = 1) -> Iterator[None]:
         """Hold `amount`, or raise OverloadedError at once.
 
-        Background work passes a `share` below 1. It is refused once that share of the limit would
-        be in use, unless it is alone.
+        Background work passes a `fraction` below 1. It is refused once that much of the limit
+        would be in use, unless it is alone.
         """
         self._check_possible(amount)
-        if share < 1 and self.used and self.used + amount > self.limit * share:
+        if fraction < 1 and self.used and self.used + amount > self.limit * fraction:
             raise self._busy()  # and not counted: it is no sign of overload
-        self.require_room(amount, namespace)
-        self.add(amount, namespace)
+        self.acquire(amount, namespace)
         try:
             yield
         finally:
-            self.add(-amount, namespace)
+            self.release(amount, namespace)
 
     @asynccontextmanager
     async def wait(self, amount: int, namespace: str) -> AsyncIterator[None]:
@@ -78,21 +77,27 @@ class Budget:
             while self.used + amount > self.limit:
                 self._released.clear()
                 await self._released.wait()
-            self.add(amount, namespace)
+            self._count(amount, namespace)
         try:
             yield
         finally:
-            self.add(-amount, namespace)
+            self.release(amount, namespace)
 
-    def add(self, amount: int, namespace: str) -> None:
-        """Count an amount as in use, without a check. A negative one releases."""
-        self.used += amount
-        self._gauge.inc(amount)
-        own = self._used_by.pop(namespace, 0) + amount
+    def acquire(self, amount: int, namespace: str) -> None:
+        """Hold `amount` until `release`, or raise OverloadedError."""
+        self.require_room(amount, namespace)
+        self._count(amount, namespace)
+
+    def release(self, amount: int, namespace: str) -> None:
+        self._count(-amount, namespace)
+        self._released.set()
+
+    def _count(self, change: int, namespace: str) -> None:
+        self.used += change
+        self._gauge.inc(change)
+        own = self._used_by.pop(namespace, 0) + change
         if own:
             self._used_by[namespace] = own
-        if amount < 0:
-            self._released.set()
 
     def _has_room(self, amount: int, namespace: str) -> bool:
         total = self.used + amount
@@ -134,16 +139,15 @@ class Reservation:
 
     def grow(self, amount: int) -> None:
         """Hold more, or raise OverloadedError."""
-        self.require_room(amount)
-        self._add(amount)
+        if self._budget:
+            self._budget.acquire(amount, self._namespace)
+        self.amount += amount
 
     def shrink(self, amount: int) -> None:
-        self._add(-min(amount, self.amount))
+        amount = min(amount, self.amount)
+        if self._budget:
+            self._budget.release(amount, self._namespace)
+        self.amount -= amount
 
     def release(self) -> None:
         self.shrink(self.amount)
-
-    def _add(self, amount: int) -> None:
-        self.amount += amount
-        if self._budget:
-            self._budget.add(amount, self._namespace)

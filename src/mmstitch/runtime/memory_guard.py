@@ -35,7 +35,7 @@ class MemoryGuard:
             asyncio.get_running_loop().call_later(_PERIOD_SECONDS, gc.collect)
 
     async def watch(self, other_held_bytes: Callable[[], int]) -> None:
-        """Until cancelled, drop uncounted arrivals whenever they take more than their limit.
+        """Until cancelled, drop arriving gRPC requests whenever they take more than their limit.
 
         Their size is what the process has grown by, less what its admitted requests hold.
         """
@@ -51,4 +51,4 @@ class MemoryGuard:
             if is_too_large():
                 await asyncio.to_thread(return_freed_memory)
             if is_too_large():
-                self._arrivals.drop_uncounted(older_than_seconds=_PERIOD_SECONDS)
+                self._arrivals.drop_opaque(older_than_seconds=_PERIOD_SECONDS)

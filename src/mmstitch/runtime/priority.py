@@ -4,7 +4,7 @@ import asyncio
 import itertools
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from contextvars import copy_context
 from dataclasses import dataclass
@@ -85,3 +85,17 @@ async def run_to_end(
         if not future.cancel():
             await asyncio.gather(asyncio.wrap_future(future), return_exceptions=True)
         raise
+
+
+class FairThreads:
+    """A thread pool at which namespaces take turns."""
+
+    def __init__(self, count: int, name: str, *, spare: int = 1) -> None:
+        self._slots = PrioritySemaphore(count, spare=spare)
+        self._threads = ThreadPoolExecutor(self._slots.max_holders, name)
+
+    async def run(
+        self, namespace: str, work: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs
+    ) -> _T:
+        async with self._slots.take(Priority(namespace=namespace)):
+            return await run_to_end(self._threads, work, *args, **kwargs)

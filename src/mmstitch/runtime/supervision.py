@@ -24,6 +24,7 @@ def supervised(name: str, work: Callable[[], Awaitable[None]]) -> asyncio.Task[N
                 report_failure(name)
             await asyncio.sleep(_RESTART_SECONDS)
 
+    TASK_FAILURES.labels(name)  # a series that is absent until its first event has no rate for it
     # An empty context, so that it is not logged and traced as the current request's.
     return asyncio.create_task(keep_running(), name=name, context=Context())
 

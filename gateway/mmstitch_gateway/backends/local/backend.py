@@ -3,7 +3,6 @@
 import asyncio
 import threading
 from collections.abc import AsyncGenerator, Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from dataclasses import replace
 from importlib import import_module
@@ -17,7 +16,7 @@ from mmstitch.errors import UnknownModelError
 from mmstitch.models.model import Model
 from mmstitch.models.tokenizer_file import load_tokenizer, named_tokens
 from mmstitch.runtime.hardware import choose_device, choose_dtype
-from mmstitch.runtime.priority import Priority, PrioritySemaphore, run_to_end
+from mmstitch.runtime.priority import FairThreads
 from mmstitch.types.prompt import Sampling
 from mmstitch.types.results import FinishReason, PreparedPrompt, TextDelta
 from mmstitch_gateway.backends.base import Backend, BackendCapabilities
@@ -53,8 +52,7 @@ class LocalBackend(Backend):
             end_of_turn = named_tokens(model.checkpoint).get("eos_token", "")
             self._eos_ids |= {self._tokenizer.token_to_id(end_of_turn)} - {None}
             self._defaults.eos_token_id = sorted(self._eos_ids) or None
-        self._thread = ThreadPoolExecutor(1, "generate")
-        self._turn = PrioritySemaphore(1)
+        self._thread = FairThreads(1, "generate", spare=0)
 
     @property
     def context_length(self) -> int:
@@ -89,13 +87,9 @@ class LocalBackend(Backend):
         def emit(delta: TextDelta) -> None:
             loop.call_soon_threadsafe(deltas.put_nowait, delta)
 
-        async def run_in_turn() -> FinishReason:
-            async with self._turn.take(Priority(namespace=namespace)):
-                return await run_to_end(
-                    self._thread, self._run, prepared, sampling, emit, abandoned
-                )
-
-        work = asyncio.create_task(run_in_turn())
+        work = asyncio.create_task(
+            self._thread.run(namespace, self._run, prepared, sampling, emit, abandoned)
+        )
         work.add_done_callback(lambda _: deltas.put_nowait(None))
         try:
             while True:

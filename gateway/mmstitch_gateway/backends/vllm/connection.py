@@ -59,6 +59,7 @@ class VllmConnection:
         headers = {"Host": url.netloc.decode(), "Content-Type": "application/json"}
         if api_key:
             headers["Authorization"] = f"Bearer {api_key.get_secret_value()}"
+        self._has_connected = False
         is_tls = url.scheme == "https"
         self._tls_name = url.raw_host.decode() if is_tls else None
         connector = aiohttp.TCPConnector(
@@ -133,6 +134,7 @@ class VllmConnection:
             allow_redirects=False,
             server_hostname=self._tls_name,
         )
+        self._has_connected = True
         if response.status == httpx.codes.OK:
             return response
         raise failures.from_response(response.status, await response.read(), self.name)
@@ -155,7 +157,9 @@ class VllmConnection:
             yield
         except aiohttp.ClientConnectorError as error:
             cause = error.os_error
-            if cause.errno in _OWN_ERRNOS:
+            # For an address that has never been reached, this means that there is no route.
+            is_out_of_ports = cause.errno == errno.EADDRNOTAVAIL and self._has_connected
+            if cause.errno in _OWN_ERRNOS or is_out_of_ports:
                 raise OverloadedError(
                     f"busy: the gateway cannot open a connection: {cause.strerror}"
                 ) from None

@@ -9,9 +9,6 @@ from contextlib import suppress
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-# In a request's scope["state"]: a function that says whether a send would wait for the client.
-IS_WRITE_BLOCKED = "is_write_blocked"
-
 IDLE_SECONDS = 75  # longer than the idle time of common load balancers, so that they close first
 _ACCEPTS_PER_TURN = 64
 _TLS_HANDSHAKE_SECONDS = 10
@@ -38,7 +35,7 @@ class Connections:
         self._limit = limit
         self._loop = asyncio.get_running_loop()
         self._open: set[HttpProtocol] = set()
-        # Those with no request in progress, oldest first, each with the timer that closes it.
+        # Those that have no request, or whose client does not read. Oldest first.
         self._idle: dict[HttpProtocol, asyncio.TimerHandle] = {}
         self._handshakes: dict[HttpProtocol, asyncio.Task[None]] = {}
 
@@ -54,18 +51,22 @@ class Connections:
         for protocol in list(self._handshakes):
             self._close(protocol)
 
-    def mark_idle(self, protocol: "HttpProtocol") -> None:
-        self.mark_busy(protocol)
+    def mark_idle(self, protocol: "HttpProtocol", seconds: float = IDLE_SECONDS) -> None:
+        """It is closed after `seconds`, or sooner if a newcomer needs its place."""
+        self._cancel_idle_timer(protocol)
         if protocol in self._open:
-            self._idle[protocol] = self._loop.call_later(IDLE_SECONDS, self._close, protocol)
+            self._idle[protocol] = self._loop.call_later(seconds, self._close, protocol)
 
     def mark_busy(self, protocol: "HttpProtocol") -> None:
-        if timer := self._idle.pop(protocol, None):
-            timer.cancel()
+        self._cancel_idle_timer(protocol)
 
     def forget(self, protocol: "HttpProtocol") -> None:
-        self.mark_busy(protocol)
+        self._cancel_idle_timer(protocol)
         self._open.discard(protocol)
+
+    def _cancel_idle_timer(self, protocol: "HttpProtocol") -> None:
+        if timer := self._idle.pop(protocol, None):
+            timer.cancel()
 
     def _accept(self) -> None:
         for _ in range(_ACCEPTS_PER_TURN):
@@ -117,20 +118,19 @@ class Connections:
 
 
 class HttpProtocol(H11Protocol):
-    """uvicorn's protocol, which also tells `Connections` whether it has a request in progress.
+    """uvicorn's protocol, which also tells `Connections` when it is idle.
 
     It is h11's and not httptools', which takes headers of any size, and loses the body of a request
     that offers an upgrade to HTTP/2, as Java's client does.
     """
 
-    def __init__(self, connections: Connections, server: uvicorn.Server) -> None:
+    def __init__(
+        self, connections: Connections, server: uvicorn.Server, unread_seconds: float
+    ) -> None:
+        """`unread_seconds` is how long a client may leave its reply unread."""
         super().__init__(server.config, server.server_state, app_state={})
         self._owner = connections
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        flow = self.flow
-        self.app_state[IS_WRITE_BLOCKED] = lambda: flow.write_paused
+        self._unread_seconds = unread_seconds
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._owner.forget(self)
@@ -138,9 +138,24 @@ class HttpProtocol(H11Protocol):
 
     def handle_events(self) -> None:
         super().handle_events()
-        if self.cycle is not None and not self.cycle.response_complete:
+        if self._has_request() and not self.flow.write_paused:
             self._owner.mark_busy(self)
 
     def on_response_complete(self) -> None:
-        self._owner.mark_idle(self)
+        if not self.flow.write_paused:
+            self._owner.mark_idle(self)
         super().on_response_complete()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._owner.mark_idle(self, self._unread_seconds)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self._has_request():
+            self._owner.mark_busy(self)
+        else:
+            self._owner.mark_idle(self)
+
+    def _has_request(self) -> bool:
+        return self.cycle is not None and not self.cycle.response_complete

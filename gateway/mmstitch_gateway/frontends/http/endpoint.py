@@ -8,7 +8,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
@@ -17,6 +17,7 @@ from starlette.types import Receive, Scope, Send
 from mmstitch.errors import UnavailableError
 from mmstitch.runtime.admission import Admission
 from mmstitch.runtime.call import this_call
+from mmstitch.runtime.priority import FairThreads
 from mmstitch.types.prompt import Prompt
 from mmstitch_gateway.backends.base import BackendCapabilities
 from mmstitch_gateway.backends.events import GenerationStep
@@ -24,7 +25,11 @@ from mmstitch_gateway.backends.request import GenerationOptions
 from mmstitch_gateway.core.gateway import Gateway, GenerationEvent, GenerationReport
 from mmstitch_gateway.frontends.http.bodies import SplitBody, read_body
 from mmstitch_gateway.frontends.http.downloads import Downloader
-from mmstitch_gateway.frontends.http.image_urls import ImageUrl, load_images
+from mmstitch_gateway.frontends.http.image_urls import (
+    ImageUrl,
+    bytes_saved_by_decoding,
+    load_images,
+)
 from mmstitch_gateway.json_object import JsonObject
 from mmstitch_gateway.tasks import race
 
@@ -70,6 +75,8 @@ class EndpointContext:
     admission: Admission
     downloader: Downloader
     drain_expired: asyncio.Event  # set when a shutdown has waited long enough for open requests
+    # For parsing bodies and decoding data URLs, either of which a caller can make slow.
+    threads: FairThreads = field(default_factory=lambda: FairThreads(4, "parse"))
 
 
 class GenerationEndpoint:
@@ -96,12 +103,16 @@ class GenerationEndpoint:
 
     async def _answer(self, body: bytearray, scope: Scope, receive: Receive, send: Send) -> None:
         gateway = self._context.gateway
+        threads = self._context.threads
+        call = this_call()
         if len(body) <= _SMALL_BODY_BYTES:
             request, urls = self._split_and_parse(body)
         else:
-            request, urls = await asyncio.to_thread(self._split_and_parse, body)
-        images = await load_images(urls, self._context.downloader, gateway.settings.limits)
-        del body, urls  # a stream may last minutes, and must not hold them
+            request, urls = await threads.run(call.caller.namespace, self._split_and_parse, body)
+        images = await load_images(urls, self._context.downloader, threads, gateway.settings.limits)
+        # A stream may last minutes, and from here on needs only the files.
+        call.request_bytes.shrink(bytes_saved_by_decoding(urls, images))
+        del body, urls
         async with aclosing(gateway.generate(request.prompt, images, request.options)) as events:
             if request.options.stream:
                 await _send_stream(events, request.reply, send)

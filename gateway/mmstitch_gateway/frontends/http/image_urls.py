@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from mmstitch.errors import InvalidImageError
 from mmstitch.media.intake import check_limit, image_label, prefix_errors
 from mmstitch.runtime.call import this_call
+from mmstitch.runtime.priority import FairThreads
 from mmstitch.settings import Limits
 from mmstitch.types.prompt import Image
 from mmstitch_gateway.frontends.http.data_urls import DataUrl
@@ -16,11 +17,12 @@ ImageUrl = str | DataUrl
 
 
 async def load_images(
-    urls: Sequence[ImageUrl], downloader: Downloader, limits: Limits
+    urls: Sequence[ImageUrl], downloader: Downloader, threads: FairThreads, limits: Limits
 ) -> list[Image]:
-    """The image of each URL. They load at the same time, and a repeated link loads once."""
+    """The image of each URL. Links load at the same time, and a repeated one loads once."""
     check_limit(len(urls), "images", limits.max_request_images, "--max-request-images")
     downloaded = 0
+    decoding = asyncio.Lock()  # one request takes one thread
 
     def count(more: int) -> None:
         nonlocal downloaded
@@ -28,14 +30,19 @@ async def load_images(
         check_limit(downloaded, "downloaded bytes", limits.max_request_bytes, "--max-request-bytes")
         this_call().request_bytes.grow(more)
 
+    async def decode(url: DataUrl) -> Image:
+        namespace = this_call().caller.namespace
+        async with decoding:
+            return Image(await threads.run(namespace, url.decode, limits.max_image_bytes))
+
     async def load(url: ImageUrl) -> Image:
         with prefix_errors(image_label(urls.index(url))):
             if isinstance(url, DataUrl):
-                return await _decode(url, limits)
+                return await decode(url)
             scheme = url[: url.find(":") + 1]  # not partition, which would copy the rest
             match scheme.lstrip().lower():
                 case "data:":
-                    return await _decode(DataUrl.of(url), limits)
+                    return await decode(DataUrl.of(url))
                 case "sha256:":
                     return Image(sha256=url.partition(":")[2].strip())
                 case "http:" | "https:":
@@ -50,8 +57,10 @@ async def load_images(
     return [by_url[url] for url in urls]
 
 
-async def _decode(url: DataUrl, limits: Limits) -> Image:
-    file = await asyncio.to_thread(url.decode, limits.max_image_bytes)
-    # The request holds the file from here on, and soon no longer its text.
-    this_call().request_bytes.shrink(len(url.text) - len(file))
-    return Image(file)
+def bytes_saved_by_decoding(urls: Sequence[ImageUrl], images: Sequence[Image]) -> int:
+    """How much smaller the files are than the data URLs that they came from."""
+    return sum(
+        len(url.text) - len(image.data or b"")
+        for url, image in zip(urls, images, strict=True)
+        if isinstance(url, DataUrl)
+    )

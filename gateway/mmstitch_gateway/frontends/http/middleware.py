@@ -6,9 +6,8 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mmstitch.errors import MmstitchError
-from mmstitch.runtime.admission import Admission, StalledError, request_id
+from mmstitch.runtime.admission import Admission, request_id
 from mmstitch.runtime.call import REQUEST_ID_HEADER
-from mmstitch_gateway.frontends.http.connections import IS_WRITE_BLOCKED
 from mmstitch_gateway.frontends.http.errors import error_body, error_response
 from mmstitch_gateway.frontends.http.openai.chat_replies import END_OF_STREAM, server_sent_event
 
@@ -30,7 +29,6 @@ class AdmissionMiddleware:
         headers = dict(Headers(scope=scope))
         call_id = request_id(headers)
         has_started = False
-        is_write_blocked = scope["state"][IS_WRITE_BLOCKED]
 
         async def send_with_id(message: Message) -> None:
             nonlocal has_started
@@ -38,16 +36,11 @@ class AdmissionMiddleware:
                 has_started = True
                 id_header = (REQUEST_ID_HEADER.encode(), call_id.encode())
                 message["headers"] = [*message["headers"], id_header]
-            if is_write_blocked():
-                await self._admission.send(send(message))
-            else:  # it cannot wait, and a timer for every token would take a tenth of our time
-                await send(message)
+            await send(message)
 
         try:
             with self._admission.admit(self._method_label(scope["path"]), call_id, headers):
                 await self._app(scope, receive, send_with_id)
-        except StalledError:
-            return  # the server then closes the connection
         except MmstitchError as error:
             if has_started:  # the status has been sent, so the error is the stream's last event
                 events = server_sent_event(error_body(error)) + END_OF_STREAM

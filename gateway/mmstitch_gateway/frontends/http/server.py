@@ -43,7 +43,7 @@ async def serving_http(
     server = _EmbeddedUvicorn(config)
 
     def make_protocol() -> HttpProtocol:
-        return HttpProtocol(connections, server)
+        return HttpProtocol(connections, server, settings.transfer_timeout_seconds)
 
     tls = server_tls(settings)
     connections = Connections(

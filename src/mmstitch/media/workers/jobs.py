@@ -19,7 +19,7 @@ _MIB = 2**20
 _BASE_MEMORY_BYTES = 128 * _MIB
 _FILE_COPIES = 3
 _PIXEL_COPIES = 5  # WebP's decoder, and HEIC's at 10 bits, need four
-# A decode gets its time once, and again for each of these.
+# A decode's limit is --max-decode-seconds, plus as much for each so many pixels and file bytes.
 _PIXELS_PER_TIME_LIMIT = 100_000_000
 _FILE_BYTES_PER_TIME_LIMIT = 16 * _MIB
 _SLOW_FORMATS = ("HEIF", "AVIF")  # these video codecs take up to 0.1 s for a megapixel

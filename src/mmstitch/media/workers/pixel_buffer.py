@@ -44,3 +44,4 @@ class PixelBuffer:
 
     def close(self) -> None:
         os.close(self.descriptor)
+        del self._reused  # the mapping has a descriptor of its own

@@ -4,7 +4,7 @@ import os
 import socket
 import subprocess
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 
 from mmstitch.media.workers.pixel_buffer import PixelBuffer
 from mmstitch.media.workers.protocol import STARTED, Job, Result, to_line
@@ -30,12 +30,14 @@ class Worker:
 
     def __init__(self) -> None:
         """Starts the process, and does not wait for it. Raises OSError if it cannot."""
-        self.buffer = PixelBuffer.create()
-        self._socket, theirs = socket.socketpair()
-        self._incoming = self._socket.makefile("rb")
         self.is_reusable = True
-        descriptors = (theirs.fileno(), self.buffer.descriptor)
-        with theirs:
+        with ExitStack() as opened:
+            self.buffer = opened.enter_context(closing(PixelBuffer.create()))
+            self._socket, theirs = socket.socketpair()
+            opened.enter_context(self._socket)
+            opened.enter_context(theirs)
+            self._incoming = opened.enter_context(self._socket.makefile("rb"))
+            descriptors = (theirs.fileno(), self.buffer.descriptor)
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", _PROGRAM, *map(str, descriptors)],
                 env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # numpy would start one a core
@@ -44,6 +46,8 @@ class Worker:
                 pass_fds=descriptors,
                 process_group=0,  # so that Ctrl-C reaches only the service
             )
+            theirs.close()
+            self._opened = opened.pop_all()
 
     @property
     def has_exited(self) -> bool:
@@ -70,6 +74,4 @@ class Worker:
     def close(self) -> None:
         self._process.kill()
         self._process.wait()
-        self._incoming.close()
-        self._socket.close()
-        self.buffer.close()
+        self._opened.close()

@@ -103,7 +103,7 @@ class AdmissionInterceptor(grpc.aio.ServerInterceptor):
     async def _receive(
         self, method: MethodDescriptor, handler: Any, call: Call, context: Context
     ) -> Any:
-        async with self._admission.receiving(call) as arrival:
+        async with self._admission.receiving(call, is_opaque=True) as arrival:
             data = await context.read()
             if not isinstance(data, bytes):  # also when gRPC has refused it for its size
                 raise InvalidRequestError("the call has no request")
