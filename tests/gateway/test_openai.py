@@ -107,8 +107,7 @@ def test_every_kind_of_message_reaches_the_template(client, reference):
     ]
     expected = Chat(
         [
-            Message("system", "Be brief."),
-            Message("system", "Be kind."),
+            Message("system", "Be brief.\n\nBe kind."),
             Message("user", [ImagePart(0)]),
             Message("assistant", "", [ToolCall("1", "look", {"z": "é", "a": 1})], reasoning="Hm."),
             Message("tool", [ImagePart(1)], tool_call_id="1"),
@@ -235,10 +234,8 @@ def test_a_data_url_gives_the_same_hash_however_it_is_written(client):
         ),
         ({"role": "function", "content": "a"}, "messages.0: .*role"),
         ({"role": "assistant", "audio": {"id": "1"}}, "messages.0.audio"),
-        (
-            {"tool_calls": [{"function": {"name": "f", "arguments": "{"}}]},
-            "messages.0: .*arguments",
-        ),
+        ({"role": "assistant", "function_call": {"name": "f"}}, "messages.0.function_call"),
+        ({"content": [{"image_url": "data:,", "max_pixels": 9}]}, "content.0.max_pixels"),
     ],
 )
 def test_a_part_that_cannot_be_honoured_is_named(client, message, named):

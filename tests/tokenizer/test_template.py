@@ -15,7 +15,7 @@ PARTS_ONLY = (
 
 def render(source, *messages, **chat):
     template = ChatTemplate(source, {}, Escaper(["<end>"], "<i>"), lambda index: "<i>", "\n")
-    return template.render(Chat(messages, **chat))
+    return template.render(template.adapt(Chat(messages, **chat)))
 
 
 def test_parts_become_a_string_for_a_template_that_would_print_the_list():
@@ -58,3 +58,14 @@ def test_a_templates_own_complaint_reaches_the_caller_without_our_marks():
 def test_a_template_with_a_syntax_error_stops_the_start():
     with pytest.raises(SetupError, match="does not render"):
         render("{% for %}", Message("user", "a"))
+
+
+def test_a_later_developer_turn_joins_the_first_unless_the_template_knows_the_role():
+    messages = [
+        Message("system", "a"),
+        Message("user", "b"),
+        Message("developer", [ImagePart(0), "c"]),
+    ]
+    assert render(STRINGS_ONLY, *messages) == [TextSegment("[system]<i>\na\n\nc[user]b")]
+    knows_it = STRINGS_ONLY + "{# 'developer' #}"
+    assert render(knows_it, *messages) == [TextSegment("[system]a[user]b[developer]<i>\nc")]

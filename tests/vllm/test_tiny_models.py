@@ -10,8 +10,9 @@ from tokenizers import Tokenizer
 
 from mmstitch import Sampling, errors
 from tests.support.checkpoints import QWEN, altered, as_released, pixtral
+from tests.support.message_shapes import SHAPES
 from tests.support.pictures import png
-from tests.support.vllm import Both, said, user, with_connector
+from tests.support.vllm import Both, joined, said, user, with_connector
 
 pytestmark = pytest.mark.vllm
 
@@ -155,3 +156,20 @@ async def test_a_lora_adapter_is_chosen_by_its_name(both):
     assert (await generate("What?", [WIDE], greedy, adapter="tuned")).token_ids == ids
     with pytest.raises(errors.UnknownModelError):
         await generate("What?", [WIDE], greedy, adapter="nobody")
+
+
+async def test_messages_as_they_are_really_written_give_vllms_prompt(in_front, served):
+    if served.name != "qwen3_vl":
+        pytest.skip("one family's template will do")
+    gateway = (await in_front(served, served.model, "inline")).gateway
+    refused_by_vllm = set()
+    for shape, (messages, _) in SHAPES.items():
+        body = json.dumps({"messages": messages, "max_tokens": 1, "return_token_ids": True})
+        request = {"content": body, "headers": {"Content-Type": "application/json"}}
+        ours = joined(await gateway.http.post("/v1/chat/completions", **request))
+        theirs = served.http.post("/v1/chat/completions", **request)
+        if theirs.is_success:
+            assert ours["prompt_token_ids"] == theirs.json()["prompt_token_ids"], shape
+        else:
+            refused_by_vllm.add(shape)
+    assert len(refused_by_vllm) < len(SHAPES) / 2, refused_by_vllm

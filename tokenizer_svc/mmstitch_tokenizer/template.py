@@ -9,6 +9,7 @@ from mmstitch.errors import InvalidRequestError, SetupError
 from mmstitch.models.checkpoint import Checkpoint
 from mmstitch.types.prompt import Chat, ImagePart, Message, ToolCall
 from mmstitch_tokenizer.content_forms import ContentForm, probe_forms
+from mmstitch_tokenizer.developer_role import without_developer_role
 from mmstitch_tokenizer.escaping import Escaper, TextSegment, mark_part_end, without_marks
 
 # The renderer's own parameters, which a caller's template arguments must not replace.
@@ -63,6 +64,11 @@ class ChatTemplate:
                 raise SetupError(f"the chat template does not render: {error}") from None
             raise SetupError("the chat template leaves out the text of a user message")
 
+    def adapt(self, chat: Chat) -> Chat:
+        """The chat to render: for a template that has no `developer` role, one without it."""
+        knows_developer = '"developer"' in self._source or "'developer'" in self._source
+        return chat if knows_developer else without_developer_role(chat)
+
     def render(self, chat: Chat) -> list[TextSegment]:
         """The prompt's text, cut at each control token that the caller typed."""
         if not chat.messages:
@@ -96,8 +102,6 @@ class ChatTemplate:
 
     def _message(self, message: Message) -> dict[str, Any]:
         role = message.role
-        if role == "developer" and "developer" not in self._source:
-            role = "system"  # OpenAI's newer name for it
         fields = {
             "name": message.name,
             "tool_call_id": message.tool_call_id,

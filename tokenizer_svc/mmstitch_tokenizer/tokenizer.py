@@ -140,8 +140,9 @@ class PromptTokenizer:
                     raise InvalidRequestError(
                         "the model has no chat template; send text in its own format"
                     )
-                order = _image_order(prompt, len(surroundings))
-                text = self._template.render(prompt)
+                chat = self._template.adapt(prompt)
+                order = _image_order(chat, len(surroundings))
+                text = self._template.render(chat)
         text = self._surroundings.in_text(text, [surroundings[image] for image in order])
         return self._placeholders.in_text(text, order)
 

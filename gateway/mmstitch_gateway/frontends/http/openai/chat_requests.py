@@ -1,6 +1,7 @@
 """Parses the body of POST /v1/chat/completions into the core's types."""
 
 import re
+from contextlib import suppress
 
 from pydantic import ValidationError
 
@@ -13,18 +14,22 @@ from mmstitch_gateway.backends.request import GenerationOptions
 from mmstitch_gateway.frontends.http.endpoint import ParsedRequest
 from mmstitch_gateway.frontends.http.openai import chat_schema as schema
 from mmstitch_gateway.frontends.http.openai.chat_replies import ChatReply
+from mmstitch_gateway.frontends.http.surrogates import replace_lone_surrogates
 from mmstitch_gateway.json_object import JsonObject
 
 # pydantic puts a union's tags into an error's path, but they are not in the request.
 _UNION_TAGS = re.compile(r"\.content\.list(?:(\.\d+)(?:\.\w+)?)?")
 _MAX_FIELD_CHARACTERS = 200
+# Claude Code opens its system prompt with this line. It differs in each request, so it would spoil
+# the prefix cache, and vLLM drops it.
+_BILLING_HEADER = "x-anthropic-billing-header"
 
 
 def parse_chat_request(
     body: bytes, model_name: str, capabilities: BackendCapabilities
 ) -> ParsedRequest:
     """Raises InvalidRequestError for a wrong body, or one that needs more than the backend has."""
-    request = _validate(body, capabilities)
+    request = _validate(replace_lone_surrogates(body), capabilities)
     chat, image_urls = _chat(request, capabilities)
 
     fields = _without_none(request.model_dump(exclude={"messages"}, exclude_unset=True))
@@ -76,16 +81,9 @@ def _chat(request: schema.ChatRequest, capabilities: BackendCapabilities) -> tup
 
 
 def _message(message: schema.ChatMessage, image_urls: list[str]) -> Message:
-    def convert(part: schema.ContentPart) -> str | ImagePart:
-        if not isinstance(part, schema.ImageUrlPart):
-            return part.text
-        image_urls.append(part.image_url.url)
-        return ImagePart(len(image_urls) - 1)
-
-    content = message.content or message.refusal or ""
     return Message(
         role=message.role,
-        content=content if isinstance(content, str) else [convert(part) for part in content],
+        content=_content(message, image_urls),
         tool_calls=[_tool_call(call) for call in message.tool_calls or ()],
         tool_call_id=message.tool_call_id,
         name=message.name,
@@ -93,12 +91,41 @@ def _message(message: schema.ChatMessage, image_urls: list[str]) -> Message:
     )
 
 
+def _content(message: schema.ChatMessage, image_urls: list[str]) -> str | list[str | ImagePart]:
+    """A message's content. The URLs of its images are appended to `image_urls`."""
+
+    def shown(text: str | None) -> str | None:
+        if text and message.role == "system" and text.startswith(_BILLING_HEADER):
+            return text.partition("\n")[2] or None
+        return text
+
+    content = message.content or message.refusal or ""
+    if isinstance(content, str):
+        return shown(content) or ""
+    parts: list[str | ImagePart] = []
+    for part in content:
+        if isinstance(part, schema.ImageUrlPart):
+            parts.append(ImagePart(len(image_urls)))
+            image_urls.append(part.image_url.url)
+        elif (text := shown(part.text)) is not None:
+            parts.append(text)
+    return parts or ""
+
+
 def _tool_call(call: schema.ChatToolCall) -> ToolCall:
-    # Templates take the arguments as an object. OpenAI's API has them as its text.
+    """Templates take the arguments as an object. OpenAI's API has them as its text.
+
+    Anything else, such as text that was cut off, counts as no arguments. It stays in the
+    conversation's history, so refusing it would fail every later turn.
+    """
     arguments = call.function.arguments
     if isinstance(arguments, str):
-        arguments = parse_json_object(arguments, "a tool call's arguments")
-    return ToolCall(call.id, call.function.name, arguments)
+        text = replace_lone_surrogates(arguments.encode()).decode()
+        with suppress(InvalidRequestError):
+            arguments = parse_json_object(text, "a tool call's arguments")
+    if not isinstance(arguments, dict):
+        arguments = {}
+    return ToolCall(call.id or "", call.function.name, arguments)
 
 
 def _tools(request: schema.ChatRequest, capabilities: BackendCapabilities) -> list[JsonObject]:

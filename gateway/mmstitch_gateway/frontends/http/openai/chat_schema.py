@@ -26,7 +26,7 @@ class _CheckedObject(BaseModel):
     ignored: ClassVar[Collection[str]] = ("cache_control", "prompt_cache_breakpoint")
     # Fields that we do not honour, with the values that ask for nothing. Clients often send those.
     neutral: ClassVar[Mapping[str, Sequence[Any]]] = {}
-    # Whether a field that is in neither list is the backend's to judge.
+    # Whether a field that is in neither list is let through.
     passes_through: ClassVar[bool] = False
 
     @model_validator(mode="after")
@@ -45,24 +45,56 @@ class _CheckedObject(BaseModel):
         return self
 
 
-class TextPart(_CheckedObject):
-    """Text in a message's content."""
+# Keys that bring media. On the wrong kind of part, or on a message, it would be lost in silence.
+_MEDIA_KEYS = (
+    "audio",
+    "audio_embeds",
+    "audio_url",
+    "image",
+    "image_embeds",
+    "image_url",
+    "images",
+    "input_audio",
+    "prompt_embeds",
+    "video",
+    "video_embeds",
+    "video_url",
+)
+# Qwen's own examples size an image with these.
+_RESIZING_KEYS = ("max_pixels", "min_pixels", "resized_height", "resized_width")
 
-    type: Literal["text"]
-    text: str
+
+class _Part(_CheckedObject):
+    """A part of a message's content. Keys that libraries add, such as `id`, are ignored."""
+
+    passes_through = True
+    neutral = dict.fromkeys(_MEDIA_KEYS + _RESIZING_KEYS, ())
 
 
-class RefusalPart(_CheckedObject):
+class TextPart(_Part):
+    """Text in a message's content. Without text, it is left out."""
+
+    type: Literal["text", "input_text", "output_text"]
+    text: str | None
+
+
+class RefusalPart(_Part):
     """A refusal in an earlier assistant message. The template gets it as ordinary text."""
 
     type: Literal["refusal"]
-    text: str = Field(alias="refusal")
+    text: str | None = Field(alias="refusal")
 
 
-class ImageUrl(_CheckedObject):
+class ThinkingPart(_Part):
+    """An earlier turn's thinking. As in vLLM, the template gets it as ordinary text."""
+
+    type: Literal["thinking"]
+    text: str = Field(alias="thinking")
+
+
+class ImageUrl(_Part):
     """Where an image is: a data URL, an http(s) URL, or sha256:<hex>."""
 
-    ignored = ("detail", "format")  # the checkpoint decides the first, and the bytes the second
     url: str
 
 
@@ -71,19 +103,27 @@ def _wrap_bare_url(value: Any) -> Any:
     return {"url": value} if isinstance(value, str) else value
 
 
-class ImageUrlPart(_CheckedObject):
+class ImageUrlPart(_Part):
     """An image in a message's content."""
 
-    ignored = (
-        *_CheckedObject.ignored,
-        "detail",
-        "uuid",
-    )  # vLLM's name for an image; ours is its hash
-    type: Literal["image_url"]
+    type: Literal["image_url", "input_image"]
     image_url: Annotated[ImageUrl, BeforeValidator(_wrap_bare_url)]
 
 
-ContentPart = Annotated[TextPart | RefusalPart | ImageUrlPart, Field(discriminator="type")]
+def _with_type(part: Any) -> Any:
+    """A bare string is text, and an image may come without its type."""
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if isinstance(part, dict) and part.get("type") is None and "image_url" in part:
+        return part | {"type": "image_url"}
+    return part
+
+
+ContentPart = Annotated[
+    TextPart | RefusalPart | ThinkingPart | ImageUrlPart,
+    Field(discriminator="type"),
+    BeforeValidator(_with_type),
+]
 
 
 def _string_or_list(value: Any) -> str:
@@ -101,23 +141,29 @@ class ChatFunctionCall(BaseModel):
     """The function that a tool call names, and its arguments."""
 
     name: str
-    arguments: str | dict[str, Any] = ""
+    arguments: Any = None
 
 
 class ChatToolCall(BaseModel):
     """A tool call in an earlier assistant message."""
 
-    id: str = ""
-    type: Literal["function"] = "function"
+    id: str | None = None
+    type: Literal["function"] | None = None
     function: ChatFunctionCall
 
 
 class ChatMessage(_CheckedObject):
-    """One of a request's `messages`."""
+    """One of a request's `messages`. Keys that libraries add, such as `timestamp`, are ignored."""
 
-    # Clients send replies back with what their library added.
-    ignored = (*_CheckedObject.ignored, "annotations", "parsed", "provider_specific_fields")
-    neutral = {"prefix": (False,)}
+    passes_through = True
+    neutral = {
+        **dict.fromkeys(_MEDIA_KEYS, ([],)),
+        "function_call": (),
+        "parts": (),
+        "prefix": (False,),
+        "task": (),
+        "tools": ([],),
+    }
 
     role: str
     content: MessageContent | None = None

@@ -1,0 +1,76 @@
+"""Messages as agents and libraries write them, each beside its clean form."""
+
+from tests.support.pictures import data_url, png
+
+URL = data_url(png(20, 9))
+IMAGE = {"type": "image_url", "image_url": {"url": URL}}
+
+
+def text(words):
+    return {"type": "text", "text": words}
+
+
+def turn(role, *parts):
+    return {"role": role, "content": list(parts)}
+
+
+def asking(*parts):
+    return [turn("user", *parts)]
+
+
+def after_call(arguments, **fields):
+    call = {"id": "call00001", "type": "function"} | fields
+    call["function"] = {"name": "read", "arguments": arguments}
+    return [
+        {"role": "user", "content": "Read it."},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "call00001", "content": "Done."},
+    ]
+
+
+def system(content):
+    return {"role": "system", "content": content}
+
+
+WHAT = text("What?")
+SHAPES = {
+    "arguments cut off": (after_call('{"path": "a'), after_call("{}")),
+    "blank arguments": (after_call(" \n"), after_call("{}")),
+    "null arguments": (after_call(None), after_call("{}")),
+    "arguments that are a list": (after_call("[1]"), after_call("{}")),
+    "null type": (after_call('{"a": 1}', type=None), after_call('{"a": 1}')),
+    "null id": (after_call('{"a": 1}', id=None), after_call('{"a": 1}', id="")),
+    "half an emoji in arguments": (after_call(r'{"a": "\ud83d"}'), after_call('{"a": "\ufffd"}')),
+    "half an emoji": (asking(text("cut \ud83d")), asking(text("cut \ufffd"))),
+    "halves among whole ones": (
+        asking(text("\ude00\U0001f600\ud83d\\ud83d")),
+        asking(text("\ufffd\U0001f600\ufffd\\ud83d")),
+    ),
+    "a bare string": (asking(IMAGE, "What?"), asking(IMAGE, WHAT)),
+    "an image without a type": (asking({"image_url": URL}, WHAT), asking(IMAGE, WHAT)),
+    "input parts": (
+        asking({"type": "input_image", "image_url": URL}, {"type": "input_text", "text": "What?"}),
+        asking(IMAGE, WHAT),
+    ),
+    "thinking and output": (
+        [
+            *asking(WHAT),
+            turn(
+                "assistant",
+                {"type": "thinking", "thinking": "Hm."},
+                text("No.") | {"type": "output_text"},
+            ),
+            *asking(WHAT),
+        ],
+        [*asking(WHAT), turn("assistant", text("Hm."), text("No.")), *asking(WHAT)],
+    ),
+    "null text": (asking(text(None), WHAT), asking(WHAT)),
+    "a later developer turn": (
+        [system("One."), *asking(IMAGE, WHAT), turn("developer", text("Two."), text("Three."))],
+        [system("One.\n\nTwo.\nThree."), *asking(IMAGE, WHAT)],
+    ),
+    "a billing header": (
+        [system("x-anthropic-billing-header: cch=1\nBe brief."), *asking(WHAT)],
+        [system("Be brief."), *asking(WHAT)],
+    ),
+}
