@@ -74,7 +74,7 @@ async def running(settings: GatewaySettings) -> AsyncIterator[None]:
         health = Health(lambda: readiness.problem)
         drain_expired = asyncio.Event()
         context = EndpointContext(gateway, admission, downloader, drain_expired)
-        http_app = create_app(gateway, context, admission, health)
+        http_app = create_app(gateway, context, admission, health, settings.access.allowed_origins)
         service = Service(
             descriptor=pb.DESCRIPTOR.services_by_name["GatewayService"],
             register=partial(rpc.add_GatewayServiceServicer_to_server, GatewayServicer(gateway)),

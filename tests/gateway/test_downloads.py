@@ -1,11 +1,13 @@
 """http(s) images, from servers of the test's own on loopback."""
 
 import gzip
+import socket
 import ssl
 import threading
 import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from ipaddress import ip_address
 from types import SimpleNamespace
 from urllib.parse import unquote
 
@@ -14,8 +16,10 @@ import openai
 import pytest
 import trustme
 
-from mmstitch.errors import SetupError
-from mmstitch_gateway.frontends.http.downloads import AllowList
+from mmstitch.errors import InvalidImageError, SetupError
+from mmstitch.settings import DownloadSettings, Limits
+from mmstitch_gateway.frontends.http import public_addresses
+from mmstitch_gateway.frontends.http.downloads import AllowList, Downloader
 from tests.support.pictures import png, sha256
 from tests.support.processes import up
 
@@ -45,16 +49,19 @@ class Handler(BaseHTTPRequestHandler):
                     self.wfile.write(b"x" * (1 if kind == "drip" else 50_000))
                     time.sleep(0.05)
             self.wfile.write(
-                {"gzip": gzip.compress(IMAGE), "big": IMAGE.ljust(90_000)}.get(kind, IMAGE)
+                {
+                    "gzip": gzip.compress(bytes(10**6) if rest else IMAGE),
+                    "big": IMAGE.ljust(90_000),
+                }.get(kind, IMAGE)
             )
 
 
 @contextmanager
-def serving(authority=None):
+def serving(authority=None, name="127.0.0.1"):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         if authority:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            authority.issue_cert("127.0.0.1").configure_cert(context)
+            authority.issue_cert(name).configure_cert(context)
             server.socket = context.wrap_socket(server.socket, server_side=True)
         server.seen, server.host = [], f"127.0.0.1:{server.server_port}"
         server.url = f"{'https' if authority else 'http'}://{server.host}"
@@ -130,7 +137,7 @@ def test_a_listed_host_is_read_through_redirects_once_and_with_no_credentials(cl
         ("{plain.url}/huge", "--max-image-bytes"),
         ("{plain.url}/endless", "--max-image-bytes"),
         ("{plain.url}/drip", "took over 2 seconds"),
-        ("{plain.url}/gzip", "not a JPEG"),
+        ("{plain.url}/gzip/bomb", "--max-image-bytes"),
         ("{forged.url}/a", "certificate is not trusted"),
         ("http://127.0.0.1:port/a", "not valid"),
     ],
@@ -169,7 +176,90 @@ def test_the_list_matches_whole_names_and_ports(url, allowed):
     assert AllowList(entries).allows(httpx.URL(url)) is allowed
 
 
-@pytest.mark.parametrize("entry", ["*", "https://images.example", "images.example/a", "a:b"])
+@pytest.mark.parametrize("entry", ["**", "https://images.example", "images.example/a", "a:b"])
 def test_an_entry_that_is_no_host_stops_the_start(entry):
     with pytest.raises(SetupError, match="--allowed-image-hosts"):
         AllowList([entry])
+
+
+def test_an_image_that_is_stored_in_gzip_is_unpacked(client, servers):
+    assert hashes(client, f"{servers.plain.url}/gzip") == [sha256(IMAGE)]
+
+
+@pytest.mark.parametrize(
+    ("addresses", "is_public"),
+    [
+        ("8.8.8.8 2606:4700::1 ::ffff:8.8.8.8 64:ff9b::808:808", True),
+        ("0.0.0.0 10.0.0.1 100.64.0.1 127.0.0.1 169.254.1.1 172.16.0.1 192.168.0.1", False),
+        ("224.0.0.1 255.255.255.255 :: ::1 fe80::1 fd00::1 fec0::1 ff02::1", False),
+        ("::ffff:127.0.0.1 ::127.0.0.1 64:ff9b::a00:1 2002:a00:1::", False),
+    ],
+)
+def test_an_address_is_judged_however_it_is_spelled(addresses, is_public):
+    """Nothing is dialled."""
+    for address in addresses.split():
+        assert public_addresses.is_public(ip_address(address)) is is_public, address
+
+
+@pytest.fixture
+async def download_any(monkeypatch, tmp_path):
+    """Downloads under `*`, in a world where 127.0.0.1 is public and all else on loopback is not."""
+    answers = {
+        "public.test": [["127.0.0.1"]] * 99,
+        "other.test": [["127.0.0.1"]] * 99,
+        "private.test": [["127.0.0.2"]] * 99,
+        "mixed.test": [["127.0.0.1", "127.0.0.2"]] * 99,
+        "fickle.test": [["127.0.0.1"], ["127.0.0.2"]],
+    }
+
+    def name_server(host, port, *_, **__):
+        host = host.decode() if isinstance(host, bytes) else host
+        if host not in answers and not host.startswith("127."):
+            raise socket.gaierror(socket.EAI_NONAME, "unknown")
+        addresses = answers[host].pop(0) if host in answers else [host]
+        return [(socket.AF_INET, socket.SOCK_STREAM, 6, "", (a, port or 0)) for a in addresses]
+
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+    with serving() as plain, serving(authority, "public.test") as tls:
+        monkeypatch.setattr(socket, "getaddrinfo", name_server)
+        monkeypatch.setattr(public_addresses, "is_public", lambda a: str(a) == "127.0.0.1")
+        downloader = Downloader(DownloadSettings(allowed_image_hosts="*"), Limits())
+
+        def download(url):
+            url = url.format(port=plain.server_port, tls=tls.server_port)
+            return downloader.download(url, lambda _: None)
+
+        download.seen = plain.seen
+        yield download
+        await downloader.close()
+
+
+async def test_any_public_host_is_read_at_the_address_that_was_checked(download_any):
+    assert await download_any("http://fickle.test:{port}/a") == IMAGE
+    assert download_any.seen[0]["Host"].startswith("fickle.test:")
+    assert await download_any("https://public.test:{tls}/a") == IMAGE
+    with pytest.raises(InvalidImageError, match="certificate is not trusted"):
+        await download_any("https://other.test:{tls}/a")
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ("http://private.test:{port}/a", "it is at .* not allowed"),
+        ("http://mixed.test:{port}/a", "not allowed"),
+        ("http://127.0.0.2:{port}/a", "not allowed"),
+        (
+            "http://public.test:{port}/to/http://private.test:{port}/a",
+            "redirects to .* not allowed",
+        ),
+        ("http://public.test:{port}/to/ftp://public.test/a", "not allowed"),
+        ("http://unknown.test/a", "cannot be reached"),
+    ],
+)
+async def test_a_host_that_is_not_public_is_refused_after_dns_and_redirects(
+    download_any, url, cause
+):
+    with pytest.raises(InvalidImageError, match=cause):
+        await download_any(url)

@@ -227,7 +227,7 @@ def test_a_data_url_gives_the_same_hash_however_it_is_written(client):
         ),
         ({"content": [{"type": "file", "file": {}}]}, "messages.0.content.0: .*file"),
         ({"content": [{"type": "image_url", "image_url": {}}]}, "messages.0.content.0.*url"),
-        ({"content": "a", "images": ["data:,"]}, "messages.0.images: not supported"),
+        ({"content": "a", "images": ["data:,"]}, "messages.0.images: only \\[\\] is supported"),
         (
             {"content": [{"type": "text", "text": "a", "image_url": "b"}]},
             "content.0.image_url: not",

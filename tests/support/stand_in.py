@@ -53,6 +53,7 @@ class StandIn:
     async def running(self):
         routes = [
             Route("/v1/models", lambda _: JSONResponse({"data": self.cards})),
+            Route("/version", lambda _: JSONResponse({"version": "0.32.0"})),
             Route("/v1/chat/completions/render", self._render, methods=["POST"]),
             Route("/inference/v1/generate", self._generate, methods=["POST"]),
             Route("/v1/chat/completions/derender", self._derender, methods=["POST"]),

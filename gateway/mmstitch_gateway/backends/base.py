@@ -45,6 +45,11 @@ class Backend(ABC):
         """The aliases and LoRA adapters that a request may name, beside the model itself."""
         return ()
 
+    @property
+    def engine_version(self) -> str | None:
+        """The version of the server behind it, if there is one and it tells."""
+        return None
+
     async def start(self) -> None:
         """Begin its background work. Raises SetupError if it is clear that it cannot serve."""
         return

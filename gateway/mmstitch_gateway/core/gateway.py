@@ -115,6 +115,15 @@ class Gateway:
         return self._backend.other_model_names if self._backend else ()
 
     @property
+    def engine_version(self) -> str | None:
+        return self._backend.engine_version if self._backend else None
+
+    @property
+    def open_generations(self) -> int:
+        """How many answers are waiting or running."""
+        return self._generations.used
+
+    @property
     def cache(self) -> FleetCache:
         """The caller's namespace of the cache. No request reaches the encoders another way."""
         namespace = this_call().caller.namespace

@@ -12,6 +12,7 @@ from mmstitch.settings.values import (
     BaseUrls,
     CommaList,
     NamedValues,
+    Origins,
     SecretToken,
 )
 
@@ -229,6 +230,9 @@ class AccessSettings(Settings):
     admin_keys: SecretStr | None = Field(
         None, description="Keys that may administer the cache, and choose any namespace."
     )
+    allowed_origins: Origins = Field(
+        [], description="The web pages that may call the HTTP port (CORS): ORIGIN,ORIGIN or *."
+    )
 
 
 class DownloadSettings(Settings):
@@ -236,7 +240,8 @@ class DownloadSettings(Settings):
 
     allowed_image_hosts: CommaList = Field(
         [],
-        description="Where http(s) images may come from: HOST, HOST:PORT or *.DOMAIN, with commas.",
+        description="Where http(s) images may come from: HOST, HOST:PORT or *.DOMAIN, with commas. "
+        "* is any host whose addresses are public.",
     )
     image_download_timeout_seconds: float = Field(
         10, gt=0, description="How long one image's download may take, with its redirects."

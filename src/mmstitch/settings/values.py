@@ -1,5 +1,6 @@
 """The types of settings' values that need parsing, as a flag or a variable gives them."""
 
+import json
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
@@ -43,6 +44,21 @@ def _check_base_url(value: str) -> str:
     return url._replace(path=path).geturl()
 
 
+def _split_origins(value: Any) -> Any:
+    """vLLM's flag of the same name takes a JSON list, so that form is taken too."""
+    is_json = isinstance(value, str) and value.lstrip().startswith("[")
+    return json.loads(value) if is_json else _split_list(value)
+
+
+def _check_origin(value: str) -> str:
+    """An origin as browsers send it: in lower case, and with no slash at its end."""
+    origin = value.lower().removesuffix("/")
+    url = urlsplit(origin)
+    if origin != "*" and not (url.scheme and url.netloc and origin.endswith(url.netloc)):
+        raise ValueError(f"an origin is like https://app.example.com, or *; not {value!r}")
+    return origin
+
+
 def _check_token(value: SecretStr) -> SecretStr:
     text = value.get_secret_value().strip()
     if not (text and text.isascii() and text.isprintable()):
@@ -56,4 +72,7 @@ Address = Annotated[str, BeforeValidator(_check_address)]
 Addresses = Annotated[list[Address], BeforeValidator(_split_list), Field(min_length=1)]
 BaseUrls = Annotated[list[BaseUrl], BeforeValidator(_split_list)]
 CommaList = Annotated[list[str], BeforeValidator(_split_list)]
+Origins = Annotated[
+    list[Annotated[str, AfterValidator(_check_origin)]], BeforeValidator(_split_origins)
+]
 NamedValues = Annotated[dict[str, str], BeforeValidator(_split_pairs)]

@@ -71,6 +71,10 @@ class VllmBackend(Backend):
             names.update(server.models.names)
         return sorted(names - {self._name})
 
+    @property
+    def engine_version(self) -> str | None:
+        return next(filter(None, (server.version for server in self._servers.healthy)), None)
+
     async def start(self) -> None:
         """Fail the start if the servers answer, and none of them is set up for us."""
         await self._servers.members.start()

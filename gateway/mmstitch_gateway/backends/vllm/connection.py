@@ -9,14 +9,14 @@ import errno
 import json
 import socket
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 import aiohttp
 import httpx
 import pydantic_core
 from pydantic import SecretStr
 
-from mmstitch.errors import IncompatibleError, OverloadedError
+from mmstitch.errors import IncompatibleError, MmstitchError, OverloadedError
 from mmstitch.runtime.telemetry.tracing import trace_headers
 from mmstitch_gateway.backends.vllm import failures
 from mmstitch_gateway.backends.vllm.bodies import GenerateBody
@@ -25,6 +25,7 @@ from mmstitch_gateway.json_object import JsonObject
 from mmstitch_gateway.replicas.watchdog import Watchdog
 
 MODELS = "/v1/models"
+VERSION = "/version"
 RENDER = "/v1/chat/completions/render"
 GENERATE = "/inference/v1/generate"
 DERENDER = "/v1/chat/completions/derender"
@@ -83,6 +84,14 @@ class VllmConnection:
         """The health check, which goes to a hung server too."""
         with self._translating_errors():
             return await self._read(await self._request(MODELS, None))
+
+    async def version(self) -> str | None:
+        """None if it does not tell, as behind a proxy that passes only some routes."""
+        with suppress(MmstitchError), self._translating_errors():
+            async with self.watchdog.guard():
+                version = (await self._read(await self._request(VERSION, None))).get("version")
+            return version if isinstance(version, str) else None
+        return None
 
     async def call(self, route: str, body: JsonObject | bytes) -> JsonObject:
         """POST a JSON object, and return the reply."""

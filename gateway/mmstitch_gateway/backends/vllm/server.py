@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
@@ -17,8 +18,8 @@ from mmstitch_gateway.replicas.replica import Replica
 logger = logging.getLogger(__name__)
 
 _HANDSHAKE_SECONDS = 300  # it waits in vLLM's queue like any request
-# With --backend-transport auto, the probe for the connector is optional.
-_CONNECTOR_WAIT_SECONDS = 2  # after this, the server serves inline while that probe waits
+# The longest wait for the version, or with the transport auto for the connector.
+_OPTIONAL_PROBE_SECONDS = 2
 _CONNECTOR_RETRY_SECONDS = 10
 # vLLM parses on one thread, so more calls at once would only take more sockets.
 _CONCURRENT_DERENDERS = 32
@@ -41,6 +42,7 @@ class VllmServer(Replica):
         super().__init__(connection.name, connection.watchdog)
         self.connection = connection
         self.models = ServedModels(base_name=model)
+        self.version: str | None = None  # of vLLM, as of the last handshake
         self.derender_slots = asyncio.Semaphore(_CONCURRENT_DERENDERS)
         self._model = model
         self._transport = transport
@@ -116,9 +118,12 @@ class VllmServer(Replica):
         model = self.models.base_name
         await handshake.require_rendering(self.connection, model)
         await handshake.require_multimodal_items(self.connection, model)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_OPTIONAL_PROBE_SECONDS):
+                self.version = await self.connection.version()
         if self._transport == "auto":
             self._connector_task = supervised("connector probe", self._look_for_connector)
-            await asyncio.wait([self._connector_task], timeout=_CONNECTOR_WAIT_SECONDS)
+            await asyncio.wait([self._connector_task], timeout=_OPTIONAL_PROBE_SECONDS)
         elif self._transport == "connector":
             self._connector_protocols = await handshake.connector_protocols(self.connection, model)
             if not self.uses_connector:

@@ -6,8 +6,9 @@ from collections.abc import Collection
 
 from starlette.requests import Request
 
-from mmstitch.errors import LimitExceededError
+from mmstitch.errors import InvalidRequestError, LimitExceededError
 from mmstitch.runtime.arrivals import Arrival
+from mmstitch_gateway.frontends.http.content_encoding import ContentEncodingError, unpacked
 from mmstitch_gateway.frontends.http.data_urls import DataUrl
 from mmstitch_gateway.frontends.http.errors import BodyTooLargeError
 
@@ -18,15 +19,18 @@ _BACKSLASH = ord("\\")
 
 
 async def read_body(request: Request, limit: int, arrival: Arrival) -> bytearray:
-    """The whole body. Its bytes count against the gateway's budget as they come."""
+    """The whole body, unpacked. Its bytes count against the gateway's budget as they come."""
     announced = int(request.headers.get("content-length", 0))
     _check_length(announced, limit)
     arrival.call.request_bytes.require_room(announced)
     body = bytearray()  # grows in place, where joining the chunks would stall the event loop
-    async for chunk in request.stream():
-        _check_length(len(body) + len(chunk), limit)
-        arrival.add(len(chunk))
-        body += chunk
+    try:
+        async for chunk in unpacked(request.stream(), request.headers.get("content-encoding", "")):
+            _check_length(len(body) + len(chunk), limit)
+            arrival.add(len(chunk))
+            body += chunk
+    except ContentEncodingError as error:
+        raise InvalidRequestError(f"cannot read the body: {error}") from None
     return body
 
 

@@ -1,4 +1,4 @@
-"""Admission for the routes under /v1, and their errors as replies."""
+"""Admission for all routes but the health checks and /metrics, and their errors as replies."""
 
 from collections.abc import Mapping
 
@@ -21,9 +21,10 @@ class AdmissionMiddleware:
         self._app = app
         self._admission = admission
         self._method_labels = method_labels
+        self._admitted_paths = ("/v1", *method_labels)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or not scope["path"].startswith("/v1"):
+        if scope["type"] != "http" or not scope["path"].startswith(self._admitted_paths):
             await self._app(scope, receive, send)
             return
         headers = dict(Headers(scope=scope))

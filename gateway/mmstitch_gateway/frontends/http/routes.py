@@ -1,13 +1,18 @@
 """The table of HTTP routes."""
 
+from collections.abc import Sequence
+
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 
+import mmstitch
 from mmstitch.errors import InvalidRequestError, UnavailableError
 from mmstitch.runtime.admission import Admission
+from mmstitch.runtime.call import REQUEST_ID_HEADER
 from mmstitch.runtime.health import Health
 from mmstitch_gateway.core.gateway import Gateway
 from mmstitch_gateway.frontends.http.endpoint import EndpointContext, GenerationEndpoint
@@ -18,11 +23,20 @@ from mmstitch_gateway.frontends.http.openai.models import add_model_routes
 
 _GENERATION_ROUTES = {"/v1/chat/completions": parse_chat_request}
 # The `method` label of metrics, by the start of the path. The path itself would be unbounded.
-_METHOD_LABELS = {"/v1/chat/completions": "ChatCompletions", "/v1/models": "Models"}
+_METHOD_LABELS = {
+    "/v1/chat/completions": "ChatCompletions",
+    "/v1/models": "Models",
+    "/version": "Version",
+    "/load": "Load",
+}
 
 
 def create_app(
-    gateway: Gateway, context: EndpointContext, admission: Admission, health: Health
+    gateway: Gateway,
+    context: EndpointContext,
+    admission: Admission,
+    health: Health,
+    allowed_origins: Sequence[str] = (),
 ) -> FastAPI:
     # Its own telemetry would export paths and exceptions' messages, and a span for each probe.
     app = FastAPI(
@@ -30,6 +44,15 @@ def create_app(
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.add_middleware(AdmissionMiddleware, admission, _METHOD_LABELS)
+    if allowed_origins:
+        # Added last, so it runs first: a browser's preflight has no key.
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=allowed_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=[REQUEST_ID_HEADER, "retry-after"],
+        )
     for path, parse in _GENERATION_ROUTES.items():
         app.router.routes.append(Route(path, GenerationEndpoint(context, parse), methods=["POST"]))
     add_model_routes(app, gateway)
@@ -44,6 +67,22 @@ def create_app(
         if problem:
             return error_response(UnavailableError(problem))
         return JSONResponse({"status": "ok"})
+
+    @app.get("/health")
+    @app.api_route("/ping", methods=["GET", "POST"])
+    async def health_as_vllm() -> Response:
+        """vLLM's own health checks, which have no body."""
+        return Response(status_code=503 if health.unready() else 200)
+
+    @app.get("/version")
+    async def version() -> dict[str, str]:
+        """Clients read `version` to learn what vLLM can do, so it is the engine's if we know it."""
+        ours = mmstitch.__version__
+        return {"version": gateway.engine_version or ours, "mmstitch": ours}
+
+    @app.get("/load")
+    async def load() -> dict[str, int]:
+        return {"server_load": gateway.open_generations}
 
     @app.get("/metrics")
     async def metrics() -> Response:
