@@ -40,9 +40,8 @@ def tokenize(
     names = image or []
     parsed = _prompt(prompt, len(names), raw, ids)
     images = inspect_all([_image(name) for name in names], settings.limits, names)
-    result = PromptTokenizer(Model.open(settings.checkpoint), settings.limits).tokenize(
-        parsed, images
-    )
+    tokenizer = PromptTokenizer(Model.open(settings.checkpoint), settings.limits, settings.text)
+    result = tokenizer.tokenize(parsed, images)
     if as_json:
         print(json.dumps(vars(result) | {"images": list(map(_describe, result.images))}))
         return

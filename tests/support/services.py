@@ -15,6 +15,7 @@ from mmstitch.settings import (
     Limits,
     ModelSettings,
     PipelineSettings,
+    TextSettings,
     TokenizerSettings,
 )
 from mmstitch.types.prompt import Image
@@ -43,8 +44,9 @@ def open_model(folder, **image_options):
 class Tokenizing:
     """The tokenizer without its server. An image is a file's bytes, or a size."""
 
-    def __init__(self, folder, **image_options):
-        self.tokenizer = PromptTokenizer(open_model(folder, **image_options), Limits())
+    def __init__(self, folder, mode="file", **image_options):
+        text = TextSettings(tokenizer_mode=mode)
+        self.tokenizer = PromptTokenizer(open_model(folder, **image_options), Limits(), text)
 
     def __call__(self, prompt, images=()):
         images = [Image(i) if isinstance(i, bytes) else Image(size=i) for i in images]

@@ -83,3 +83,12 @@ def test_whitespace_before_a_digit_follows_tokenizer_json(tokenize, smolvlm):
     as_saved = transformers.PreTrainedTokenizerFast.from_pretrained(smolvlm)
     text = "Steps:\n\n1. Look  2 times"
     assert tokenize(RawText(text)).token_ids == as_saved.encode(text)
+
+
+def test_in_transformers_mode_a_numbered_list_gives_transformers_ids(smolvlm, tokenize, real):
+    as_transformers, choose = Tokenizing(smolvlm, "transformers"), random.Random(1)
+    numbered = "Steps:\n\n1. Look.\n\n2. Say."
+    words = [*TEXTS, "1", "23", "  ", "\n\n", "\t"]
+    for text in [numbered, *("".join(choose.choices(words, k=8)) for _ in range(100))]:
+        assert as_transformers(Chat.question(text)).token_ids == real.token_ids(text, [])
+    assert tokenize(Chat.question(numbered)).token_ids != real.token_ids(numbered, [])

@@ -19,7 +19,7 @@ from mmstitch_tokenizer.tokenizer import PromptTokenizer
 async def running(settings: TokenizerSettings) -> AsyncIterator[None]:
     """Load the tokenizer, and serve it for as long as the context is open."""
     check_can_serve(settings.server)
-    tokenizer = PromptTokenizer(Model.open(settings.checkpoint), settings.limits)
+    tokenizer = PromptTokenizer(Model.open(settings.checkpoint), settings.limits, settings.text)
     servicer = TokenizerServicer(tokenizer, settings.limits)
     service = Service(
         descriptor=pb.DESCRIPTOR.services_by_name["TokenizerService"],

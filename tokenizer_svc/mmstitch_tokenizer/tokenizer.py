@@ -6,7 +6,7 @@ from dataclasses import replace
 from mmstitch.errors import InvalidRequestError, LimitExceededError
 from mmstitch.media.intake import InspectedImage, image_label, prefix_errors
 from mmstitch.models.model import Model
-from mmstitch.settings import Limits
+from mmstitch.settings import Limits, TextSettings
 from mmstitch.types.layout import Layout
 from mmstitch.types.prompt import Chat, Prompt, RawText, TokenIds
 from mmstitch.types.results import PlacedImage, TokenizedPrompt
@@ -28,9 +28,9 @@ from mmstitch_tokenizer.vocabulary import Vocabulary
 class PromptTokenizer:
     """Tokenizes prompts for one model, and expands their image placeholders. Thread-safe."""
 
-    def __init__(self, model: Model, limits: Limits) -> None:
+    def __init__(self, model: Model, limits: Limits, text: TextSettings) -> None:
         family = model.family
-        vocabulary = Vocabulary(model.checkpoint)
+        vocabulary = Vocabulary(model.checkpoint, text.tokenizer_mode)
         self._family = family
         self._vocabulary = vocabulary
         self._limits = limits

@@ -9,14 +9,17 @@ from mmstitch.errors import InvalidRequestError, SetupError
 from mmstitch.models.checkpoint import Checkpoint
 from mmstitch.models.tokenizer_file import load_tokenizer, named_tokens
 from mmstitch_tokenizer.escaping import TextSegment
+from mmstitch_tokenizer.transformers_mode import load_as_transformers
 
 
 class Vocabulary:
     """A checkpoint's text tokenizer. It can encode text with its added tokens or without them."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, mode: str) -> None:
+        """`mode` is a value of --tokenizer-mode."""
         self._checkpoint = checkpoint
-        self._tokenizer = load_tokenizer(checkpoint)
+        load = load_as_transformers if mode == "transformers" else load_tokenizer
+        self._tokenizer = load(checkpoint)
         # The same model without the added tokens, so that their spellings are plain text.
         self._plain = Tokenizer(self._tokenizer.model)
         self._plain.normalizer = self._tokenizer.normalizer

@@ -28,6 +28,7 @@ from mmstitch.settings.groups import (
     QueueSettings,
     RedisSettings,
     ServerSettings,
+    TextSettings,
 )
 
 __all__ = [
@@ -52,6 +53,7 @@ __all__ = [
     "RedisSettings",
     "ServerSettings",
     "Settings",
+    "TextSettings",
     "TokenizeSettings",
     "TokenizerSettings",
     "UpSettings",

@@ -21,6 +21,7 @@ from mmstitch.settings.groups import (
     QueueSettings,
     RedisSettings,
     ServerSettings,
+    TextSettings,
 )
 
 Concurrency = Annotated[
@@ -32,6 +33,7 @@ class TokenizeSettings(Settings):
     """The settings of `mmstitch tokenize`."""
 
     checkpoint: ModelSettings
+    text: TextSettings
     limits: Limits
 
 
@@ -47,6 +49,7 @@ class TokenizerSettings(Settings):
     """The settings of `mmstitch serve tokenizer`."""
 
     checkpoint: ModelSettings
+    text: TextSettings
     server: ServerSettings
     limits: Limits
     prompt: PromptLimits
@@ -112,6 +115,7 @@ class UpSettings(Settings):
     """The settings of `mmstitch up`: the three services', less the addresses that join them."""
 
     checkpoint: ModelSettings
+    text: TextSettings
     server: _UpServerSettings
     llm: BackendSettings
     access: AccessSettings

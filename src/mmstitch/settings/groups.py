@@ -39,6 +39,16 @@ class ModelSettings(Settings):
     )
 
 
+class TextSettings(Settings):
+    """How the tokenizer turns text into IDs."""
+
+    tokenizer_mode: Literal["file", "transformers"] = Field(
+        "file",
+        description="file follows the checkpoint's tokenizer.json. "
+        "transformers gives the IDs that transformers, and so vLLM, gives.",
+    )
+
+
 class Limits(Settings):
     """The largest image and request that are accepted."""
 

@@ -1,0 +1,36 @@
+"""The tokenizer as transformers rebuilds it, which is the one that vLLM uses.
+
+transformers' loader imports torch wherever that is installed. So it runs in a child process, which
+hands back its tokenizer in the form of a tokenizer.json.
+"""
+
+import subprocess
+import sys
+
+from tokenizers import Tokenizer
+
+from mmstitch.errors import SetupError
+from mmstitch.models.checkpoint import Checkpoint
+
+_PROGRAM = """
+import sys
+sys.modules["torch"] = None  # as if it were absent, which saves seconds
+from transformers import AutoTokenizer
+tokenizer = AutoTokenizer.from_pretrained(sys.argv[1], trust_remote_code=False)
+sys.stdout.buffer.write(tokenizer.backend_tokenizer.to_str().encode())
+"""
+
+
+def load_as_transformers(checkpoint: Checkpoint) -> Tokenizer:
+    command = [sys.executable, "-P", "-c", _PROGRAM, str(checkpoint.folder)]
+    child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
+    if child.returncode:
+        cause = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise SetupError(
+            f"transformers cannot load the tokenizer of {checkpoint.name!r} "
+            f"(--tokenizer-mode): {cause}"
+        )
+    tokenizer: Tokenizer = Tokenizer.from_buffer(child.stdout)
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
