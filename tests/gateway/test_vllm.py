@@ -437,3 +437,34 @@ async def test_a_stream_that_ends_without_a_finish_reason_is_the_backends_failur
     with pytest.raises(errors.BackendError, match="without a finish reason"):
         await gateway.client.generate("Hi")
     assert b'"code":"backend_failed"' in (await gateway.post(stream=True)).content
+
+
+@pytest.mark.parametrize(("version", "mode"), [("0.33.1", "text"), ("0.34.0", "derender")])
+async def test_a_server_that_cannot_parse_a_stream_is_not_asked_to(
+    stand_in, in_front, version, mode
+):
+    server = await stand_in()
+    server.version, server.parse_context = version, {"tool_choice": "auto"}
+    gateway = await in_front(server)
+    for stream in (True, False):
+        assert (await gateway.post(stream=stream)).status_code == 200
+    assert [request["output_mode"] for request in server.generated] == [mode, "derender"]
+
+
+async def test_the_header_that_picks_a_data_parallel_rank_is_passed_on(stand_in, in_front):
+    server = await stand_in()
+    gateway = await in_front(server)
+    for rank in ("0", "3", "first"):
+        gateway.http.headers["X-Data-Parallel-Rank"] = rank
+        await gateway.post()
+    assert [headers.get("x-data-parallel-rank") for headers in server.headers] == ["0", "3", None]
+
+
+async def test_an_answers_limit_is_cut_to_what_the_context_leaves(stand_in, in_front):
+    server = await stand_in(context=500)
+    gateway = await in_front(server)
+    await gateway.post(max_tokens=10**6, max_completion_tokens=7)
+    await gateway.client.generate("What?", [WIDE], Sampling(10**6))
+    room = 500 - len(server.generated[0]["token_ids"])
+    assert [request["max_tokens"] for request in server.rendered] == [room, room]
+    assert server.rendered[0]["max_completion_tokens"] == 7

@@ -41,19 +41,20 @@ class StandIn:
         self.cards = [{"id": "served", "root": str(model), "max_model_len": context}]
         self.cards += [{"id": name, "parent": "served"} for name in adapters]
         self.connector = connector
+        self.version = "0.32.0"
         self.fails_connector_probe = False
         self.protocols = [1]  # that the connector speaks
         self.rendered, self.generated, self.headers = [], [], []
         # An answer: texts, among which a whole output, an error or an Event to wait for may stand.
         self.answer = lambda request: ["An", " answer"]
         self.abandoned = 0
-        self.parse_context = None  # from 0.35 on, render gives one, and generate then parses
+        self.parse_context = None  # from 0.33 on, render gives one, and generate then parses
 
     @asynccontextmanager
     async def running(self):
         routes = [
             Route("/v1/models", lambda _: JSONResponse({"data": self.cards})),
-            Route("/version", lambda _: JSONResponse({"version": "0.32.0"})),
+            Route("/version", lambda _: JSONResponse({"version": self.version})),
             Route("/v1/chat/completions/render", self._render, methods=["POST"]),
             Route("/inference/v1/generate", self._generate, methods=["POST"]),
             Route("/v1/chat/completions/derender", self._derender, methods=["POST"]),

@@ -11,7 +11,7 @@ from tests.support.checkpoints import as_released
 from tests.support.pictures import png
 from tests.support.reference import Reference
 from tests.support.services import eventually
-from tests.support.vllm import vllm_server
+from tests.support.vllm import user, vllm_server
 
 pytestmark = pytest.mark.vllm
 
@@ -63,3 +63,16 @@ async def test_a_request_to_a_stopped_server_fails_and_the_server_serves_when_it
             os.killpg(server.pid, signal.SIGCONT)
         await eventually(gateway.is_ready)
         assert (await gateway.client.generate("Hi", sampling=Sampling(2))).token_ids
+
+
+async def test_a_limit_past_the_context_is_cut_and_the_version_is_the_servers(model, in_front):
+    flags = ("--enable-scale-out", "--enable-mm-embeds", *NO_TOWER, "--max-model-len", 64)
+    with vllm_server(model, *flags) as server:
+        both = await in_front(server, model, "auto")
+        reply = await both.ours({"messages": [user("Hi")], "max_tokens": 10**6, "ignore_eos": True})
+        assert (reply["usage"]["total_tokens"], reply["choices"][0]["finish_reason"]) == (
+            64,
+            "length",
+        )
+        version = (await both.gateway.http.get("/version")).json()["version"]
+        assert version == server.http.get("/version").json()["version"]

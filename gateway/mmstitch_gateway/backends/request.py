@@ -24,6 +24,8 @@ class GenerationOptions:
     # The client's own fields, named as in vLLM's chat request, for a backend that declares
     # `passthrough_fields`. It follows these in place of `sampling`. The core never reads them.
     passthrough: Mapping[str, Any] | None = None
+    # Which of a server's data-parallel engines is to answer, if a router in front of us chose one.
+    data_parallel_rank: int | None = None
 
 
 class EmbeddingSource(ABC):

@@ -100,11 +100,13 @@ class VllmConnection:
             async with self.watchdog.guard():
                 return await self._read(await self._request(route, content))
 
-    async def generate(self, body: GenerateBody, stream: bool) -> AsyncGenerator[JsonObject]:
+    async def generate(
+        self, body: GenerateBody, stream: bool, data_parallel_rank: int | None
+    ) -> AsyncGenerator[JsonObject]:
         """One output, or a stream's events. Closing it early makes vLLM drop the request."""
         with self._translating_errors():
             async with self.watchdog.guard():
-                response = await self._request(GENERATE, body)
+                response = await self._request(GENERATE, body, data_parallel_rank)
                 output = None if stream else await self._read(response)
             if output is not None:
                 yield output
@@ -129,10 +131,12 @@ class VllmConnection:
         return self._parse(await response.read())  # which also releases the connection
 
     async def _request(
-        self, route: str, body: GenerateBody | bytes | None
+        self, route: str, body: GenerateBody | bytes | None, data_parallel_rank: int | None = None
     ) -> aiohttp.ClientResponse:
         """The response, with its body unread. Raises unless its status is 200."""
         headers = {} if route == DERENDER else trace_headers()  # not a span for every token
+        if data_parallel_rank is not None:
+            headers["X-data-parallel-rank"] = str(data_parallel_rank)
         if isinstance(body, GenerateBody):
             headers["Content-Length"] = str(len(body))
         response = await self._session.request(

@@ -1,4 +1,4 @@
-"""Parses tool calls and reasoning through vLLM's derender route, on servers older than 0.35.
+"""Parses tool calls and reasoning through vLLM's derender route, on servers older than 0.34.
 
 That route works from token IDs alone, so it lacks what the engine does for the chat route. It
 keeps special tokens and the stop string, and gives other finish reasons and call IDs. This module

@@ -35,6 +35,7 @@ StartedStream = tuple[JsonObject, AsyncGenerator[JsonObject]]  # the first outpu
 
 # Render leaves out a value that equals this default, which generate would then take for no limit.
 _DEFAULT_MAX_TOKENS = 16
+_ANSWER_LIMITS = ("max_tokens", "max_completion_tokens")
 
 
 class VllmGeneration:
@@ -76,13 +77,23 @@ class VllmGeneration:
         """The generate request that vLLM makes of `chat`, with our token IDs as its prompt."""
         our_prompt = {"kv_transfer_params": {"prompt_token_ids": self._prompt.token_ids}}
         with self._failing_over(server, reaches_engine=False):
-            rendered = await server.connection.call(RENDER, chat | our_prompt)
+            rendered = await server.connection.call(
+                RENDER, chat | self._cut_limits(server, chat) | our_prompt
+            )
         rendered["token_ids"] = self._prompt.token_ids  # equal, and so held only once
         rendered["sampling_params"].setdefault("max_tokens", _DEFAULT_MAX_TOKENS)
         if self._options.stream:
             stream_options = rendered["stream_options"] or {}
             rendered["stream_options"] = stream_options | {"include_usage": True}
         return rendered
+
+    def _cut_limits(self, server: VllmServer, chat: JsonObject) -> JsonObject:
+        """The request's limits on its answer, cut to what the context leaves. vLLM would refuse."""
+        context_length = server.models.context_length
+        if context_length is None:
+            return {}
+        room = context_length - len(self._prompt.token_ids)
+        return {name: room for name in _ANSWER_LIMITS if (chat.get(name) or 0) > room}
 
     def _choose_parsing(
         self, server: VllmServer, chat: JsonObject, rendered: JsonObject
@@ -93,7 +104,8 @@ class VllmGeneration:
         if not self._options.parse_output:
             sampling_params["skip_special_tokens"] = self._options.sampling.skip_special_tokens
             return None
-        if rendered.get("parse_context"):  # vLLM 0.35 and later parse as they generate
+        can_parse = server.parses_streams or not self._options.stream
+        if rendered.get("parse_context") and can_parse:  # from 0.33 on, as it generates
             rendered["output_mode"] = "derender"
             return None
         has_tools = chat.get("tools") and chat.get("tool_choice") != "none"
@@ -167,7 +179,7 @@ class VllmGeneration:
         self, server: VllmServer, body: bodies.GenerateBody, stream: bool
     ) -> StartedStream:
         """Send a generate request, and wait for its first output."""
-        outputs = server.connection.generate(body, stream)
+        outputs = server.connection.generate(body, stream, self._options.data_parallel_rank)
         with self._failing_over(server, reaches_engine=True):
             first = await anext(outputs)
         return first, outputs

@@ -51,6 +51,11 @@ class VllmServer(Replica):
         self._connector_task: asyncio.Task[None] | None = None
 
     @property
+    def parses_streams(self) -> bool:
+        """Whether generate parses tool calls in a stream too. 0.33 offers to, and then refuses."""
+        return not (self.version or "").startswith("0.33.")
+
+    @property
     def uses_connector(self) -> bool:
         """Whether it can read embeddings from Redis, so that we send only references."""
         return PROTOCOL in self._connector_protocols

@@ -8,8 +8,9 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
@@ -113,7 +114,8 @@ class GenerationEndpoint:
         # A stream may last minutes, and from here on needs only the files.
         call.request_bytes.shrink(bytes_saved_by_decoding(urls, images))
         del body, urls
-        async with aclosing(gateway.generate(request.prompt, images, request.options)) as events:
+        options = replace(request.options, data_parallel_rank=_data_parallel_rank(scope))
+        async with aclosing(gateway.generate(request.prompt, images, options)) as events:
             if request.options.stream:
                 await _send_stream(events, request.reply, send)
                 return
@@ -137,6 +139,14 @@ class GenerationEndpoint:
     async def _raise_on_shutdown(self) -> None:
         await self._context.drain_expired.wait()
         raise UnavailableError("the gateway is shutting down")
+
+
+def _data_parallel_rank(scope: Scope) -> int | None:
+    """As in vLLM, a value that is no number is ignored."""
+    try:
+        return int(Headers(scope=scope).get("x-data-parallel-rank", ""))
+    except ValueError:
+        return None
 
 
 async def _raise_on_disconnect(receive: Receive) -> None:
