@@ -88,7 +88,7 @@ def main() -> None:
 
     print(f"Faults: {dict(fleet.faults)}")
     print(f"Requests: {dict(users.tally.outcomes)}")
-    print(f"The slowest took {users.tally.slowest_seconds:.1f} s")
+    print(f"The slowest, in seconds: {dict(users.tally.slowest_seconds)}")
     print(*problems, f"{len(problems)} problems", sep="\n")
     sys.exit(bool(problems))
 

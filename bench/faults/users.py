@@ -33,7 +33,7 @@ class Tally:
 
     outcomes: Counter[str] = field(default_factory=Counter)
     problems: list[str] = field(default_factory=list)
-    slowest_seconds: float = 0
+    slowest_seconds: Counter[str] = field(default_factory=Counter)  # by outcome
 
 
 class Users:
@@ -84,10 +84,13 @@ class Users:
         start = time.monotonic()
         try:
             async with asyncio.timeout(HUNG_SECONDS):
-                self.tally.outcomes[await request] += 1
+                outcome = await request
         except (TimeoutError, AssertionError, errors.MmstitchError, aiohttp.ClientError) as error:
             self.tally.problems.append(f"{time.strftime('%X')} {request.__name__}: {error!r}")
-        self.tally.slowest_seconds = max(self.tally.slowest_seconds, time.monotonic() - start)
+            return
+        self.tally.outcomes[outcome] += 1
+        seconds = round(time.monotonic() - start, 1)
+        self.tally.slowest_seconds[outcome] = max(self.tally.slowest_seconds[outcome], seconds)
 
     async def _refused(self, client: AsyncClient, file: bytes) -> str:
         try:

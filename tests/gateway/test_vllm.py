@@ -16,6 +16,7 @@ from mmstitch_gateway.backends.vllm import bodies
 from mmstitch_gateway.backends.vllm.families import VllmInput
 from mmstitch_gateway.backends.vllm.items import MultimodalItem
 from mmstitch_gateway.peers.encoder import EncoderPeer
+from tests.support.certificates import issue
 from tests.support.checkpoints import BUILDERS
 from tests.support.pictures import png
 from tests.support.processes import free_ports
@@ -468,3 +469,17 @@ async def test_an_answers_limit_is_cut_to_what_the_context_leaves(stand_in, in_f
     room = 500 - len(server.generated[0]["token_ids"])
     assert [request["max_tokens"] for request in server.rendered] == [room, room]
     assert server.rendered[0]["max_completion_tokens"] == 7
+
+
+async def test_over_tls_the_certificate_must_have_the_name_in_the_url(
+    services, in_front, tiny, tmp_path, monkeypatch
+):
+    tls, server = issue(tmp_path / "tls", "localhost"), StandIn(tiny)
+    await services.enter_async_context(server.running(tls_cert=tls.cert, tls_key=tls.key))
+    monkeypatch.setenv("SSL_CERT_FILE", str(tls.ca))
+    server.url = f"https://localhost:{server.port}"
+    assert (await (await in_front(server)).post(stream=True)).status_code == 200
+    assert server.headers[0]["host"] == f"localhost:{server.port}"
+    server.url = f"https://127.0.0.1:{server.port}"
+    response = await (await in_front(server, ready=False)).post()
+    assert (response.status_code, "certificate" in response.text) == (503, True)

@@ -51,7 +51,7 @@ class StandIn:
         self.parse_context = None  # from 0.33 on, render gives one, and generate then parses
 
     @asynccontextmanager
-    async def running(self):
+    async def running(self, **tls):
         routes = [
             Route("/v1/models", lambda _: JSONResponse({"data": self.cards})),
             Route("/version", lambda _: JSONResponse({"version": self.version})),
@@ -59,7 +59,7 @@ class StandIn:
             Route("/inference/v1/generate", self._generate, methods=["POST"]),
             Route("/v1/chat/completions/derender", self._derender, methods=["POST"]),
         ]
-        settings = ServerSettings(port=self.port, drain_seconds=0)
+        settings = ServerSettings(port=self.port, drain_seconds=0, **tls)
         async with serving_http(Starlette(routes=routes), settings, asyncio.Event()):
             yield self
 

@@ -57,7 +57,11 @@ class VllmConnection:
         self.name = f"the vLLM server at {address}"
         self.watchdog = Watchdog(self.name)
         self._base = f"{url.scheme}://{address}{url.path.rstrip('/')}"
-        headers = {"Host": url.netloc.decode(), "Content-Type": "application/json"}
+        headers = {
+            "Host": url.netloc.decode(),
+            "Content-Type": "application/json",
+            "Accept-Encoding": "identity",  # a proxy that compresses a stream holds its tokens back
+        }
         if api_key:
             headers["Authorization"] = f"Bearer {api_key.get_secret_value()}"
         self._has_connected = False
