@@ -7,8 +7,8 @@ import statistics
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,12 +23,16 @@ from bench.sink import cpu_seconds
 from mmstitch_cli.bench.photos import photo
 from tests.support import bare_vllm, checkpoints, needs
 from tests.support.fleet import Processes
-from tests.support.processes import MMSTITCH, Process, RedisServer, tree_megabytes
+from tests.support.processes import Process, RedisServer, tree_megabytes
+from tests.support.release import Release
 from tests.support.vllm import user
 
 TOOLS = [{"type": "function", "function": {"name": "search", "parameters": {"type": "object"}}}]
 PROMPT = "Tell me a story about a fleet. " * 30
 OPENING_AT_ONCE = 16
+# Streams, tokens a second in each, and whether they have tools.
+KEPT_UP_WITH = [(100, 50, False), (1000, 5, False), (100, 20, True), (1000, 2, True)]
+FALLING_BEHIND = [(1000, 30, False), (1000, 30, True)]  # release 0.1 would take many minutes
 SECONDS = 15
 
 
@@ -47,7 +51,7 @@ class Load:
         self.gateway = gateway
         self._process = psutil.Process(gateway.pid)
         self._url = f"http://127.0.0.1:{gateway.port}{CHAT}"
-        self._http = http
+        self.http = http
         self._opening = asyncio.Semaphore(OPENING_AT_ONCE)
         self.open_streams = 0
 
@@ -58,7 +62,7 @@ class Load:
     async def stream(self, body: bytes) -> Reply:
         async with self._opening:
             start = time.perf_counter()
-            response = await self._http.post(self._url, data=body)
+            response = await self.http.post(self._url, data=body)
         reply = Reply(response.status, time.perf_counter() - start)
         del body
         self.open_streams += 1
@@ -76,8 +80,9 @@ def story(tokens: int, rate: float, *parts: bytes, **fields: object) -> bytes:
     return chat_body([user(*parts, PROMPT)], **fields)
 
 
-async def relay(load: Load, streams: int, rate: float, target: int, **fields: object) -> None:
-    """All the streams open, and then all write for a while."""
+async def relay(load: Load, streams: int, rate: float, has_tools: bool) -> float:
+    """All the streams open, and then all write for a while. Returns the tokens a CPU second."""
+    fields, target = ({"tools": TOOLS}, 3000) if has_tools else ({}, 10_000)
     opening_seconds = 2 + streams / 80
     body = story(round(SECONDS * rate), rate, resume_at=time.time() + opening_seconds, **fields)
     before = load.cpu_seconds
@@ -94,6 +99,7 @@ async def relay(load: Load, streams: int, rate: float, target: int, **fields: ob
         f"target {target}: {verdict(figure >= target and whole == streams)}",
         flush=True,
     )
+    return figure
 
 
 async def saturate(load: Load) -> None:
@@ -134,11 +140,11 @@ async def hold_photos(load: Load, streams: int = 1000) -> None:
     )
 
 
-async def pause_beside_large_body(load: Load, http: aiohttp.ClientSession) -> None:
+async def pause_beside_large_body(load: Load) -> None:
     """The longest that a health check waits while a body of 240 MB is read and parsed."""
     padded = [variant(photo(0, 64, 48), number) + bytes(45 * 10**6) for number in range(4)]
     body = chat_body([user(*padded, QUESTION)], stream=True, max_tokens=2)
-    url = f"http://127.0.0.1:{load.gateway.port}"
+    url, http = f"http://127.0.0.1:{load.gateway.port}", load.http
 
     async def pieces():
         for start in range(0, len(body), 2**18):
@@ -164,7 +170,8 @@ def _statuses(replies: list[Reply]) -> str:
 
 
 @contextmanager
-def fleet(gateway_program: str) -> Iterator[Process]:
+def fleet(is_release: bool = False) -> Iterator[Process]:
+    """With `is_release`, the gateway is release 0.1's."""
     with (
         tempfile.TemporaryDirectory() as scratch,
         RedisServer(needs.program("redis-server", "valkey-server")) as redis,
@@ -176,39 +183,52 @@ def fleet(gateway_program: str) -> Iterator[Process]:
         flags = ("--backend", "vllm", "--backend-url", vllm.url)
         # The one limit that the manifests lower.
         flags += ("--max-open-request-bytes", 2**29)
-        group.program = gateway_program
-        yield group.gateway(model, *peers, *flags).ready()
+        starter = group
+        if is_release:
+            starter = group.enter_context(Release(Path(scratch, "release")).processes())
+        yield starter.gateway(model, *peers, *flags).ready()
 
 
-async def run(gateway: Process, parts: list[str]) -> None:
+@asynccontextmanager
+async def loading(is_release: bool = False) -> AsyncIterator[Load]:
     connector = aiohttp.TCPConnector(limit=0)
-    async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as http:
-        load = Load(gateway, http)
-        if "relay" in parts:
-            await relay(load, 100, 50, 10_000)
-            await relay(load, 1000, 5, 10_000)
-            await relay(load, 1000, 30, 10_000)
-        if "tools" in parts:
-            await relay(load, 100, 20, 3000, tools=TOOLS)
-            await relay(load, 1000, 2, 3000, tools=TOOLS)
-            await relay(load, 1000, 30, 3000, tools=TOOLS)
-        if "saturation" in parts:
-            await saturate(load)
-        if "photos" in parts:
-            await hold_photos(load)
-        if "large" in parts:
-            await pause_beside_large_body(load, http)
+    with fleet(is_release) as gateway:
+        async with aiohttp.ClientSession(
+            connector=connector, timeout=aiohttp.ClientTimeout()
+        ) as http:
+            yield Load(gateway, http)
 
 
-def main() -> None:
-    parts = ["relay", "tools", "saturation", "photos", "large"]
+async def beside_release(load: Load) -> None:
+    ours = [await relay(load, *case) for case in KEPT_UP_WITH]
+    print("Release 0.1")
+    async with loading(is_release=True) as release:
+        theirs = [await relay(release, *case) for case in KEPT_UP_WITH]
+    print("Ratios:", *(f"{a / b:.1f}x" for a, b in zip(ours, theirs, strict=True)))
+
+
+async def falling_behind(load: Load) -> None:
+    for case in FALLING_BEHIND:
+        await relay(load, *case)
+
+
+PARTS = {
+    "relay": beside_release,
+    "behind": falling_behind,
+    "saturation": saturate,
+    "photos": hold_photos,
+    "large": pause_beside_large_body,
+}
+
+
+async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=parts, help=", ".join(parts))
-    parser.add_argument("--gateway", default=MMSTITCH, help="another release's mmstitch command")
-    given = parser.parse_args()
-    with fleet(given.gateway) as gateway:
-        uvloop.run(run(gateway, given.parts))
+    parser.add_argument("parts", nargs="*", default=list(PARTS), help=", ".join(PARTS))
+    parts = [PARTS[name] for name in parser.parse_args().parts]
+    async with loading() as load:
+        for part in parts:
+            await part(load)
 
 
 if __name__ == "__main__":
-    main()
+    uvloop.run(main())

@@ -224,7 +224,6 @@ def _create_server(service: Service, limits: Limits, public: PublicInterceptor) 
             ("grpc.keepalive_time_ms", 60_000),
             # Sockets that say nothing are closed soon, and cannot take every descriptor.
             ("grpc.server_handshake_timeout_ms", 5_000),
-            ("grpc.max_connection_idle_ms", 60_000),
             ("grpc.max_allowed_incoming_connections", max_connections()),
             # Past 1,000 calls in a burst, gRPC would cancel them, where admission gives a reason.
             ("grpc.server.max_pending_requests", _MAX_CONNECTIONS),
