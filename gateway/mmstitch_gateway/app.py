@@ -61,7 +61,7 @@ async def running(settings: GatewaySettings) -> AsyncIterator[None]:
         stack.push_async_callback(downloader.close)
         gateway = await _build_core(settings, stack)
 
-        readiness = Readiness(gateway.check_peers)
+        readiness = Readiness(gateway)
         stack.callback(supervised("readiness", readiness.watch).cancel)
         saturation = Saturation(settings.llm.max_loop_lag_seconds)
         admission = Admission("gateway", settings.server, keys.authenticate, saturation)

@@ -24,6 +24,11 @@ async def test_the_gateway_is_ready_only_while_its_peers_answer(tiny, services):
         await gateway.client.prepare("What?", [WIDE])
     assert not await gateway.is_ready()
     assert (await gateway.http.get("/healthz")).is_success
+
+    async def has_the_tokenizers_count():
+        return (await gateway.client.info()).model.worst_case.token_count
+
+    await eventually(has_the_tokenizers_count)
     await services.encoder(tiny, port=port)
     await eventually(gateway.is_ready)
     assert (await gateway.client.prepare("What?", [WIDE])).embeddings

@@ -142,12 +142,9 @@ class Gateway:
     ) -> AsyncIterator[PreparedPrompt]:
         """Token IDs and embeddings. They count against their budget until the context is left."""
         media = await self._lay_out(prompt, images, watch)
-        try:
-            async with media.embeddings() as prepared:
-                media.uploads.drop()
-                yield prepared
-        finally:
+        async with media.embeddings() as prepared:
             media.uploads.drop()
+            yield prepared
 
     async def generate(
         self, prompt: Prompt, images: list[Image], options: GenerationOptions
@@ -185,21 +182,20 @@ class Gateway:
         return _EMBEDDING_COPIES * self._embedding_bytes.used + int(self._spare_files.currsize)
 
     def check_peers(self) -> None:
-        """Raises unless an encoder, a tokenizer and the backend can serve. Notes what they say."""
-        self._check_encoders()
-        self._check_tokenizers()
+        """Raises unless an encoder, a tokenizer and the backend can serve."""
+        self._encoders.require_healthy()
+        self._tokenizers.require_healthy()
         if self._backend:
             self._backend.require_healthy()
 
-    def _check_encoders(self) -> None:
-        self._encoders.require_healthy()
-        self._itemsize = max(encoder.dtype.itemsize for encoder in self._encoders.healthy)
-
-    def _check_tokenizers(self) -> None:
-        self._tokenizers.require_healthy()
-        reported = self._tokenizers.healthy[0].info
-        assert reported is not None
-        self._info = replace(self._info, worst_case=reported.worst_case)
+    def note_peers(self) -> None:
+        """Record what the healthy peers say. It is kept while none is healthy."""
+        if encoders := self._encoders.healthy:
+            self._itemsize = max(encoder.dtype.itemsize for encoder in encoders)
+        if tokenizers := self._tokenizers.healthy:
+            reported = tokenizers[0].info
+            assert reported is not None
+            self._info = replace(self._info, worst_case=reported.worst_case)
 
     async def _lay_out(self, prompt: Prompt, images: list[Image], watch: Stopwatch) -> RequestMedia:
         """Every step that comes before encoding, so that a bad request costs no encode."""

@@ -56,10 +56,11 @@ class RequestMedia(EmbeddingSource):
         value_count = sum(rows_by_hash.values()) * self.prompt.embedding_width
         with self._embedding_bytes.take(value_count * self._cache.itemsize, self._cache.namespace):
             by_hash = await self._fetch_each(self._cache.get_embedding)
+            embeddings = stitch(self.prompt, by_hash)
             self.uploads.keep_as_spares()
             yield PreparedPrompt(
                 prompt=self.prompt,
-                embeddings=stitch(self.prompt, by_hash),
+                embeddings=embeddings,
                 images=self.reports,
                 timings_ms=self._watch.timings_ms,
             )

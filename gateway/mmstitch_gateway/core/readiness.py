@@ -2,9 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
 
 from mmstitch.errors import MmstitchError
+from mmstitch_gateway.core.gateway import Gateway
 
 logger = logging.getLogger(__name__)
 
@@ -14,17 +14,17 @@ _PERIOD_SECONDS = 0.1
 class Readiness:
     """The gateway's readiness, for any thread to read. `problem` is None while it is ready."""
 
-    def __init__(self, check: Callable[[], None]) -> None:
-        """`check` raises if the gateway cannot serve. It only reads what the pools know."""
-        self._check = check
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
         self.problem: str | None = "starting"
 
     async def watch(self) -> None:
-        """Check until cancelled. Only changes are logged."""
+        """Check what the pools know, until cancelled. Only changes are logged."""
         last_error: type[MmstitchError] | None = None
         while True:
+            self._gateway.note_peers()
             try:
-                self._check()
+                self._gateway.check_peers()
             except MmstitchError as error:
                 if type(error) is not last_error:
                     logger.info("not ready: %s", error)
