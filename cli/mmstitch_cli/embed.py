@@ -7,8 +7,8 @@ import typer
 
 from mmstitch.client.inputs import as_image
 from mmstitch.errors import SetupError
-from mmstitch.media.intake import inspect_all
 from mmstitch.models.model import Model
+from mmstitch.runtime.inspector import inspect_files
 from mmstitch.settings import EmbedSettings
 from mmstitch_cli.extras import require_extra
 
@@ -25,7 +25,7 @@ def embed(
     # `--out *.png`, with the output's name forgotten, would overwrite the first picture.
     if out.is_dir() or (out.exists() and out.suffix != ".safetensors"):
         raise SetupError(f"will not overwrite {out}: it is not a .safetensors file")
-    inspected = inspect_all([as_image(name) for name in images], settings.limits, images)
+    inspected = inspect_files([as_image(name) for name in images], settings.limits, images)
     named = list(zip(images, inspected, strict=True))
     model = Model.open(settings.checkpoint)
 

@@ -9,8 +9,8 @@ import typer
 
 from mmstitch.client.inputs import as_image
 from mmstitch.errors import InvalidRequestError
-from mmstitch.media.intake import inspect_all
 from mmstitch.models.model import Model
+from mmstitch.runtime.inspector import inspect_files
 from mmstitch.settings import TokenizeSettings
 from mmstitch.types.prompt import Chat, Image, Prompt, RawText, TokenIds
 from mmstitch.types.results import PlacedImage, Run
@@ -39,7 +39,7 @@ def tokenize(
 
     names = image or []
     parsed = _prompt(prompt, len(names), raw, ids)
-    images = inspect_all([_image(name) for name in names], settings.limits, names)
+    images = inspect_files([_image(name) for name in names], settings.limits, names)
     tokenizer = PromptTokenizer(Model.open(settings.checkpoint), settings.limits, settings.text)
     result = tokenizer.tokenize(parsed, images)
     if as_json:

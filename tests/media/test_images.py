@@ -5,7 +5,7 @@ from PIL import Image
 from mmstitch import Image as Input
 from mmstitch import Size
 from mmstitch.errors import InvalidImageError, InvalidRequestError, LimitExceededError
-from mmstitch.media.intake import inspect_all
+from mmstitch.runtime.inspector import inspect_files
 from mmstitch.settings import Limits
 from tests.support.pictures import (
     MANIFEST,
@@ -61,13 +61,13 @@ def test_a_format_that_pillow_reads_but_we_do_not_list_is_refused():
 )
 def test_a_limit_is_named_when_it_is_passed(limit, value, decodes):
     with pytest.raises(LimitExceededError, match=limit.replace("_", "-")):
-        inspect_all([Input(png(30, 20))] * 2, Limits(**{limit: value}))
+        inspect_files([Input(png(30, 20))] * 2, Limits(**{limit: value}))
     assert decodes == []
 
 
 def test_a_200_megapixel_header_is_within_the_default_limits():
     data = as_file(Image.new("1", (16320, 12240)))
-    assert inspect_all([Input(data)], Limits())[0].size == (16320, 12240)
+    assert inspect_files([Input(data)], Limits())[0].size == (16320, 12240)
 
 
 @pytest.mark.parametrize(
@@ -82,12 +82,12 @@ def test_a_200_megapixel_header_is_within_the_default_limits():
 )
 def test_a_false_claim_names_its_image(image, cause):
     with pytest.raises(InvalidRequestError, match=f"image 2: .*{cause}"):
-        inspect_all([Input(png(2, 2)), image], Limits())
+        inspect_files([Input(png(2, 2)), image], Limits())
 
 
 def test_a_hash_may_be_in_capitals():
     data = png(4, 3)
-    assert inspect_all([Input(data, sha256(data).upper())], Limits())[0].sha256 == sha256(data)
+    assert inspect_files([Input(data, sha256(data).upper())], Limits())[0].sha256 == sha256(data)
 
 
 def test_a_heic_with_a_garbled_item_type_is_refused_before_it_can_crash_the_decoder():

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import httpx
 
 from mmstitch import AsyncClient
-from mmstitch.media.intake import inspect, inspect_all
+from mmstitch.media.intake import inspect
 from mmstitch.models.model import Model
 from mmstitch.settings import (
     EncoderSettings,
@@ -50,7 +50,7 @@ class Tokenizing:
 
     def __call__(self, prompt, images=()):
         images = [Image(i) if isinstance(i, bytes) else Image(size=i) for i in images]
-        return self.tokenizer.tokenize(prompt, inspect_all(images, Limits()))
+        return self.tokenizer.tokenize(prompt, [inspect(image, Limits()) for image in images])
 
 
 class Embedder:

@@ -94,19 +94,6 @@ def require_hash(image: InspectedImage) -> str:
     return image.sha256
 
 
-def inspect_all(
-    images: Sequence[Image], limits: Limits, names: Sequence[str] = ()
-) -> list[InspectedImage]:
-    """Inspect a request's images. An error names its image by `names`, or else by number."""
-    check_limit(len(images), "images", limits.max_request_images, "--max-request-images")
-    inspected = []
-    for index, image in enumerate(images):
-        with prefix_errors(names[index] if names else image_label(index)):
-            inspected.append(inspect(image, limits))
-    check_request_pixels(inspected, limits)
-    return inspected
-
-
 def check_request_pixels(images: Sequence[InspectedImage], limits: Limits) -> None:
     pixels = sum(image.size.pixels for image in images if image.size)
     check_limit(pixels, "pixels in all", limits.max_request_pixels, "--max-request-pixels")

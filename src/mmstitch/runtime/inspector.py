@@ -12,7 +12,7 @@ from mmstitch.media.intake import InspectedImage, check_limit, image_label, pref
 from mmstitch.media.quarantine import Quarantine
 from mmstitch.media.workers import jobs
 from mmstitch.runtime.priority import Priority, PrioritySemaphore, run_to_end
-from mmstitch.settings import Limits
+from mmstitch.settings import DEFAULT_NAMESPACE, Limits
 from mmstitch.types.prompt import Image
 
 # A header takes a millisecond. Several readers are for the files that hold one up for seconds.
@@ -47,12 +47,14 @@ class Inspector:
             header = await self._read_header(file, namespace, sha256)
         return intake.inspect_upload(image, sha256, header, self._limits)
 
-    async def inspect_all(self, images: Sequence[Image], namespace: str) -> list[InspectedImage]:
-        """Inspect a request's images, one at a time. An error names its image by number."""
+    async def inspect_all(
+        self, images: Sequence[Image], namespace: str, names: Sequence[str] = ()
+    ) -> list[InspectedImage]:
+        """Inspect a request's images in turn. An error names its image by `names`, or by number."""
         check_limit(len(images), "images", self._limits.max_request_images, "--max-request-images")
         inspected = []
         for index, image in enumerate(images):
-            with prefix_errors(image_label(index)):
+            with prefix_errors(names[index] if names else image_label(index)):
                 inspected.append(await self.inspect(image, namespace))
         intake.check_request_pixels(inspected, self._limits)
         return inspected
@@ -68,3 +70,11 @@ class Inspector:
                 raise self._quarantine.add(namespace, sha256, error) from None
         self._headers[namespace, sha256] = header
         return header
+
+
+def inspect_files(
+    images: Sequence[Image], limits: Limits, names: Sequence[str] = ()
+) -> list[InspectedImage]:
+    """`Inspector.inspect_all` for a command, which has no event loop."""
+    inspector = Inspector(limits, Quarantine())
+    return asyncio.run(inspector.inspect_all(images, DEFAULT_NAMESPACE, names))
