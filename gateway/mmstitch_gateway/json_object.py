@@ -3,3 +3,7 @@
 from typing import Any
 
 JsonObject = dict[str, Any]
+
+
+def without_none(fields: JsonObject) -> JsonObject:
+    return {name: value for name, value in fields.items() if value is not None}

@@ -65,6 +65,8 @@ class StandIn:
 
     async def _render(self, request):
         body = await request.json()
+        if "kv_transfer_params" not in body:  # the gateway wants to compare prompts
+            return JSONResponse(error(400, "This server has no chat template."), 400)
         ids = body.pop("kv_transfer_params")["prompt_token_ids"]
         if ids != [0]:
             self.rendered.append(body)

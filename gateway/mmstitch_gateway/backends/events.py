@@ -47,6 +47,24 @@ class TokenUsage:
     total_tokens: int | None
     extra: Mapping[str, Any] = field(default_factory=dict)  # such as prompt_tokens_details
 
+    def detail(self, name: str) -> int | None:
+        """A count from the engine's details, such as `cached_tokens` or `reasoning_tokens`."""
+        prompt = self.extra.get("prompt_tokens_details") or {}
+        completion = self.extra.get("completion_tokens_details") or {}
+        count: int | None = (prompt | completion).get(name)
+        return count
+
+
+@dataclass(slots=True, kw_only=True)
+class SamplingInEffect:
+    """How a backend samples an answer, once it has filled in its defaults."""
+
+    max_tokens: int
+    temperature: float
+    top_p: float
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+
 
 @dataclass(slots=True, kw_only=True)
 class GenerationStep:
@@ -54,5 +72,6 @@ class GenerationStep:
 
     choices: Sequence[ChoiceDelta] = ()
     usage: TokenUsage | None = None
-    prompt_token_ids: Sequence[int] | None = None  # in the first step, if the backend gives them
+    prompt_token_ids: Sequence[int] | None = None  # in the first step
+    sampling: SamplingInEffect | None = None  # in the first step
     extra: Mapping[str, Any] = field(default_factory=dict)  # such as prompt_logprobs

@@ -50,15 +50,18 @@ class ApiKeys:
         return Caller(namespace, caller.is_admin)
 
     def _find(self, headers: Headers) -> Caller:
-        scheme, _, key = headers.get("authorization", "").strip().partition(" ")
-        if scheme.lower() != "bearer":
+        keys = _given_keys(headers)
+        if not keys:
             raise UnauthenticatedError(
-                "send an API key: the header Authorization: Bearer KEY, or a command's --api-key"
+                "send an API key: the header Authorization: Bearer KEY or x-api-key: KEY, "
+                "or a command's --api-key"
             )
         # Every digest is compared, so timing reveals neither a key's length nor its position.
-        given = _digest(key.strip())
         found = [
-            caller for known, caller in self._callers.items() if hmac.compare_digest(known, given)
+            caller
+            for given in map(_digest, keys)
+            for known, caller in self._callers.items()
+            if hmac.compare_digest(known, given)
         ]
         if not found:
             raise UnauthenticatedError("the API key is not known")
@@ -70,6 +73,15 @@ class ApiKeys:
         registered = self._callers.setdefault(_digest(key), caller)
         if registered != caller:
             raise SetupError(f"{label} repeats a key that has another namespace or role")
+
+
+def _given_keys(headers: Headers) -> list[str]:
+    """Anthropic's clients send x-api-key, and both headers if they have a token too."""
+    scheme, _, token = headers.get("authorization", "").strip().partition(" ")
+    keys = [token] if scheme.lower() == "bearer" else []
+    if "x-api-key" in headers:
+        keys.append(headers["x-api-key"])
+    return [key.strip() for key in keys]
 
 
 def _entries(value: SecretStr | None, flag: str) -> list[tuple[str, str]]:

@@ -20,12 +20,12 @@ from mmstitch.runtime.priority import FairThreads
 from mmstitch.types.prompt import Sampling
 from mmstitch.types.results import FinishReason, PreparedPrompt, TextDelta
 from mmstitch_gateway.backends.base import Backend, BackendCapabilities
-from mmstitch_gateway.backends.events import GenerationStep
+from mmstitch_gateway.backends.events import GenerationStep, SamplingInEffect
 from mmstitch_gateway.backends.local import adapters
 from mmstitch_gateway.backends.local.detokenizer import Detokenizer
 from mmstitch_gateway.backends.local.placing import placed
 from mmstitch_gateway.backends.local.pretrained import from_pretrained
-from mmstitch_gateway.backends.local.steps import streamed_steps, whole_step
+from mmstitch_gateway.backends.local.steps import Ending, streamed_steps, whole_step
 from mmstitch_gateway.backends.request import GenerationRequest
 
 # Below this, dividing by the temperature overflows, and the choice is the greedy one anyway.
@@ -66,19 +66,26 @@ class LocalBackend(Backend):
         room = self._context_length - prompt_tokens
         max_tokens = min(options.sampling.max_tokens or room, room)
         sampling = replace(options.sampling, max_tokens=max_tokens)
+        in_effect = self._in_effect(sampling, max_tokens)
+
+        def as_first(step: GenerationStep) -> GenerationStep:
+            return replace(step, prompt_token_ids=request.tokenized.token_ids, sampling=in_effect)
+
         async with (
             request.media.embeddings() as prepared,
             aclosing(self._deltas(prepared, sampling, request.namespace)) as deltas,
         ):
             if options.stream:
-                async for step in streamed_steps(deltas, prompt_tokens):
+                steps = streamed_steps(deltas, prompt_tokens)
+                yield as_first(await anext(steps))
+                async for step in steps:
                     yield step
             else:
-                yield await whole_step(deltas, prompt_tokens)
+                yield as_first(await whole_step(deltas, prompt_tokens))
 
     async def _deltas(
         self, prepared: PreparedPrompt, sampling: Sampling, namespace: str
-    ) -> AsyncGenerator[TextDelta | FinishReason]:
+    ) -> AsyncGenerator[TextDelta | Ending]:
         """Run the model on its thread. Yields the text as it comes, and then why it ended."""
         loop = asyncio.get_running_loop()
         deltas: asyncio.Queue[TextDelta | None] = asyncio.Queue()  # None ends it
@@ -109,7 +116,7 @@ class LocalBackend(Backend):
         sampling: Sampling,
         emit: Callable[[TextDelta], None],
         abandoned: threading.Event,
-    ) -> FinishReason:
+    ) -> Ending:
         detokenizer = Detokenizer(self._tokenizer, sampling.stop, sampling.skip_special_tokens)
 
         def on_token(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
@@ -134,7 +141,16 @@ class LocalBackend(Backend):
         if rest:
             emit(TextDelta(rest, []))
         ended = detokenizer.stopped or int(output[0, -1]) in self._eos_ids
-        return FinishReason.STOP if ended else FinishReason.LENGTH
+        return Ending(FinishReason.STOP if ended else FinishReason.LENGTH, detokenizer.stop_found)
+
+    def _in_effect(self, sampling: Sampling, max_tokens: int) -> SamplingInEffect:
+        arguments = self._generate_arguments(sampling)
+        temperature = arguments.get("temperature", self._defaults.temperature or 1.0)
+        return SamplingInEffect(
+            max_tokens=max_tokens,
+            temperature=temperature if arguments["do_sample"] else 0.0,
+            top_p=arguments.get("top_p", self._defaults.top_p or 1.0),
+        )
 
     def _generate_arguments(self, sampling: Sampling) -> dict[str, Any]:
         """The arguments of transformers' `generate`. Those left out take the checkpoint's."""

@@ -23,7 +23,11 @@ class Detokenizer:
         self._prefix_ids: list[int] = []
         self._pending_ids: list[int] = []  # they do not make a whole character yet
         self._held_text = ""  # it may be the start of a stop string
-        self.stopped = False
+        self.stop_found: str | None = None  # the stop string that ended the answer
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_found is not None
 
     def add(self, token_id: int) -> str:
         """Take one token, and return the text that can now be sent."""
@@ -59,11 +63,11 @@ class Detokenizer:
     def _release(self, new_text: str) -> str:
         """The text up to a stop string, or up to what may become one."""
         text = self._held_text + new_text
-        stop_starts = [text.index(stop) for stop in self._stop if stop in text]
-        if stop_starts:
-            self.stopped = True
+        found = [stop for stop in self._stop if stop in text]
+        if found:
+            self.stop_found = min(found, key=text.index)
             self._held_text = ""
-            return text[: min(stop_starts)]
+            return text[: text.index(self.stop_found)]
         end = self._partial_stop_start(text)
         self._held_text = text[end:]
         return text[:end]

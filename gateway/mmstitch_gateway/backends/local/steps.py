@@ -1,19 +1,32 @@
 """The local model's text as the steps of a backend."""
 
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 
 from mmstitch.types.results import FinishReason, TextDelta
 from mmstitch_gateway.backends.events import ChoiceDelta, GenerationStep, TokenUsage
 
 
+@dataclass(frozen=True)
+class Ending:
+    """Why an answer ended."""
+
+    reason: FinishReason
+    stop_string: str | None
+
+    def as_choice(self) -> ChoiceDelta:
+        extra = {"stop_reason": self.stop_string} if self.stop_string else {}  # vLLM's name for it
+        return ChoiceDelta(finish_reason=self.reason, extra=extra)
+
+
 async def streamed_steps(
-    deltas: AsyncIterator[TextDelta | FinishReason], prompt_tokens: int
+    deltas: AsyncIterator[TextDelta | Ending], prompt_tokens: int
 ) -> AsyncIterator[GenerationStep]:
     """A step for each delta, one for the finish reason, and one for the usage."""
     completion_tokens = 0
     async for delta in deltas:
-        if isinstance(delta, FinishReason):
-            choice = ChoiceDelta(finish_reason=delta)
+        if isinstance(delta, Ending):
+            choice = delta.as_choice()
         else:
             completion_tokens += len(delta.token_ids)
             choice = ChoiceDelta(text=delta.text or None, token_ids=delta.token_ids)
@@ -22,19 +35,20 @@ async def streamed_steps(
 
 
 async def whole_step(
-    deltas: AsyncIterator[TextDelta | FinishReason], prompt_tokens: int
+    deltas: AsyncIterator[TextDelta | Ending], prompt_tokens: int
 ) -> GenerationStep:
     """One step with the whole answer."""
     texts = []
     token_ids: list[int] = []
-    finish_reason = None
+    choice = ChoiceDelta()
     async for delta in deltas:
-        if isinstance(delta, FinishReason):
-            finish_reason = delta
+        if isinstance(delta, Ending):
+            choice = delta.as_choice()
         else:
             texts.append(delta.text)
             token_ids += delta.token_ids
-    choice = ChoiceDelta(text="".join(texts), token_ids=token_ids, finish_reason=finish_reason)
+    choice.text = "".join(texts)
+    choice.token_ids = token_ids
     return GenerationStep(choices=[choice], usage=_usage(prompt_tokens, len(token_ids)))
 
 

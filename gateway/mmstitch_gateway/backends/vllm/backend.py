@@ -20,7 +20,7 @@ from mmstitch_gateway.backends.request import GenerationRequest
 from mmstitch_gateway.backends.vllm.connection import VllmConnection
 from mmstitch_gateway.backends.vllm.families import vllm_input
 from mmstitch_gateway.backends.vllm.generation import StartedStream, VllmGeneration
-from mmstitch_gateway.backends.vllm.outputs import step_from_output
+from mmstitch_gateway.backends.vllm.outputs import sampling_in_effect, step_from_output
 from mmstitch_gateway.backends.vllm.requests import chat_request, conversation_key
 from mmstitch_gateway.backends.vllm.server import VllmServer
 from mmstitch_gateway.replicas.members import PoolTarget
@@ -55,44 +55,44 @@ class VllmBackend(Backend):
         self._always_uses_connector = (
             self._input_format.needs_connector and transport == "connector"
         )
-        self._servers = _server_pool(settings, settings.backend_model or self._name, transport)
+        self.servers = _server_pool(settings, settings.backend_model or self._name, transport)
         added_tokens = load_tokenizer(model.checkpoint).get_added_tokens_decoder()
         self._special_ids = {token_id for token_id, token in added_tokens.items() if token.special}
 
     @property
     def context_length(self) -> int:
-        lengths = (server.models.context_length for server in self._servers.healthy)
+        lengths = (server.models.context_length for server in self.servers.healthy)
         return min(filter(None, lengths), default=self._checkpoint_context_length)
 
     @property
     def other_model_names(self) -> Sequence[str]:
         names: set[str] = set()
-        for server in self._servers.healthy:
+        for server in self.servers.healthy:
             names.update(server.models.names)
         return sorted(names - {self._name})
 
     @property
     def engine_version(self) -> str | None:
-        return next(filter(None, (server.version for server in self._servers.healthy)), None)
+        return next(filter(None, (server.version for server in self.servers.healthy)), None)
 
     async def start(self) -> None:
         """Fail the start if the servers answer, and none of them is set up for us."""
-        await self._servers.members.start()
+        await self.servers.members.start()
         deadline = time.monotonic() + _FIRST_CHECK_SECONDS
-        while not self._servers.is_checked and time.monotonic() < deadline:  # noqa: ASYNC110
+        while not self.servers.is_checked and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
         try:
-            self._servers.require_healthy()
+            self.servers.require_healthy()
         except IncompatibleError as error:
             raise SetupError(str(error)) from None
         except MmstitchError:
             pass  # they may still be starting
 
     def require_healthy(self) -> None:
-        self._servers.require_healthy()
+        self.servers.require_healthy()
 
     async def close(self) -> None:
-        await self._servers.members.close()
+        await self.servers.members.close()
 
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[GenerationStep]:
         chat = chat_request(request)
@@ -111,21 +111,22 @@ class VllmBackend(Backend):
                 outputs = generation.outputs(server, chat | {"model": model})
                 first = await anext(outputs)
                 generation.has_answered = True
-                stack.enter_context(self._servers.members.using(server))
+                stack.enter_context(self.servers.members.using(server))
                 stack.push_async_callback(outputs.aclose)
                 return first, outputs
 
             # An adapter is only preferred: a server may have loaded it since its last check.
-            first, rest = await self._servers.with_failover(
+            first, rest = await self.servers.with_failover(
                 conversation_key(request),
                 begin,
                 prefer=lambda server: adapter in server.models.names,
             )
-            step = step_from_output(first, chat)
+            step = step_from_output(first, chat, request.tokenized)
             step.prompt_token_ids = request.tokenized.token_ids
+            step.sampling = sampling_in_effect(generation.sampling_params)
             yield step
             async for output in rest:
-                yield step_from_output(output, chat)
+                yield step_from_output(output, chat, request.tokenized)
 
 
 def _server_pool(settings: BackendSettings, model: str, transport: str) -> ReplicaPool[VllmServer]:

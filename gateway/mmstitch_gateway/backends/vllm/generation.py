@@ -55,6 +55,7 @@ class VllmGeneration:
         self._input_format = input_format
         self._always_uses_connector = always_uses_connector
         self._special_ids = special_ids
+        self.sampling_params: JsonObject = {}  # of the last attempt
         self.has_answered = False  # once an output has gone out, no other server can take over
 
     async def outputs(self, server: VllmServer, chat: JsonObject) -> AsyncGenerator[JsonObject]:
@@ -81,7 +82,8 @@ class VllmGeneration:
                 RENDER, chat | self._cut_limits(server, chat) | our_prompt
             )
         rendered["token_ids"] = self._prompt.token_ids  # equal, and so held only once
-        rendered["sampling_params"].setdefault("max_tokens", _DEFAULT_MAX_TOKENS)
+        self.sampling_params = rendered["sampling_params"]
+        self.sampling_params.setdefault("max_tokens", _DEFAULT_MAX_TOKENS)
         if self._options.stream:
             stream_options = rendered["stream_options"] or {}
             rendered["stream_options"] = stream_options | {"include_usage": True}

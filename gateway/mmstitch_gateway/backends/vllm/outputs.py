@@ -6,20 +6,40 @@ a value. Nulls, and fields that we do not know, stay in `extra`.
 
 from typing import Any
 
-from mmstitch_gateway.backends.events import ChoiceDelta, GenerationStep, TokenUsage, ToolCallDelta
+from mmstitch.types.results import TokenizedPrompt
+from mmstitch_gateway.backends.events import (
+    ChoiceDelta,
+    GenerationStep,
+    SamplingInEffect,
+    TokenUsage,
+    ToolCallDelta,
+)
 from mmstitch_gateway.json_object import JsonObject
 
 # Of the generate route's other top-level fields, these are the ones that the chat route has too.
 _CHAT_ROUTE_FIELDS = ("prompt_logprobs", "metrics")
 
 
-def step_from_output(output: JsonObject, chat: JsonObject) -> GenerationStep:
+def step_from_output(
+    output: JsonObject, chat: JsonObject, prompt: TokenizedPrompt
+) -> GenerationStep:
     """Convert one output of the generate route, which it uses up. `chat` is the request."""
     usage = output.get("usage")
     return GenerationStep(
         choices=[_choice(choice, chat) for choice in output["choices"]],
-        usage=None if usage is None else _usage(usage),
+        usage=None if usage is None else _usage(usage, prompt),
         extra={name: output[name] for name in _CHAT_ROUTE_FIELDS if output.get(name) is not None},
+    )
+
+
+def sampling_in_effect(sampling_params: JsonObject) -> SamplingInEffect:
+    """From a rendered request, which leaves out the values that equal vLLM's own defaults."""
+    return SamplingInEffect(
+        max_tokens=sampling_params["max_tokens"],
+        temperature=sampling_params.get("temperature", 1.0),
+        top_p=sampling_params.get("top_p", 1.0),
+        presence_penalty=sampling_params.get("presence_penalty", 0.0),
+        frequency_penalty=sampling_params.get("frequency_penalty", 0.0),
     )
 
 
@@ -64,7 +84,11 @@ def _tool_call(call: JsonObject) -> ToolCallDelta:
     )
 
 
-def _usage(usage: JsonObject) -> TokenUsage:
+def _usage(usage: JsonObject, prompt: TokenizedPrompt) -> TokenUsage:
+    details = usage.get("prompt_tokens_details")
+    if details and prompt.images:  # the chat route counts these, and the generate route does not
+        places = (place for image in prompt.images for place in image.placements)
+        details["multimodal_tokens"] = {"image": sum(place.length for place in places)}
     return TokenUsage(
         prompt_tokens=_take(usage, "prompt_tokens"),
         completion_tokens=_take(usage, "completion_tokens"),

@@ -12,7 +12,14 @@ from mmstitch_gateway.frontends.http.content_encoding import ContentEncodingErro
 from mmstitch_gateway.frontends.http.data_urls import DataUrl
 from mmstitch_gateway.frontends.http.errors import BodyTooLargeError
 
-_DATA_URL_START = re.compile(rb'"(?<!\\")\s{0,64}data:', re.IGNORECASE)
+# A parser that finds plain base64 in a request puts this before it, to make it an image's URL.
+BASE64_URL_PREFIX = "data:;base64,"
+
+_OPENING_QUOTE = rb'"(?<!\\")'
+_URL = rb"\s{0,64}data:"
+_BARE = rb'(?P<bare>data"\s{0,64}:\s{0,64}")'
+_DATA_URL_START = re.compile(_OPENING_QUOTE + _URL, re.IGNORECASE)
+_DATA_URL_OR_BARE_START = re.compile(rb"%b(?:%b|%b)" % (_OPENING_QUOTE, _URL, _BARE), re.IGNORECASE)
 _JSON_GROWTH = 3  # an escape such as \u00e9 is three times as long as its text
 _QUOTE = b'"'
 _BACKSLASH = ord("\\")
@@ -48,17 +55,22 @@ class SplitBody:
     event loop would stand still. A random placeholder stands for each URL.
     """
 
-    def __init__(self, body: bytearray, max_prompt_bytes: int) -> None:
+    def __init__(
+        self, body: bytearray, max_prompt_bytes: int, *, bare_base64: bool = False
+    ) -> None:
+        """With `bare_base64`, the strings under the key "data" are set aside too."""
+        self._start = _DATA_URL_OR_BARE_START if bare_base64 else _DATA_URL_START
         self._max_prompt_bytes = max_prompt_bytes
-        self.data_urls: dict[str, DataUrl] = {}  # by placeholder
+        self.data_urls: dict[str, DataUrl] = {}  # by the URL that a parser will find in its place
         self._texts: list[memoryview] = []  # what is before each URL, and after the last
         self._split(body)
 
     def json(self, restoring: Collection[str] = ()) -> bytes:
-        """The body with placeholders, except for those in `restoring`."""
+        """The body with placeholders, except for the keys of `data_urls` in `restoring`."""
         parts: list[bytes | memoryview] = [self._texts[0]]
-        for (placeholder, url), text in zip(self.data_urls.items(), self._texts[1:], strict=True):
-            parts.append(url.text if placeholder in restoring else placeholder.encode())
+        for (key, url), text in zip(self.data_urls.items(), self._texts[1:], strict=True):
+            placeholder = key.removeprefix(BASE64_URL_PREFIX).encode()
+            parts.append(url.text if key in restoring else placeholder)
             parts.append(text)
         self._check_size(sum(map(len, parts)))
         return b"".join(parts)
@@ -70,10 +82,9 @@ class SplitBody:
         json_bytes = 0  # up to `text_start`
         text_start = 0
         position = 0
-        while match := _DATA_URL_START.search(
-            body, position, text_start + max_json_bytes - json_bytes
-        ):
-            start = match.start() + 1
+        while match := self._start.search(body, position, text_start + max_json_bytes - json_bytes):
+            is_bare = match.lastgroup == "bare"
+            start = match.end() if is_bare else match.start() + 1
             end = body.find(_QUOTE, start)
             if end < 0:
                 break
@@ -81,7 +92,8 @@ class SplitBody:
             if body[end - 1] == _BACKSLASH:  # the string may go on, which is the parser's to say
                 continue
             placeholder = f"{prefix}-{len(self.data_urls)}"
-            self.data_urls[placeholder] = DataUrl(view[start:end])
+            key = BASE64_URL_PREFIX + placeholder if is_bare else placeholder
+            self.data_urls[key] = DataUrl(view[start:end], is_bare)
             self._texts.append(view[text_start:start])
             json_bytes += start - text_start + len(placeholder)
             text_start = end

@@ -29,6 +29,7 @@ class DataUrl:
     """A data URL, as the content of a JSON string: its escapes are still in it."""
 
     text: memoryview
+    is_bare: bool = False  # the text is base64 alone, without the URL's header
 
     @classmethod
     def of(cls, url: str) -> Self:
@@ -36,17 +37,24 @@ class DataUrl:
 
     def decode(self, max_bytes: int) -> bytes:
         """The file. The media type is ignored: it is often wrong, and the bytes tell."""
-        header, comma, _ = bytes(self.text[:_STEP_BYTES]).partition(b",")
-        if comma and _says_base64(header):
-            payload = self.text[len(header) + 1 :]
+        payload = self._base64_payload()
+        if payload is not None:
             with suppress(ValueError):  # the usual form, in one pass
                 if len(payload) * 3 // 4 <= max_bytes:
                     return pybase64.b64decode(payload, validate=True)
         return self._decode_in_steps(max_bytes)
 
+    def _base64_payload(self) -> memoryview | None:
+        if self.is_bare:
+            return self.text
+        header, comma, _ = bytes(self.text[:_STEP_BYTES]).partition(b",")
+        return self.text[len(header) + 1 :] if comma and _says_base64(header) else None
+
     def _decode_in_steps(self, max_bytes: int) -> bytes:
         """Clients also send escapes, the URL-safe alphabet, line breaks, and no padding."""
         pieces = _without_json_escapes(self.text)
+        if self.is_bare:
+            pieces = chain([b"data:;base64,"], pieces)
         header, comma, first_piece = next(pieces).partition(b",")
         if not comma:
             raise InvalidImageError("its data URL has no comma before the data")

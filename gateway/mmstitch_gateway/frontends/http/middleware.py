@@ -1,6 +1,7 @@
 """Admission for all routes but the health checks and /metrics, and their errors as replies."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -8,25 +9,37 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from mmstitch.errors import MmstitchError
 from mmstitch.runtime.admission import Admission, request_id
 from mmstitch.runtime.call import REQUEST_ID_HEADER
-from mmstitch_gateway.frontends.http.errors import error_body, error_response
-from mmstitch_gateway.frontends.http.openai.chat_replies import END_OF_STREAM, server_sent_event
+from mmstitch_gateway.frontends.http.errors import ErrorShape, error_response, openai_error
+
+
+@dataclass(frozen=True)
+class RouteKind:
+    """What is known of a request from its path alone."""
+
+    method_label: str  # for metrics and logs. The path itself would be unbounded.
+    error_shape: ErrorShape = openai_error
 
 
 class AdmissionMiddleware:
     """ASGI middleware that authenticates and counts a request, and answers its errors."""
 
     def __init__(
-        self, app: ASGIApp, admission: Admission, method_labels: Mapping[str, str]
+        self,
+        app: ASGIApp,
+        admission: Admission,
+        open_paths: Collection[str],
+        kind_of: Callable[[str], RouteKind],
     ) -> None:
         self._app = app
         self._admission = admission
-        self._method_labels = method_labels
-        self._admitted_paths = ("/v1", *method_labels)
+        self._open_paths = open_paths
+        self._kind_of = kind_of
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or not scope["path"].startswith(self._admitted_paths):
+        if scope["type"] != "http" or scope["path"].rstrip("/") in self._open_paths:
             await self._app(scope, receive, send)
             return
+        kind = self._kind_of(scope["path"])
         headers = dict(Headers(scope=scope))
         call_id = request_id(headers)
         has_started = False
@@ -40,18 +53,9 @@ class AdmissionMiddleware:
             await send(message)
 
         try:
-            with self._admission.admit(self._method_label(scope["path"]), call_id, headers):
+            with self._admission.admit(kind.method_label, call_id, headers):
                 await self._app(scope, receive, send_with_id)
         except MmstitchError as error:
-            if has_started:  # the status has been sent, so the error is the stream's last event
-                events = server_sent_event(error_body(error)) + END_OF_STREAM
-                await send({"type": "http.response.body", "body": events})
-            else:
-                response = error_response(error)
+            if not has_started:  # else the endpoint has made it the stream's last event
+                response = error_response(error, kind.error_shape)
                 await response(scope, receive, send_with_id)
-
-    def _method_label(self, path: str) -> str:
-        for prefix, label in self._method_labels.items():
-            if path.startswith(prefix):
-                return label
-        return "Other"

@@ -8,6 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
 import mmstitch
 from mmstitch.errors import InvalidRequestError, UnavailableError
@@ -15,20 +16,38 @@ from mmstitch.runtime.admission import Admission
 from mmstitch.runtime.call import REQUEST_ID_HEADER
 from mmstitch.runtime.health import Health
 from mmstitch_gateway.core.gateway import Gateway
-from mmstitch_gateway.frontends.http.endpoint import EndpointContext, GenerationEndpoint
-from mmstitch_gateway.frontends.http.errors import error_response
-from mmstitch_gateway.frontends.http.middleware import AdmissionMiddleware
-from mmstitch_gateway.frontends.http.openai.chat_requests import parse_chat_request
+from mmstitch_gateway.frontends.http.anthropic.endpoints import (
+    CountTokensEndpoint,
+    MessagesEndpoint,
+)
+from mmstitch_gateway.frontends.http.anthropic.template_traits import TemplateProbe
+from mmstitch_gateway.frontends.http.endpoint import EndpointContext
+from mmstitch_gateway.frontends.http.errors import anthropic_error, error_response
+from mmstitch_gateway.frontends.http.middleware import AdmissionMiddleware, RouteKind
+from mmstitch_gateway.frontends.http.openai.chat_requests import ChatEndpoint
 from mmstitch_gateway.frontends.http.openai.models import add_model_routes
+from mmstitch_gateway.frontends.http.openai.responses.endpoints import (
+    ResponsesEndpoint,
+    add_stored_response_routes,
+)
 
-_GENERATION_ROUTES = {"/v1/chat/completions": parse_chat_request}
-# The `method` label of metrics, by the start of the path. The path itself would be unbounded.
-_METHOD_LABELS = {
-    "/v1/chat/completions": "ChatCompletions",
-    "/v1/models": "Models",
-    "/version": "Version",
-    "/load": "Load",
+# Every other path needs a key and passes admission, whether or not a route has it.
+_OPEN_PATHS = frozenset({"/health", "/healthz", "/metrics", "/ping", "/readyz"})
+# By the start of the path. The first match counts.
+_ROUTE_KINDS = {
+    "/v1/chat/completions": RouteKind("ChatCompletions"),
+    "/v1/responses": RouteKind("Responses"),
+    "/v1/messages/count_tokens": RouteKind("CountTokens", anthropic_error),
+    "/v1/messages": RouteKind("Messages", anthropic_error),
+    "/v1/models": RouteKind("Models"),
+    "/version": RouteKind("Version"),
+    "/load": RouteKind("Load"),
+    "": RouteKind("Other"),
 }
+
+
+def _kind_of(path: str) -> RouteKind:
+    return next(kind for prefix, kind in _ROUTE_KINDS.items() if path.startswith(prefix))
 
 
 def create_app(
@@ -43,7 +62,7 @@ def create_app(
         openapi_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    app.add_middleware(AdmissionMiddleware, admission, _METHOD_LABELS)
+    app.add_middleware(AdmissionMiddleware, admission, _OPEN_PATHS, _kind_of)
     if allowed_origins:
         # Added last, so it runs first: a browser's preflight has no key.
         app.add_middleware(
@@ -53,8 +72,16 @@ def create_app(
             allow_headers=["*"],
             expose_headers=[REQUEST_ID_HEADER, "retry-after"],
         )
-    for path, parse in _GENERATION_ROUTES.items():
-        app.router.routes.append(Route(path, GenerationEndpoint(context, parse), methods=["POST"]))
+    template = TemplateProbe(gateway)
+    endpoints: dict[str, ASGIApp] = {
+        "/v1/chat/completions": ChatEndpoint(context),
+        "/v1/responses": ResponsesEndpoint(context),
+        "/v1/messages": MessagesEndpoint(context, template),
+        "/v1/messages/count_tokens": CountTokensEndpoint(context, template),
+    }
+    for path, endpoint in endpoints.items():
+        app.router.routes.append(Route(path, endpoint, methods=["POST"]))
+    add_stored_response_routes(app)
     add_model_routes(app, gateway)
 
     @app.get("/healthz")
@@ -91,6 +118,7 @@ def create_app(
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         message = f"{request.method} {request.url.path}: {error.detail}"
-        return error_response(InvalidRequestError(message), error.status_code)
+        shape = _kind_of(request.url.path).error_shape
+        return error_response(InvalidRequestError(message), shape, error.status_code)
 
     return app

@@ -2,21 +2,14 @@
 
 import time
 import uuid
-from dataclasses import asdict
 
-from pydantic_core import to_json
-
-from mmstitch_gateway.backends.events import ChoiceDelta, GenerationStep, TokenUsage, ToolCallDelta
+from mmstitch.errors import MmstitchError
+from mmstitch_gateway.backends.events import ChoiceDelta, GenerationStep, ToolCallDelta
 from mmstitch_gateway.core.gateway import GenerationEvent, GenerationReport
-from mmstitch_gateway.frontends.http.endpoint import ReplyFormat
+from mmstitch_gateway.frontends.http.exchange import server_sent_event
+from mmstitch_gateway.frontends.http.generation import ReplyFormat, mmstitch_field
+from mmstitch_gateway.frontends.http.openai.chunks import END_OF_STREAM, error_chunk, usage_fields
 from mmstitch_gateway.json_object import JsonObject
-
-END_OF_STREAM = b"data: [DONE]\n\n"
-
-
-def server_sent_event(body: JsonObject) -> bytes:
-    """It is ASCII, because some clients also end a line at U+2028, which a model may write."""
-    return b"data: %b\n\n" % to_json(body, ensure_ascii=True)
 
 
 class ChatReply(ReplyFormat):
@@ -45,7 +38,7 @@ class ChatReply(ReplyFormat):
             "choices": choices,
             **_usage_and_extra(step),
             **self._prompt_token_ids(step),
-            **_mmstitch_field(report),
+            **mmstitch_field(report),
         }
 
     def server_sent_events(self, event: GenerationEvent) -> bytes:
@@ -53,7 +46,10 @@ class ChatReply(ReplyFormat):
             return b"".join(map(server_sent_event, self._chunks(event)))
         if self._held_chunk is None:
             return END_OF_STREAM
-        return server_sent_event(self._held_chunk | _mmstitch_field(event)) + END_OF_STREAM
+        return server_sent_event(self._held_chunk | mmstitch_field(event)) + END_OF_STREAM
+
+    def error_events(self, error: MmstitchError) -> bytes:
+        return error_chunk(error)
 
     def _chunks(self, step: GenerationStep) -> list[JsonObject]:
         """The chunks that can be sent now that `step` has come."""
@@ -141,23 +137,8 @@ def _tool_call(call: ToolCallDelta) -> JsonObject:
 def _usage_and_extra(step: GenerationStep) -> JsonObject:
     fields = dict(step.extra)
     if step.usage:
-        fields["usage"] = _usage(step.usage)
+        fields["usage"] = usage_fields(step.usage)
     return fields
-
-
-def _usage(usage: TokenUsage) -> JsonObject:
-    counts = _without_none(
-        prompt_tokens=usage.prompt_tokens,
-        completion_tokens=usage.completion_tokens,
-        total_tokens=usage.total_tokens,
-    )
-    return {**counts, **usage.extra}
-
-
-def _mmstitch_field(report: GenerationReport) -> JsonObject:
-    """Our one addition to OpenAI's reply."""
-    images = [asdict(image) for image in report.images]
-    return {"mmstitch": {"images": images, "timings_ms": report.timings_ms}}
 
 
 def _without_none(**fields: object) -> JsonObject:

@@ -1,69 +1,87 @@
-"""Parses the body of POST /v1/chat/completions into the core's types."""
+"""Turns a chat completion request into the core's types.
 
-import re
+The Messages and Responses APIs come through here too: as vLLM does, they first translate their
+requests into chat requests.
+"""
+
+from collections.abc import Mapping
 from contextlib import suppress
 
-from pydantic import ValidationError
-
-from mmstitch.errors import InvalidRequestError, first_problem
+from mmstitch.errors import InvalidRequestError
 from mmstitch.media.intake import prefix_errors
-from mmstitch.types.prompt import Chat, ImagePart, Message, Sampling, ToolCall
+from mmstitch.types.prompt import Chat, ImagePart, Message, ToolCall
 from mmstitch.wire.prompts import parse_json_object
 from mmstitch_gateway.backends.base import BackendCapabilities
 from mmstitch_gateway.backends.request import GenerationOptions
-from mmstitch_gateway.frontends.http.endpoint import ParsedRequest
+from mmstitch_gateway.frontends.http.endpoint import RequestParser
+from mmstitch_gateway.frontends.http.generation import (
+    GenerationEndpoint,
+    ParsedGeneration,
+    ReplyFormat,
+)
 from mmstitch_gateway.frontends.http.openai import chat_schema as schema
 from mmstitch_gateway.frontends.http.openai.chat_replies import ChatReply
+from mmstitch_gateway.frontends.http.schema import parse_body, parse_fields
+from mmstitch_gateway.frontends.http.served_model import ServedModel
 from mmstitch_gateway.frontends.http.surrogates import replace_lone_surrogates
-from mmstitch_gateway.json_object import JsonObject
+from mmstitch_gateway.json_object import JsonObject, without_none
 
-# pydantic puts a union's tags into an error's path, but they are not in the request.
-_UNION_TAGS = re.compile(r"\.content\.list(?:(\.\d+)(?:\.\w+)?)?")
-_MAX_FIELD_CHARACTERS = 200
 # Claude Code opens its system prompt with this line. It differs in each request, so it would spoil
 # the prefix cache, and vLLM drops it.
-_BILLING_HEADER = "x-anthropic-billing-header"
+BILLING_HEADER = "x-anthropic-billing-header"
 
 
-def parse_chat_request(
-    body: bytes, model_name: str, capabilities: BackendCapabilities
-) -> ParsedRequest:
-    """Raises InvalidRequestError for a wrong body, or one that needs more than the backend has."""
-    request = _validate(replace_lone_surrogates(body), capabilities)
-    chat, image_urls = _chat(request, capabilities)
+class ChatEndpoint(GenerationEndpoint):
+    """POST /v1/chat/completions."""
 
-    fields = _without_none(request.model_dump(exclude={"messages"}, exclude_unset=True))
+    async def _parser(self) -> RequestParser[ParsedGeneration]:
+        return _parse
+
+
+def _parse(body: bytes, model: ServedModel) -> ParsedGeneration:
+    request = parse_body(_schema_for(model), body)
+    reply = ChatReply(
+        model.name_in_reply(request.model),
+        include_usage=request.includes_usage,
+        return_token_ids=bool(request.extra("return_token_ids")),
+    )
+    return _generation(request, model, reply)
+
+
+def parse_translated(
+    fields: JsonObject, names: Mapping[str, str], model: ServedModel, reply: ReplyFormat
+) -> ParsedGeneration:
+    """Parse the chat request that another API made. `names` maps its fields back, for errors."""
+    return _generation(parse_fields(_schema_for(model), fields, names), model, reply)
+
+
+def _schema_for(model: ServedModel) -> type[schema.ChatRequest]:
+    return schema.ChatRequest if model.capabilities.passthrough_fields else schema.PlainChatRequest
+
+
+def _generation(
+    request: schema.ChatRequest, model: ServedModel, reply: ReplyFormat
+) -> ParsedGeneration:
+    capabilities = model.capabilities
+    chat, image_urls = chat_and_image_urls(request, capabilities)
+    max_tokens = request.max_completion_tokens
+    if max_tokens is None:
+        max_tokens = request.max_tokens
+    fields = without_none(request.model_dump(exclude={"messages"}, exclude_unset=True))
     options = GenerationOptions(
-        sampling=_sampling(request, has_tools=bool(chat.tools)),
+        # Some models mark their tool calls with special tokens.
+        sampling=request.sampling(max_tokens, skips_special_by_default=not chat.tools),
         stream=bool(request.stream),
         model=request.model if capabilities.model_names else None,
         parse_output=True,
         passthrough=fields if capabilities.passthrough_fields else None,
     )
-    reply = ChatReply(
-        options.model or model_name,
-        include_usage=bool(request.stream_options and request.stream_options.include_usage),
-        return_token_ids=bool(fields.get("return_token_ids")),
-    )
-    return ParsedRequest(prompt=chat, image_urls=image_urls, options=options, reply=reply)
+    return ParsedGeneration(prompt=chat, image_urls=image_urls, options=options, reply=reply)
 
 
-def _validate(body: bytes, capabilities: BackendCapabilities) -> schema.ChatRequest:
-    try:
-        if capabilities.passthrough_fields:
-            return schema.PassthroughChatRequest.model_validate_json(body)
-        return schema.PlainChatRequest.model_validate_json(body)
-    except ValidationError as error:
-        path, problem = first_problem(error)
-        path = _UNION_TAGS.sub(r".content\1", path)
-        # An undeclared field is reported on the object that holds it, with its name in the context.
-        context = error.errors(include_input=False)[0].get("ctx", {})
-        names = [name for name in (path, context.get("field")) if name]
-        field = ".".join(names)[:_MAX_FIELD_CHARACTERS]
-        raise InvalidRequestError(f"{field or 'the body'}: {problem}", field or None) from None
-
-
-def _chat(request: schema.ChatRequest, capabilities: BackendCapabilities) -> tuple[Chat, list[str]]:
+def chat_and_image_urls(
+    request: schema.ChatPrompt, capabilities: BackendCapabilities
+) -> tuple[Chat, list[str]]:
     """The chat, and the URLs of the images that it refers to by index."""
     image_urls: list[str] = []
     messages = []
@@ -73,7 +91,9 @@ def _chat(request: schema.ChatRequest, capabilities: BackendCapabilities) -> tup
     chat = Chat(
         messages=messages,
         tools=_tools(request, capabilities),
-        template_arguments=_template_arguments(request),
+        template_arguments=effort_arguments(
+            request.reasoning_effort, request.chat_template_kwargs or {}
+        ),
         add_generation_prompt=request.add_generation_prompt is not False,
         continue_final_message=bool(request.continue_final_message),
     )
@@ -95,7 +115,7 @@ def _content(message: schema.ChatMessage, image_urls: list[str]) -> str | list[s
     """A message's content. The URLs of its images are appended to `image_urls`."""
 
     def shown(text: str | None) -> str | None:
-        if text and message.role == "system" and text.startswith(_BILLING_HEADER):
+        if text and message.role == "system" and text.startswith(BILLING_HEADER):
             return text.partition("\n")[2] or None
         return text
 
@@ -109,6 +129,8 @@ def _content(message: schema.ChatMessage, image_urls: list[str]) -> str | list[s
             image_urls.append(part.image_url.url)
         elif (text := shown(part.text)) is not None:
             parts.append(text)
+    if message.role == "tool" and all(isinstance(part, str) for part in parts):
+        return "\n".join(map(str, parts))  # as in vLLM: many templates take a result as one string
     return parts or ""
 
 
@@ -128,7 +150,7 @@ def _tool_call(call: schema.ChatToolCall) -> ToolCall:
     return ToolCall(call.id or "", call.function.name, arguments)
 
 
-def _tools(request: schema.ChatRequest, capabilities: BackendCapabilities) -> list[JsonObject]:
+def _tools(request: schema.ChatPrompt, capabilities: BackendCapabilities) -> list[JsonObject]:
     """The tools that the prompt shows to the model."""
     tools = request.tools or []
     if capabilities.tool_calls:  # even if tool_choice is "none", which keeps the prefix the same
@@ -145,37 +167,13 @@ def _as_vllm_shows(tool: JsonObject) -> JsonObject:
     defer_loading = given.get("defer_loading")
     if defer_loading is None:
         defer_loading = tool.get("defer_loading")
-    function |= _without_none({"strict": given.get("strict"), "defer_loading": defer_loading})
+    function |= without_none({"strict": given.get("strict"), "defer_loading": defer_loading})
     shown = {"type": "function", "function": function, "defer_loading": tool.get("defer_loading")}
-    return _without_none(shown)
+    return without_none(shown)
 
 
-def _template_arguments(request: schema.ChatRequest) -> JsonObject:
-    arguments = request.chat_template_kwargs or {}
-    effort = request.reasoning_effort
+def effort_arguments(effort: str | None, arguments: JsonObject) -> JsonObject:
+    """Template arguments, with the effort under the names that vLLM and its parsers use."""
     if not effort:
         return arguments
-    # vLLM passes the effort to the template under these names, and its parsers count on that.
-    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} | arguments
-
-
-def _sampling(request: schema.ChatRequest, *, has_tools: bool) -> Sampling:
-    max_tokens = request.max_completion_tokens
-    if max_tokens is None:
-        max_tokens = request.max_tokens
-    stop = request.stop or ()
-    skip_special_tokens = request.skip_special_tokens
-    if skip_special_tokens is None:
-        skip_special_tokens = not has_tools  # some models mark their tool calls with them
-    return Sampling(
-        max_tokens=max_tokens,
-        temperature=request.temperature,
-        top_p=request.top_p,
-        seed=request.seed,
-        stop=[stop] if isinstance(stop, str) else stop,
-        skip_special_tokens=skip_special_tokens,
-    )
-
-
-def _without_none(fields: JsonObject) -> JsonObject:
-    return {name: value for name, value in fields.items() if value is not None}
+    return {"enable_thinking": effort != "none", **arguments, "reasoning_effort": effort}

@@ -1,49 +1,15 @@
 """The schema of a chat completion request. What we cannot honour is refused, never dropped."""
 
-import json
-from collections.abc import Collection, Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Discriminator,
-    Field,
-    Tag,
-    model_validator,
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
+
+from mmstitch_gateway.frontends.http.openai.sampling import (
+    NEEDS_VLLM,
+    NEVER_FORWARDED,
+    SamplingFields,
 )
-from pydantic_core import PydanticCustomError
-
-
-class _CheckedObject(BaseModel):
-    """An object that refuses an undeclared field by name, unless it is null or listed here."""
-
-    model_config = ConfigDict(extra="allow")
-
-    # Fields that cannot change the answer.
-    ignored: ClassVar[Collection[str]] = ("cache_control", "prompt_cache_breakpoint")
-    # Fields that we do not honour, with the values that ask for nothing. Clients often send those.
-    neutral: ClassVar[Mapping[str, Sequence[Any]]] = {}
-    # Whether a field that is in neither list is let through.
-    passes_through: ClassVar[bool] = False
-
-    @model_validator(mode="after")
-    def _refuse_the_rest(self) -> Self:
-        for name, value in (self.model_extra or {}).items():
-            allowed = self.neutral.get(name, ())
-            if value is None or name in self.ignored or value in allowed:
-                continue
-            if self.passes_through and name not in self.neutral:
-                continue
-            listed = " or ".join(map(json.dumps, allowed))
-            problem = f"only {listed} is supported" if allowed else "not supported"
-            raise PydanticCustomError(
-                "unsupported", "{problem}", {"problem": problem, "field": name}
-            )
-        return self
-
+from mmstitch_gateway.frontends.http.schema import CheckedObject, RefusedFields, StringOrList
 
 # Keys that bring media. On the wrong kind of part, or on a message, it would be lost in silence.
 _MEDIA_KEYS = (
@@ -64,11 +30,10 @@ _MEDIA_KEYS = (
 _RESIZING_KEYS = ("max_pixels", "min_pixels", "resized_height", "resized_width")
 
 
-class _Part(_CheckedObject):
+class _Part(CheckedObject):
     """A part of a message's content. Keys that libraries add, such as `id`, are ignored."""
 
-    passes_through = True
-    neutral = dict.fromkeys(_MEDIA_KEYS + _RESIZING_KEYS, ())
+    refused = dict.fromkeys(_MEDIA_KEYS + _RESIZING_KEYS, ())
 
 
 class TextPart(_Part):
@@ -126,15 +91,7 @@ ContentPart = Annotated[
 ]
 
 
-def _string_or_list(value: Any) -> str:
-    """Without this, a fault in one item would be reported as "not a string"."""
-    return "string" if isinstance(value, str) else "list"
-
-
-MessageContent = Annotated[
-    Annotated[str, Tag("string")] | Annotated[list[ContentPart], Tag("list")],
-    Discriminator(_string_or_list),
-]
+MessageContent = StringOrList[ContentPart]
 
 
 class ChatFunctionCall(BaseModel):
@@ -152,11 +109,10 @@ class ChatToolCall(BaseModel):
     function: ChatFunctionCall
 
 
-class ChatMessage(_CheckedObject):
+class ChatMessage(CheckedObject):
     """One of a request's `messages`. Keys that libraries add, such as `timestamp`, are ignored."""
 
-    passes_through = True
-    neutral = {
+    refused: ClassVar[RefusedFields] = {
         **dict.fromkeys(_MEDIA_KEYS, ([],)),
         "function_call": (),
         "parts": (),
@@ -191,18 +147,21 @@ def _refuse_strict(tool: dict[str, Any]) -> dict[str, Any]:
 Tool = Annotated[dict[str, Any], AfterValidator(_require_function)]
 
 
-class StreamOptions(BaseModel):
-    """A request's `stream_options`."""
+# vLLM's fields that shape the prompt, which we render ourselves.
+SHAPES_THE_PROMPT: RefusedFields = {
+    "add_special_tokens": (False,),
+    "chat_template": (),
+    "documents": (),
+    "media_io_kwargs": ({},),
+    "mm_processor_kwargs": ({},),
+}
 
-    model_config = ConfigDict(extra="allow")
 
-    include_usage: bool | None = None
+class ChatPrompt(CheckedObject):
+    """The fields of a request that make its prompt."""
 
+    refused = SHAPES_THE_PROMPT
 
-class ChatRequest(_CheckedObject):
-    """The fields of a request that every backend takes."""
-
-    model: str | None = None
     messages: list[ChatMessage] = Field(min_length=1)
     tools: list[Tool] | None = None
     tool_choice: Any = None
@@ -210,66 +169,33 @@ class ChatRequest(_CheckedObject):
     reasoning_effort: str | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    max_tokens: int | None = None
+
+
+class ChatRequest(ChatPrompt, SamplingFields):
+    """A request to vLLM, which judges the fields that we do not know."""
+
+    refused: ClassVar[RefusedFields] = {
+        **SHAPES_THE_PROMPT,
+        **NEVER_FORWARDED,
+        "echo": (False,),
+        "return_prompt_text": (False,),
+    }
+
     max_completion_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    seed: int | None = None
-    stop: str | list[str] | None = None
-    skip_special_tokens: bool | None = None
-    stream: bool | None = None
-    stream_options: StreamOptions | None = None
 
 
 class PlainChatRequest(ChatRequest):
     """A request to a backend that writes text, and does no more."""
 
-    ignored = (
-        "metadata",
-        "prediction",
-        "prompt_cache_key",
-        "prompt_cache_options",
-        "prompt_cache_retention",
-        "safety_identifier",
-        "service_tier",
-        "store",
-        "user",
-    )
-    neutral = {
-        "frequency_penalty": (0,),
-        "logit_bias": ({},),
+    refused: ClassVar[RefusedFields] = {
+        **ChatRequest.refused,
+        **NEEDS_VLLM,
+        "functions": ([],),
+        "include_reasoning": (True,),
         "logprobs": (False,),
         "modalities": (["text"],),
-        "n": (1,),
-        "parallel_tool_calls": (True, False),  # no reply has parsed calls
-        "presence_penalty": (0,),
-        "response_format": ({"type": "text"},),
         "top_logprobs": (0,),
     }
 
     tools: list[Annotated[Tool, AfterValidator(_refuse_strict)]] | None = None
     tool_choice: Literal["auto", "none"] | None = None
-
-
-class PassthroughChatRequest(ChatRequest):
-    """A request to vLLM, which judges the fields that we do not know.
-
-    Refused are its fields that shape the prompt, which we render, and those that we set ourselves.
-    """
-
-    passes_through = True
-    neutral = {
-        "add_special_tokens": (False,),
-        "chat_template": (),
-        "documents": (),
-        "ec_transfer_params": (),
-        "echo": (False,),
-        "kv_transfer_params": (),
-        "media_io_kwargs": ({},),
-        "mm_processor_kwargs": ({},),
-        "return_prompt_text": (False,),
-        "truncate_prompt_tokens": (),
-        "use_beam_search": (False,),
-    }
-
-    cache_salt: str | None = None

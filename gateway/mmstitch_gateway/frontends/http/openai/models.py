@@ -4,8 +4,8 @@ import time
 
 from fastapi import FastAPI
 
-from mmstitch.errors import UnknownModelError
 from mmstitch_gateway.core.gateway import Gateway
+from mmstitch_gateway.frontends.http.served_model import resolve_model_name
 from mmstitch_gateway.json_object import JsonObject
 
 
@@ -28,8 +28,4 @@ def add_model_routes(app: FastAPI, gateway: Gateway) -> None:
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> JsonObject:
-        if name == gateway.info.name or not gateway.capabilities.model_names:
-            return card(gateway.info.name)
-        if name not in gateway.other_model_names:
-            raise UnknownModelError(f"there is no model {name[:200]!r}")
-        return card(name)
+        return card(resolve_model_name(gateway, name))

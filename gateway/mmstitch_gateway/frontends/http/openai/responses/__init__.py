@@ -1,0 +1,1 @@
+"""OpenAI's Responses API, as vLLM serves it without its store."""

@@ -1,0 +1,43 @@
+"""POST /v1/responses, and the routes of stored responses, of which there are none."""
+
+from fastapi import FastAPI
+
+from mmstitch_gateway.frontends.http.endpoint import RequestParser
+from mmstitch_gateway.frontends.http.errors import NotFoundError
+from mmstitch_gateway.frontends.http.generation import GenerationEndpoint, ParsedGeneration
+from mmstitch_gateway.frontends.http.openai.chat_requests import parse_translated
+from mmstitch_gateway.frontends.http.openai.responses import schema, translation
+from mmstitch_gateway.frontends.http.openai.responses.replies import ResponsesReply
+from mmstitch_gateway.frontends.http.openai.responses.tools import ToolSet
+from mmstitch_gateway.frontends.http.schema import parse_body
+from mmstitch_gateway.frontends.http.served_model import ServedModel
+
+
+class ResponsesEndpoint(GenerationEndpoint):
+    """POST /v1/responses."""
+
+    async def _parser(self) -> RequestParser[ParsedGeneration]:
+        return _parse
+
+
+def _parse(body: bytes, model: ServedModel) -> ParsedGeneration:
+    request = parse_body(schema.ResponsesRequest, body)
+    if request.previous_response_id is not None:
+        raise _not_stored("previous_response_id")
+    tools = ToolSet(request.tools or ())
+    fields = translation.chat_request(request, tools)
+    reply = ResponsesReply(request, tools, model)
+    return parse_translated(fields, translation.FIELD_NAMES, model, reply)
+
+
+def add_stored_response_routes(app: FastAPI) -> None:
+    @app.get("/v1/responses/{response_id}")
+    @app.post("/v1/responses/{response_id}/cancel")
+    async def stored_response() -> None:
+        raise _not_stored("response_id")
+
+
+def _not_stored(field: str) -> NotFoundError:
+    return NotFoundError(
+        f"{field}: not found, as no response is stored; send the whole conversation as input", field
+    )
