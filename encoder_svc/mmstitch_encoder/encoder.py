@@ -4,21 +4,23 @@ import logging
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from mmstitch.cache.entry import Entry, EntryHeader
 from mmstitch.cache.keys import Key
 from mmstitch.cache.tier import TierError
-from mmstitch.errors import InvalidImageError, UnknownImageError
+from mmstitch.errors import InvalidRequestError, UnknownImageError
 from mmstitch.media.intake import InspectedImage
 from mmstitch.media.quarantine import Quarantine
 from mmstitch.media.workers.jobs import HARMFUL_FILE_ERRORS
 from mmstitch.memory.arena import Arena
+from mmstitch.models.variants import Variant
 from mmstitch.runtime.budget import Budget
 from mmstitch.runtime.priority import Priority
 from mmstitch.runtime.stopwatch import Stopwatch
 from mmstitch.settings import EncoderSettings
 from mmstitch.types.cache_reports import CacheStatus, ReplicaStats
-from mmstitch.types.layout import Size
+from mmstitch.types.layout import Layout, Size
 from mmstitch.types.results import CacheResult, EmbeddingHeader, ImageReport
 from mmstitch_encoder.cache.factory import open_cache, shared_footprint
 from mmstitch_encoder.cache.policy import WritePolicy
@@ -48,6 +50,17 @@ class EncodeResult:
 
 
 @dataclass(frozen=True)
+class _Call:
+    """One get-or-encode call."""
+
+    key: Key
+    variant: Variant
+    policy: WritePolicy
+    image: InFlightImage  # shared with the other calls for this key
+    watch: Stopwatch
+
+
+@dataclass(frozen=True)
 class _Found:
     """An image's entry, and where it came from."""
 
@@ -66,7 +79,6 @@ class Encoder:
             settings.cache.memory_cache_bytes + settings.cache.max_pending_write_bytes
         )
         self.cache = open_cache(settings.cache, self._arena.allocate)
-        self._geometry = pipeline.model.family.geometry
         self._tiles = TileEncoder(
             pipeline, self.cache, self._arena.allocate, enabled=settings.cache.tile_ttl_seconds > 0
         )
@@ -79,23 +91,25 @@ class Encoder:
             self._warn_of_large_entries(settings.cache.max_pending_write_bytes)
 
     async def get_or_encode(
-        self, key: Key, policy: WritePolicy, fetch_upload: FetchUpload
+        self, key: Key, variant: Variant, policy: WritePolicy, fetch_upload: FetchUpload
     ) -> EncodeResult:
         """An image's embedding, from the cache or newly encoded. `policy` says where it must go.
 
-        It calls `fetch_upload` only on a miss. If that gives no file, it raises UnknownImageError.
+        `key` has the fingerprint of `variant`. `fetch_upload` is called only on a miss. If that
+        gives no file, this raises UnknownImageError.
         """
         watch = Stopwatch()
         with self._in_flight.open(key) as image:
+            call = _Call(key, variant, policy, image, watch)
             with watch.stage("cache"):
-                found = await self._find_shared(key, image, policy)
+                found = await self._find_shared(call)
             if found is None:
-                found = await self._find_local(key, image, policy, watch)
+                found = await self._find_local(call)
             if found is None:
                 upload = await fetch_upload()
                 if upload is None or upload.data is None:
                     raise UnknownImageError([key.sha256])
-                found = await self._join_or_encode(key, image, upload, policy, watch)
+                found = await self._join_or_encode(call, upload)
             if policy.is_live and found.source is not CacheResult.MISS:
                 self._counters.count_hit(found.source)
             with watch.stage("cache"):
@@ -107,13 +121,15 @@ class Encoder:
                 else:
                     is_delivered = await self._wait_for_write(key, found, policy)
         return EncodeResult(
-            report=self._report(found, watch),
+            report=_report(call, found),
             header=found.header.embedding if is_delivered else None,
             rows=found.rows if policy is WritePolicy.RETURN_ROWS else None,
             needs_direct_fetch=needs_direct_fetch,
         )
 
-    async def lookup(self, key: Key, size: Size | None, always_ask_redis: bool) -> CacheStatus:
+    async def lookup(
+        self, key: Key, variant: Variant, size: Size | None, always_ask_redis: bool
+    ) -> CacheStatus:
         """Where an image is cached. `size` gives an estimate of its entry if it is not."""
         status = CacheStatus(key.sha256)
         image = self._in_flight.get(key)
@@ -129,7 +145,8 @@ class Encoder:
                 status = replace(status, in_redis=header is not None)
         size = status.size or size
         if size:
-            status = replace(status, redis_bytes=shared_footprint(self._data_bytes(size)))
+            data_bytes = self.pipeline.data_bytes(variant.layout(size))
+            status = replace(status, redis_bytes=shared_footprint(data_bytes))
         return status
 
     async def evict(self, keys: Sequence[Key]) -> tuple[list[str], list[str]]:
@@ -142,82 +159,70 @@ class Encoder:
     async def stats(self) -> ReplicaStats:
         return await self._counters.report(self.cache, self._queue.used)
 
-    async def _find_shared(
-        self, key: Key, image: InFlightImage, policy: WritePolicy
-    ) -> _Found | None:
+    async def _find_shared(self, call: _Call) -> _Found | None:
         """Ask the shared tier, unless this process has the answer."""
-        if policy.is_live and key in self._encodes:
+        key = call.key
+        fits = partial(self._fits, call.variant)
+        if call.policy.is_live and key in self._encodes:
             return None
-        if policy is WritePolicy.RETURN_ROWS:
-            if image.encoded or await self.cache.get_local(key):
+        if call.policy is WritePolicy.RETURN_ROWS:
+            if call.image.encoded or await self.cache.get_local(key):
                 return None
-            entry = await self.cache.get_shared(key, self._fits)
+            entry = await self.cache.get_shared(key, fits)
             return _Found(entry.header, entry.data, CacheResult.REDIS) if entry else None
         # The other callers need the entry to be there, and do not need its rows.
-        header = await self.cache.renew_shared(key, policy)
-        if header and self._fits(header.embedding):
+        header = await self.cache.renew_shared(key, call.policy)
+        if header and fits(header.embedding):
             return _Found(header, None, CacheResult.REDIS)
         return None
 
-    async def _find_local(
-        self, key: Key, image: InFlightImage, policy: WritePolicy, watch: Stopwatch
-    ) -> _Found | None:
+    async def _find_local(self, call: _Call) -> _Found | None:
         """Look in memory, or wait for a running encode. A miss never yields to the event loop."""
-        if entry := await self.cache.get_local(key):
+        if entry := await self.cache.get_local(call.key):
             return _Found(entry.header, entry.data, CacheResult.MEMORY)
-        if entry := image.encoded:
+        if entry := call.image.encoded:
             return _Found(entry.header, entry.data, CacheResult.JOINED)
-        if key in self._encodes:
-            image.priority.is_live |= policy.is_live
-            with watch.stage("queue"):
-                found = await self._encodes.join(key)
+        if call.key in self._encodes:
+            call.image.priority.is_live |= call.policy.is_live
+            with call.watch.stage("queue"):
+                found = await self._encodes.join(call.key)
             return _Found(found.header, found.rows, CacheResult.JOINED)
         return None
 
-    async def _join_or_encode(
-        self,
-        key: Key,
-        image: InFlightImage,
-        upload: InspectedImage,
-        policy: WritePolicy,
-        watch: Stopwatch,
-    ) -> _Found:
-        if policy is WritePolicy.WARM:  # before the work, and again before the write
-            with watch.stage("cache"):
-                await self.cache.warming.require_room(key, self._data_bytes(upload.header.size))
+    async def _join_or_encode(self, call: _Call, upload: InspectedImage) -> _Found:
+        key = call.key
+        layout = call.variant.layout(upload.header.size)
+        if call.policy is WritePolicy.WARM:  # before the work, and again before the write
+            with call.watch.stage("cache"):
+                await self.cache.warming.require_room(key, self.pipeline.data_bytes(layout))
         # Another call may have started while the file arrived. From this check to the start of
         # the encode nothing waits, so no second encode can slip in.
-        if found := await self._find_local(key, image, policy, watch):
+        if found := await self._find_local(call):
             return found
-        image.header = upload.header
-        image.priority = Priority(namespace=key.namespace, is_live=policy.is_live)
-        return await self._encodes.run(key, lambda: self._encode(key, image, upload, policy, watch))
+        call.image.header = upload.header
+        call.image.priority = Priority(namespace=key.namespace, is_live=call.policy.is_live)
+        return await self._encodes.run(key, lambda: self._encode(call, upload, layout))
 
-    async def _encode(
-        self,
-        key: Key,
-        image: InFlightImage,
-        upload: InspectedImage,
-        policy: WritePolicy,
-        watch: Stopwatch,
-    ) -> _Found:
-        layout = self._geometry.layout(upload.header.size)
+    async def _encode(self, call: _Call, upload: InspectedImage, layout: Layout) -> _Found:
+        key = call.key
+        image = call.image
         priority = image.priority
         fraction = 1 if priority.is_live else _WARMING_FRACTION
         with self._queue.take(layout.patches, key.namespace, fraction):
             try:
-                with watch.stage("decode"):
+                with call.watch.stage("decode"):
                     pieces = await self.pipeline.split(upload, layout, priority)
             except HARMFUL_FILE_ERRORS as error:
                 raise self.quarantine.add(key.namespace, key.sha256, error) from None
-            result = await self._tiles.encode(key, pieces, priority, watch)
+            result = await self._tiles.encode(key, pieces, priority, call.watch)
             rows = await self.pipeline.assemble(layout, result.rows, self._arena.allocate)
         embedding = embedding_header(rows, key, layout.size)
         header = EntryHeader(embedding, upload.header.has_more_frames, result.hashes)
         image.encoded = Entry(header, as_bytes(rows))
         # A warmed image stays out of memory, where it would take the place of one in use.
         if priority.is_live:
-            await self.cache.put(key, image.encoded, defer_write=policy is WritePolicy.OFFER_DIRECT)
+            defer_write = call.policy is WritePolicy.OFFER_DIRECT
+            await self.cache.put(key, image.encoded, defer_write)
             for tile_key, tile in result.new_entries:
                 await self.cache.put(tile_key, tile)
         self._counters.count_miss(
@@ -244,37 +249,35 @@ class Encoder:
         await self.cache.warming.write(key, entry, allow_eviction)
         return True
 
-    def _report(self, found: _Found, watch: Stopwatch) -> ImageReport:
-        embedding = found.header.embedding
-        return ImageReport(
-            sha256=embedding.sha256,
-            cache=found.source,
-            pieces=self._geometry.layout(embedding.image_size).pieces,
-            pieces_encoded=found.pieces_encoded,
-            timings_ms=watch.timings_ms,
-            has_more_frames=found.header.has_more_frames,
-        )
-
-    def _data_bytes(self, size: Size) -> int:
-        return self.pipeline.data_bytes(self._geometry.layout(size))
-
-    def _fits(self, embedding: EmbeddingHeader) -> bool:
+    def _fits(self, variant: Variant, embedding: EmbeddingHeader) -> bool:
         try:
-            layout = self._geometry.layout(embedding.image_size)
-        except InvalidImageError:
+            layout = variant.layout(embedding.image_size)
+        except InvalidRequestError:
             return False
         return self.pipeline.fits(embedding, layout.embedding_count)
 
     def _warn_of_large_entries(self, max_pending_write_bytes: int) -> None:
-        size = self.pipeline.model.info.worst_case.size
-        largest = self._data_bytes(size)
+        worst = self.pipeline.model.family.geometry.worst_layout()
+        largest = self.pipeline.data_bytes(worst)
         if 2 * largest > max_pending_write_bytes:
             logger.warning(
                 "an image of %s takes %.0f MB, and may not reach Redis: shrink images with "
                 "--image-options, or raise --max-pending-write-bytes",
-                size,
+                worst.size,
                 largest / 1e6,
             )
+
+
+def _report(call: _Call, found: _Found) -> ImageReport:
+    embedding = found.header.embedding
+    return ImageReport(
+        sha256=embedding.sha256,
+        cache=found.source,
+        pieces=call.variant.layout(embedding.image_size).pieces,
+        pieces_encoded=found.pieces_encoded,
+        timings_ms=call.watch.timings_ms,
+        has_more_frames=found.header.has_more_frames,
+    )
 
 
 def _status_of(header: EntryHeader) -> CacheStatus:

@@ -5,8 +5,10 @@ It is part of every cache key, so a change to its inputs empties every user's ca
 
 import hashlib
 import json
+from collections.abc import Mapping
 
 from mmstitch.models.model import Model
+from mmstitch.models.variants import Variant
 from mmstitch_encoder.towers.base import Tower
 from mmstitch_encoder.weights import Weights
 
@@ -28,4 +30,15 @@ def fingerprint(model: Model, tower: Tower, weights: Weights) -> str:
         "settings": [config.fact_values() for config in tower.configs],
         "tensors": weights.digests,
     }
+    return _digest(inputs)
+
+
+def variant_fingerprint(fleet_fingerprint: str, variant: Variant) -> str:
+    """The fingerprint under a request's image options. Those of the fleet leave it as it is."""
+    if not variant.overrides:
+        return fleet_fingerprint
+    return _digest({"fleet": fleet_fingerprint, "geometry": variant.geometry.fact_values()})
+
+
+def _digest(inputs: Mapping[str, object]) -> str:
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:32]

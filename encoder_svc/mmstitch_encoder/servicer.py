@@ -1,13 +1,16 @@
 """EncoderService over gRPC."""
 
 import io
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 
+from cachetools import LRUCache
+
 import mmstitch
-from mmstitch.cache.keys import Key
+from mmstitch.cache.keys import AliasKey, Key
 from mmstitch.errors import InvalidRequestError
 from mmstitch.media.intake import InspectedImage, check_limit, require_hash
+from mmstitch.models.variants import Variant
 from mmstitch.runtime.call import this_call
 from mmstitch.runtime.inspector import Inspector
 from mmstitch.runtime.rpc.interceptor import Context
@@ -18,15 +21,22 @@ from mmstitch.v1 import encoder_pb2 as pb
 from mmstitch.v1 import encoder_pb2_grpc as rpc
 from mmstitch.wire.cache import stats_to_proto, status_to_proto
 from mmstitch.wire.embeddings import chunks_of, dtype_to_proto, header_of
-from mmstitch.wire.features import GET_OR_ENCODE
+from mmstitch.wire.features import ALIASES, GET_OR_ENCODE, IMAGE_OPTIONS
 from mmstitch.wire.models import info_to_proto, require_expected
 from mmstitch.wire.prompts import image_from_proto
 from mmstitch.wire.results import report_to_proto
 from mmstitch_encoder.cache.policy import WritePolicy
 from mmstitch_encoder.direct_server import DirectServer
 from mmstitch_encoder.encoder import Encoder, EncodeResult
+from mmstitch_encoder.fingerprint import variant_fingerprint
 
 _ImageRequest = pb.EncodeRequest | pb.StoreRequest | pb.EncoderServiceWarmRequest
+_AliasRequest = pb.SetAliasRequest | pb.GetAliasRequest
+_Request = (
+    _ImageRequest | _AliasRequest | pb.GetOrEncodeRequest | pb.LookupRequest | pb.EvictRequest
+)
+
+_RECENT_VARIANTS = 64
 
 
 class EncoderServicer(rpc.EncoderServiceServicer):
@@ -36,6 +46,10 @@ class EncoderServicer(rpc.EncoderServiceServicer):
         self._encoder = encoder
         self._direct = direct
         self._info = encoder.pipeline.model.info
+        self._fingerprint = encoder.pipeline.fingerprint
+        self._variants = encoder.pipeline.model.variants
+        # The namespaces and fingerprints of requests' own image options, for Evict.
+        self._recent_variants: LRUCache[tuple[str, str], None] = LRUCache(_RECENT_VARIANTS)
         self._limits = limits
         self._inspector = Inspector(limits, encoder.quarantine)
 
@@ -43,8 +57,11 @@ class EncoderServicer(rpc.EncoderServiceServicer):
         self, request: pb.GetOrEncodeRequest, context: Context
     ) -> None:
         """`request` is the stream's first message, with the hash. Later ones bring the file."""
-        key_of = self._key_maker(request)
-        key = key_of(parse_sha256(request.image.sha256))
+        namespace = self._namespace(request)
+        variant = self._variants.of(request.image_options)
+        key = self._key(namespace, variant, request.image.sha256)
+        if variant.overrides:
+            self._recent_variants[namespace, key.fingerprint] = None
 
         async def fetch_upload() -> InspectedImage | None:
             if not request.file_bytes:
@@ -57,7 +74,7 @@ class EncoderServicer(rpc.EncoderServiceServicer):
         if request.leave_in_redis:
             is_direct = request.allow_direct_fetch and self._direct
             policy = WritePolicy.OFFER_DIRECT if is_direct else WritePolicy.WAIT_FOR_REDIS
-        result = await self._encoder.get_or_encode(key, policy, fetch_upload)
+        result = await self._encoder.get_or_encode(key, variant, policy, fetch_upload)
         response = pb.GetOrEncodeResponse(
             report=report_to_proto(result.report), header=_header_of(result)
         )
@@ -89,21 +106,33 @@ class EncoderServicer(rpc.EncoderServiceServicer):
         return pb.EncoderServiceWarmResponse(report=report_to_proto(result.report))
 
     async def Lookup(self, request: pb.LookupRequest, context: Context) -> pb.LookupResponse:
-        key_of = self._key_maker(request)
+        namespace = self._namespace(request)
+        variant = self._variants.of(request.image_options)
         sent = list(map(image_from_proto, request.images))
-        images = await self._inspector.inspect_all(sent, request.namespace or DEFAULT_NAMESPACE)
         statuses = []
-        for image in images:
-            key = key_of(require_hash(image))
-            statuses.append(await self._encoder.lookup(key, image.size, request.always_ask_redis))
+        for image in await self._inspector.inspect_all(sent, namespace):
+            key = self._key(namespace, variant, require_hash(image))
+            status = await self._encoder.lookup(key, variant, image.size, request.always_ask_redis)
+            statuses.append(status)
         return pb.LookupResponse(images=map(status_to_proto, statuses))
 
     async def Evict(self, request: pb.EvictRequest, context: Context) -> pb.EvictResponse:
-        key_of = self._key_maker(request)
-        images = [key_of(parse_sha256(sha256)) for sha256 in request.sha256]
-        tiles = [key_of(parse_sha256(sha256), is_tile=True) for sha256 in request.tile_sha256]
-        removed, their_tiles = await self._encoder.evict([*images, *tiles])
-        return pb.EvictResponse(removed_sha256=removed, tile_sha256=their_tiles)
+        namespace = self._namespace(request)
+        keys = []
+        for fingerprint in self._fingerprints_in(namespace):
+            key_of = partial(Key, namespace, fingerprint)
+            keys += [key_of(parse_sha256(sha256)) for sha256 in request.sha256]
+            keys += [key_of(parse_sha256(sha256), is_tile=True) for sha256 in request.tile_sha256]
+        removed, their_tiles = await self._encoder.evict(keys)
+        return pb.EvictResponse(removed_sha256=dict.fromkeys(removed), tile_sha256=their_tiles)
+
+    async def SetAlias(self, request: pb.SetAliasRequest, context: Context) -> pb.SetAliasResponse:
+        await self._encoder.cache.put_alias(self._alias_key(request), parse_sha256(request.sha256))
+        return pb.SetAliasResponse()
+
+    async def GetAlias(self, request: pb.GetAliasRequest, context: Context) -> pb.GetAliasResponse:
+        sha256 = await self._encoder.cache.get_alias(self._alias_key(request))
+        return pb.GetAliasResponse(sha256=sha256 or "")
 
     async def GetStats(self, request: pb.GetStatsRequest, context: Context) -> pb.GetStatsResponse:
         return pb.GetStatsResponse(stats=stats_to_proto(await self._encoder.stats()))
@@ -118,7 +147,7 @@ class EncoderServicer(rpc.EncoderServiceServicer):
             fingerprint=pipeline.fingerprint,
             dtype=dtype_to_proto(pipeline.dtype),
             device=pipeline.device,
-            features=[GET_OR_ENCODE],
+            features=[GET_OR_ENCODE, IMAGE_OPTIONS, ALIASES],
         )
 
     async def _receive_file(self, size: int, context: Context) -> bytes:
@@ -134,25 +163,35 @@ class EncoderServicer(rpc.EncoderServiceServicer):
                 raise InvalidRequestError("a message of the upload has no data")
         return file.getvalue()
 
-    def _key_maker(
-        self, request: pb.GetOrEncodeRequest | pb.LookupRequest | pb.EvictRequest | _ImageRequest
-    ) -> Callable[..., Key]:
-        """A function from a hash to its cache key. Raises if the request is for another model."""
+    def _namespace(self, request: _Request) -> str:
+        """Raises if the request is for another model."""
         require_expected(self._info.identity, request.expected_model, "encoder")
-        namespace = request.namespace or DEFAULT_NAMESPACE
-        return partial(Key, namespace, self._encoder.pipeline.fingerprint)
+        return request.namespace or DEFAULT_NAMESPACE
+
+    def _key(self, namespace: str, variant: Variant, sha256: str) -> Key:
+        fingerprint = variant_fingerprint(self._fingerprint, variant)
+        return Key(namespace, fingerprint, parse_sha256(sha256))
+
+    def _fingerprints_in(self, namespace: str) -> list[str]:
+        """Those that an image may be cached under, as far as this encoder knows."""
+        recent = [fingerprint for user, fingerprint in self._recent_variants if user == namespace]
+        return [self._fingerprint, *recent]
+
+    def _alias_key(self, request: _AliasRequest) -> AliasKey:
+        namespace = self._namespace(request)
+        return AliasKey(namespace, self._fingerprint, parse_sha256(request.name_sha256))
 
     async def _get_or_encode(self, request: _ImageRequest, policy: WritePolicy) -> EncodeResult:
         """For the calls whose one request holds the file, if the caller has it."""
-        key_of = self._key_maker(request)
-        namespace = request.namespace or DEFAULT_NAMESPACE
+        namespace = self._namespace(request)
         image = await self._inspector.inspect(image_from_proto(request.image), namespace)
 
         async def fetch_upload() -> InspectedImage | None:
             return image
 
-        key = key_of(require_hash(image))
-        return await self._encoder.get_or_encode(key, policy, fetch_upload)
+        variant = self._variants.fleet
+        key = self._key(namespace, variant, require_hash(image))
+        return await self._encoder.get_or_encode(key, variant, policy, fetch_upload)
 
 
 def _header_of(result: EncodeResult) -> embedding_pb2.EmbeddingHeader | None:

@@ -59,7 +59,7 @@ async def running(settings: GatewaySettings) -> AsyncIterator[None]:
     async with AsyncExitStack() as stack:
         downloader = Downloader(settings.downloads, settings.limits)
         stack.push_async_callback(downloader.close)
-        gateway = await _build_core(settings, stack)
+        gateway = await build_core(settings, stack)
 
         readiness = Readiness(gateway)
         stack.callback(supervised("readiness", readiness.watch).cancel)
@@ -88,7 +88,7 @@ async def running(settings: GatewaySettings) -> AsyncIterator[None]:
             yield
 
 
-async def _build_core(settings: GatewaySettings, stack: AsyncExitStack) -> Gateway:
+async def build_core(settings: GatewaySettings, stack: AsyncExitStack) -> Gateway:
     """The core, with its backend and its pools of peers, which `stack` will close."""
     model = Model.open(settings.checkpoint)
     backend = _load_backend(model, settings.llm)

@@ -63,9 +63,10 @@ class UnknownImageError(MmstitchError):
 
     reason = "UNKNOWN_IMAGE"
 
-    def __init__(self, hashes: Iterable[str]) -> None:
+    def __init__(self, hashes: Iterable[str], names: Iterable[str] = ()) -> None:
+        """`names` are for the message, if the caller knows the images by other than the hashes."""
         self.hashes = tuple(hashes)
-        super().__init__(f"not in the cache, send the bytes of: {', '.join(self.hashes)}")
+        super().__init__(f"not in the cache, send the bytes of: {', '.join(names or self.hashes)}")
 
 
 class UnknownModelError(MmstitchError):

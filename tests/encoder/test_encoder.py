@@ -42,7 +42,8 @@ async def ask(encoder, policy, data=IMAGE, namespace="default", has_file=True):
     async def fetch_upload():
         return upload(data) if has_file else None
 
-    return await encoder.get_or_encode(key(encoder, data, namespace), policy, fetch_upload)
+    variant = encoder.pipeline.model.variants.fleet
+    return await encoder.get_or_encode(key(encoder, data, namespace), variant, policy, fetch_upload)
 
 
 async def embed(encoder, data=IMAGE, **options):
@@ -85,7 +86,9 @@ async def test_an_encode_outlives_the_caller_that_began_it_while_another_waits(s
     with tower.held():
         first = asyncio.create_task(embed(encoder))
         await eventually(lambda: tower.batches)
-        assert (await encoder.lookup(key(encoder), None, False)).size == (90, 90)
+        assert (
+            await encoder.lookup(key(encoder), encoder.pipeline.model.variants.fleet, None, False)
+        ).size == (90, 90)
         second = asyncio.create_task(embed(encoder, has_file=False))
         await asyncio.sleep(0)
         first.cancel()

@@ -10,10 +10,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
-from mmstitch import Chat, ImagePart, Message, RawText, Size, TokenIds
+from mmstitch import Chat, Image, ImagePart, Message, RawText, Size, TokenIds
 from mmstitch.errors import InvalidImageError, SetupError
 from mmstitch.media.image.pixels import from_pillow
+from mmstitch.media.intake import inspect
 from mmstitch.models.families import FAMILIES
+from mmstitch.settings import Limits
 from mmstitch_encoder.picture import Picture
 from tests.support.checkpoints import BUILDERS, QWEN, altered, with_tensors
 from tests.support.pictures import picture, png
@@ -23,6 +25,8 @@ from tests.support.services import Embedder, Tokenizing, eventually, open_model
 # These keep DeepSeek's pictures small. Its real budget has tests of its own.
 OPTIONS = {"deepseek_v41": {"max_image_tokens": 40, "min_pixels": 900}}
 OPTIONS["gemma3"] = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 20}
+OTHER_OPTIONS = OPTIONS | {"idefics3": {"longest_edge": 50}, "phi3v": {"num_crops": 1}}
+OTHER_OPTIONS |= {"pixtral": {"longest_edge": 30}, "qwen2_5_vl": {"max_pixels": 1000}}
 TURN = "[INST]{0}What is this?[/INST][INST]A house.[/INST][INST]And{0}[/INST]"
 CHAT = Chat(
     [
@@ -122,6 +126,20 @@ async def test_an_image_in_a_mixed_batch_gets_the_rows_that_it_gets_alone(folder
     assert len(tower.batches) == 2
     for rows, alone_rows in zip(batched, expected, strict=True):
         assert relative_error(rows, alone_rows) < FLOAT32_PARITY
+
+
+@pytest.mark.parametrize("family", OTHER_OPTIONS)
+async def test_a_requests_options_give_what_a_service_started_with_them_gives(checkpoint, family):
+    folder = checkpoint(family)
+    options = {key: str(value) for key, value in OTHER_OPTIONS[family].items()}
+    ordinary, started_so = Embedder(folder), Embedder(folder, **options)
+    variant = ordinary.model.variants.of(options)
+    assert variant.geometry == started_so.model.family.geometry
+    assert variant.overrides.keys() == options.keys()
+
+    upload = inspect(Image(png(90, 40)), Limits())
+    rows = await ordinary.pipeline.embed(upload, variant.layout(upload.size))
+    assert relative_error(rows, await started_so(upload.data)) < FLOAT32_PARITY
 
 
 def test_the_three_prompt_forms_agree(name, folder, tokenize):

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer
 
 from mmstitch import Chat, ImagePart, Message, RawText, Sampling, Size, TokenIds
 from mmstitch.errors import InvalidRequestError
+from mmstitch.models.families.gemma3 import crop_boxes
 from mmstitch_gateway.backends.local import backend
 from tests.support.pictures import png
 from tests.support.reference import FLOAT32_PARITY, Reference, relative_error
@@ -62,7 +63,8 @@ def test_the_default_pan_and_scan_cuts_the_references_crops(folder, reference):
         size = Size(*(int(100 * 50 ** choose.random()) for _ in range(2)))
         pixels = np.broadcast_to(0, (3, size.height, size.width))
         crops = reference.processor.image_processor.pan_and_scan(pixels, 256, 4, 1.2)
-        ours = [(bottom - top, right - left) for left, top, right, bottom in geometry.crops(size)]
+        boxes = crop_boxes(geometry.layout(size))
+        ours = [(bottom - top, right - left) for left, top, right, bottom in boxes]
         assert ours == [crop.shape[1:] for crop in crops], size
 
 

@@ -1,14 +1,17 @@
 """The real services on real sockets, inside the test's process, where a test can watch them."""
 
 import asyncio
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, contextmanager, suppress
 from types import SimpleNamespace
 
 import httpx
 
-from mmstitch import AsyncClient
+from mmstitch import AsyncClient, Chat
+from mmstitch.errors import MmstitchError
 from mmstitch.media.intake import inspect
 from mmstitch.models.model import Model
+from mmstitch.runtime.call import Call, Caller, current_call
+from mmstitch.runtime.stopwatch import Stopwatch
 from mmstitch.settings import (
     EncoderSettings,
     GatewaySettings,
@@ -34,6 +37,24 @@ async def eventually(condition):
             if result := (await result if asyncio.iscoroutine(result) else result):
                 return result
             await asyncio.sleep(0.01)
+
+
+@contextmanager
+def as_caller(namespace="default"):
+    """Stands for one admitted request."""
+    token = current_call.set(Call("test", caller=Caller(namespace)))
+    try:
+        yield
+    finally:
+        current_call.reset(token)
+
+
+async def prepare(core, images, image_options=None, namespace="default"):
+    """What a gateway's core makes of a question with no text."""
+    chat = Chat.question("", len(images))
+    with as_caller(namespace):
+        async with core.prepare(chat, list(images), Stopwatch(), image_options) as prepared:
+            return prepared
 
 
 def open_model(folder, **image_options):
@@ -89,15 +110,31 @@ class Services(AsyncExitStack):
         settings = EncoderSettings.load(**defaults | settings)
         return await self._start(encoder_app, settings, settings.server.port)
 
-    async def gateway(self, model, tokenizer=None, encoders=None, ready=True, **settings):
-        """With a `client` and `http`. Peers are addresses; those not given are started."""
-        settings = GatewaySettings.load(
+    async def core(self, model, tokenizer=None, encoders=None, **settings):
+        """A gateway's core, with no frontend. Call it within `as_caller`."""
+        settings = await self._gateway_settings(model, tokenizer, encoders, settings)
+        core = await gateway_app.build_core(settings, self)
+
+        def is_ready():
+            with suppress(MmstitchError):
+                core.check_peers()
+                return True
+
+        await eventually(is_ready)
+        return core
+
+    async def _gateway_settings(self, model, tokenizer, encoders, settings):
+        return GatewaySettings.load(
             model=str(model),
             port=free_ports(2),
             tokenizer=tokenizer or (await self.tokenizer(model)).address,
             encoder=encoders or [(await self.encoder(model)).address],
             **{"dtype": "float32"} | settings,
         )
+
+    async def gateway(self, model, tokenizer=None, encoders=None, ready=True, **settings):
+        """With a `client` and `http`. Peers are addresses; those not given are started."""
+        settings = await self._gateway_settings(model, tokenizer, encoders, settings)
         gateway = await self._start(gateway_app, settings, settings.server.port + 1)
         gateway.client = await self.enter_async_context(AsyncClient(gateway.address))
         gateway.url = f"http://127.0.0.1:{settings.server.port}"

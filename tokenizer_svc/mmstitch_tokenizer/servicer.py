@@ -13,13 +13,14 @@ from mmstitch.runtime.stopwatch import Stopwatch
 from mmstitch.settings import Limits
 from mmstitch.v1 import tokenizer_pb2 as pb
 from mmstitch.v1 import tokenizer_pb2_grpc as rpc
+from mmstitch.wire.features import IMAGE_OPTIONS, PLAIN_TEXT
 from mmstitch.wire.models import info_to_proto, require_expected
 from mmstitch.wire.prompts import image_from_proto, prompt_from_proto
 from mmstitch.wire.results import tokenized_to_proto
 from mmstitch_tokenizer.tokenizer import PromptTokenizer
 
 # What this service supports beyond release 0.1: names from mmstitch.wire.features.
-FEATURES: tuple[str, ...] = ()
+FEATURES = (IMAGE_OPTIONS, PLAIN_TEXT)
 
 _THREADS = 4  # each may take 200 times its prompt's bytes
 
@@ -41,6 +42,18 @@ class TokenizerServicer(rpc.TokenizerServiceServicer):
             images = await self._inspector.inspect_all(given, namespace)
         return await self._threads.run(namespace, self._tokenize, request, images, watch)
 
+    async def EncodeText(
+        self, request: pb.EncodeTextRequest, context: Context
+    ) -> pb.EncodeTextResponse:
+        require_expected(self._tokenizer.info.identity, request.expected_model, "tokenizer")
+        return await self._threads.run(this_call().caller.namespace, self._encode_text, request)
+
+    async def DecodeTokens(
+        self, request: pb.DecodeTokensRequest, context: Context
+    ) -> pb.DecodeTokensResponse:
+        require_expected(self._tokenizer.info.identity, request.expected_model, "tokenizer")
+        return await self._threads.run(this_call().caller.namespace, self._decode_tokens, request)
+
     async def GetInfo(
         self, request: pb.TokenizerServiceGetInfoRequest, context: Context
     ) -> pb.TokenizerServiceGetInfoResponse:
@@ -54,5 +67,17 @@ class TokenizerServicer(rpc.TokenizerServiceServicer):
         self, request: pb.TokenizeRequest, images: Sequence[InspectedImage], watch: Stopwatch
     ) -> pb.TokenizeResponse:
         with watch.stage("tokenize"):
-            prompt = self._tokenizer.tokenize(prompt_from_proto(request.prompt), images)
+            prompt = self._tokenizer.tokenize(
+                prompt_from_proto(request.prompt), images, request.image_options
+            )
         return pb.TokenizeResponse(prompt=tokenized_to_proto(prompt), timings_ms=watch.timings_ms)
+
+    def _encode_text(self, request: pb.EncodeTextRequest) -> pb.EncodeTextResponse:
+        ids = self._tokenizer.vocabulary.encode_as_is(request.text, request.add_special_tokens)
+        return pb.EncodeTextResponse(token_ids=ids)
+
+    def _decode_tokens(self, request: pb.DecodeTokensRequest) -> pb.DecodeTokensResponse:
+        vocabulary = self._tokenizer.vocabulary
+        ids = list(request.token_ids)
+        vocabulary.check_ids(ids)
+        return pb.DecodeTokensResponse(text=vocabulary.decode(ids), tokens=vocabulary.tokens(ids))

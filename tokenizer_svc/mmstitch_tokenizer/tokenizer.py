@@ -6,6 +6,7 @@ from dataclasses import replace
 from mmstitch.errors import InvalidRequestError, LimitExceededError
 from mmstitch.media.intake import InspectedImage, image_label, prefix_errors
 from mmstitch.models.model import Model
+from mmstitch.models.variants import ImageOptions, Variant
 from mmstitch.settings import Limits, TextSettings
 from mmstitch.types.layout import Layout
 from mmstitch.types.prompt import Chat, Prompt, RawText, TokenIds
@@ -32,7 +33,8 @@ class PromptTokenizer:
         family = model.family
         vocabulary = Vocabulary(model.checkpoint, text.tokenizer_mode)
         self._family = family
-        self._vocabulary = vocabulary
+        self._variants = model.variants
+        self.vocabulary = vocabulary
         self._limits = limits
 
         # The image token fills an expanded image. It is also the placeholder, unless the family
@@ -68,9 +70,12 @@ class PromptTokenizer:
         token_count = self._token_count(family.geometry.layout(worst.size))
         self.info = replace(model.info, worst_case=replace(worst, token_count=token_count))
 
-    def tokenize(self, prompt: Prompt, images: Sequence[InspectedImage]) -> TokenizedPrompt:
+    def tokenize(
+        self, prompt: Prompt, images: Sequence[InspectedImage], options: ImageOptions | None = None
+    ) -> TokenizedPrompt:
         """The prompt's token IDs, and where each image's rows go. It needs only images' sizes."""
-        layouts = [self._layout(index, image) for index, image in enumerate(images)]
+        variant = self._variants.of(options or {})
+        layouts = [_layout(variant, index, image) for index, image in enumerate(images)]
         surroundings = [SurroundingText.of(layout) for layout in layouts]
         unexpanded = self._find_slots(prompt, surroundings)
         self._check_slots(unexpanded)
@@ -113,24 +118,18 @@ class PromptTokenizer:
         """How many tokens one image adds to a prompt, with the text around them."""
         count = len(self._span(layout).ids)
         for text in SurroundingText.of(layout):
-            count += len(self._vocabulary.encode([TextSegment(text)]))
+            count += len(self.vocabulary.encode([TextSegment(text)]))
         return count
 
-    def _layout(self, index: int, image: InspectedImage) -> Layout:
-        with prefix_errors(image_label(index)):
-            if image.size is None:
-                raise InvalidRequestError("the tokenizer needs its bytes or its size")
-            return self._family.geometry.layout(image.size)
-
     def _span(self, layout: Layout) -> Span:
-        return build_span(layout, self._vocabulary, self._image_token)
+        return build_span(layout, self.vocabulary, self._image_token)
 
     def _find_slots(self, prompt: Prompt, surroundings: Sequence[SurroundingText]) -> Unexpanded:
         """Tokenize a prompt of any form, with a slot for each image and the text around it."""
         order: Sequence[int] = range(len(surroundings))
         match prompt:
             case TokenIds():
-                self._check_ids(prompt.ids)
+                self.vocabulary.check_ids(prompt.ids)
                 ids = self._surroundings.in_ids(prompt.ids, surroundings)
                 return self._placeholders.in_ids(ids, order)
             case RawText():
@@ -146,11 +145,12 @@ class PromptTokenizer:
         text = self._surroundings.in_text(text, [surroundings[image] for image in order])
         return self._placeholders.in_text(text, order)
 
-    def _check_ids(self, ids: Sequence[int]) -> None:
-        size = self._vocabulary.size
-        for token in ids:
-            if not 0 <= token < size:
-                raise InvalidRequestError(f"token ID {token} is outside the vocabulary of {size}")
+
+def _layout(variant: Variant, index: int, image: InspectedImage) -> Layout:
+    with prefix_errors(image_label(index)):
+        if image.size is None:
+            raise InvalidRequestError("the tokenizer needs its bytes or its size")
+        return variant.layout(image.size)
 
 
 def _image_order(chat: Chat, image_count: int) -> list[int]:

@@ -78,6 +78,21 @@ class Vocabulary:
         """The IDs of a text in which no added token is recognised."""
         return _encode(self._plain, text)
 
+    def encode_as_is(self, text: str, add_special_tokens: bool) -> list[int]:
+        """The IDs that the tokenizer itself gives: every added token in the text is recognised."""
+        return _encode(self._tokenizer, text, add_special_tokens)
+
+    def check_ids(self, ids: Iterable[int]) -> None:
+        for token in ids:
+            if not 0 <= token < self.size:
+                raise InvalidRequestError(
+                    f"token ID {token} is outside the vocabulary of {self.size}"
+                )
+
+    def tokens(self, ids: Iterable[int]) -> list[str]:
+        """Each token as the vocabulary spells it. An ID in a gap of the vocabulary has no text."""
+        return [self._tokenizer.id_to_token(token) or "" for token in ids]
+
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
 
@@ -86,10 +101,10 @@ class Vocabulary:
         return ids if ids[: len(self._bos)] == self._bos else self._bos + ids
 
 
-def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
+def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
     try:
         # Of the encoding methods, the batch ones release the GIL.
-        (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=False)
+        (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
     except TypeError:
         raise InvalidRequestError("the prompt holds half of a surrogate pair") from None
     return list(encoding.ids)

@@ -1,5 +1,6 @@
 """Which tiers an encoder has. The rest of the encoder knows only the `Tier` interface."""
 
+from mmstitch.cache.keys import Key
 from mmstitch.cache.memory import MemoryTier
 from mmstitch.cache.redis.fields import redis_bytes
 from mmstitch.cache.redis.tier import open_redis
@@ -15,7 +16,7 @@ def open_cache(settings: CacheSettings, allocate: Allocate) -> TieredCache:
 
     def ttl(for_images: int) -> Ttl:
         for_tiles = min(settings.tile_ttl_seconds, for_images)
-        return lambda key: for_tiles if key.is_tile else for_images
+        return lambda key: for_tiles if isinstance(key, Key) and key.is_tile else for_images
 
     memory = MemoryTier(settings.memory_cache_bytes, ttl(settings.memory_cache_ttl_seconds))
     redis = open_redis(settings.redis, ttl(settings.cache_ttl_seconds), REDIS_ERRORS.inc)

@@ -1,8 +1,10 @@
 """All the encoder replicas, seen as one embedding cache."""
 
+import hashlib
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
+from mmstitch.models.variants import ImageOptions
 from mmstitch.types.cache_reports import CacheStatus, Eviction, ReplicaStats
 from mmstitch.types.layout import Size
 from mmstitch.types.prompt import Image
@@ -16,20 +18,33 @@ _T = TypeVar("_T")
 
 
 class FleetCache:
-    """One namespace of the encoders' cache. Each image goes to the replica that owns its hash."""
+    """One namespace of the encoders' cache, under one choice of image options.
+
+    Each image goes to the replica that owns its hash.
+    """
 
     def __init__(
-        self, encoders: ReplicaPool[EncoderPeer], suspects: Suspects, namespace: str, itemsize: int
+        self,
+        encoders: ReplicaPool[EncoderPeer],
+        suspects: Suspects,
+        *,
+        namespace: str,
+        options: ImageOptions,
+        itemsize: int,
     ) -> None:
+        """`options` are those in which the request differs from the fleet."""
         self._encoders = encoders
         self._suspects = suspects
         self.namespace = namespace
+        self.options = options
         self.itemsize = itemsize  # of the widest dtype that a replica sends
 
     async def get_embedding(self, sha256: str, file: bytes | None) -> tuple[Embedding, ImageReport]:
         """An image's embedding, from the cache or newly encoded."""
         return await self._ask_owner(
-            sha256, file, lambda peer: peer.get_embedding(self.namespace, sha256, file)
+            sha256,
+            file,
+            lambda peer: peer.get_embedding(self.namespace, sha256, file, self.options),
         )
 
     async def get_reference(
@@ -39,7 +54,9 @@ class FleetCache:
         return await self._ask_owner(
             sha256,
             file,
-            lambda peer: peer.get_reference(self.namespace, sha256, file, allow_direct),
+            lambda peer: peer.get_reference(
+                self.namespace, sha256, file, allow_direct, self.options
+            ),
         )
 
     async def warm(self, sha256: str, file: bytes | None, allow_eviction: bool) -> ImageReport:
@@ -57,7 +74,21 @@ class FleetCache:
         """What the cache knows of an image. Nothing is encoded."""
         image = Image(sha256=sha256, size=size)
         return await self._encoders.ask_owner(
-            sha256, lambda peer: peer.lookup(self.namespace, image, always_ask_redis)
+            sha256, lambda peer: peer.lookup(self.namespace, image, always_ask_redis, self.options)
+        )
+
+    async def set_alias(self, name: str, sha256: str) -> None:
+        """Record a caller's name for an image. Every gateway sends a name to the same encoder."""
+        digest = _digest(name)
+        await self._encoders.ask_owner(
+            digest, lambda peer: peer.set_alias(self.namespace, digest, sha256)
+        )
+
+    async def get_alias(self, name: str) -> str | None:
+        """The hash of the image that last came with a name."""
+        digest = _digest(name)
+        return await self._encoders.ask_owner(
+            digest, lambda peer: peer.get_alias(self.namespace, digest)
         )
 
     async def evict(self, hashes: Sequence[str]) -> Eviction:
@@ -102,3 +133,8 @@ class FleetCache:
                 return await call(peer)
 
         return await self._encoders.ask_owner(sha256, watched_call if file else call, spill=spill)
+
+
+def _digest(name: str) -> str:
+    """A caller's text, of any length, in a form that is safe in a key and a log line."""
+    return hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()

@@ -8,36 +8,44 @@ from mmstitch.errors import (
     BackendError,
     ContextLengthError,
     InvalidRequestError,
-    UnknownImageError,
     UnsupportedError,
 )
-from mmstitch.media.intake import InspectedImage, check_request_pixels, require_hash
+from mmstitch.media.intake import InspectedImage, check_request_pixels
 from mmstitch.media.quarantine import Quarantine
 from mmstitch.models.model import Model
+from mmstitch.models.variants import ImageOptions, ProcessorKwargs
 from mmstitch.runtime.budget import Budget
 from mmstitch.runtime.call import this_call
 from mmstitch.runtime.inspector import Inspector
 from mmstitch.runtime.stopwatch import Stopwatch
 from mmstitch.settings import GatewaySettings
 from mmstitch.types.model_info import ModelInfo
-from mmstitch.types.prompt import Image, Prompt
-from mmstitch.types.results import Dtype, ImageReport, PreparedPrompt, Timings, TokenizedPrompt
+from mmstitch.types.prompt import Prompt
+from mmstitch.types.results import (
+    DecodedTokens,
+    Dtype,
+    ImageReport,
+    PreparedPrompt,
+    Timings,
+    TokenizedPrompt,
+)
 from mmstitch_gateway.backends.base import Backend, BackendCapabilities
 from mmstitch_gateway.backends.events import GenerationStep
 from mmstitch_gateway.backends.request import GenerationOptions, GenerationRequest
 from mmstitch_gateway.core.fleet_cache import FleetCache
 from mmstitch_gateway.core.media import RequestMedia
+from mmstitch_gateway.core.request_images import ImageIdentifier, RequestImage
 from mmstitch_gateway.core.suspects import Suspects
 from mmstitch_gateway.core.uploads import Uploads, spare_files
 from mmstitch_gateway.peers.encoder import EncoderPeer
 from mmstitch_gateway.peers.tokenizer import TokenizerPeer
 from mmstitch_gateway.replicas.pool import ReplicaPool
-from mmstitch_gateway.tasks import map_with_backpressure
 
 _EMBEDDING_COPIES = 2
 # What a token counts under --max-open-request-bytes. In memory it takes three times that, as a
 # request's own bytes may. An image named by its hash is a few bytes, and thousands of tokens.
 _BYTES_PER_TOKEN = 16
+_OPTIONS_FIELD = "mm_processor_kwargs"  # where a request has its image options
 
 
 @dataclass(frozen=True)
@@ -88,6 +96,7 @@ class Gateway:
         self.capabilities = backend.capabilities if backend else BackendCapabilities()
         self.max_prompt_bytes = settings.prompt.prompt_bytes(model.family.context_length)
         self._info = model.info
+        self._variants = model.variants
         self._tokenizers = tokenizers
         self._encoders = encoders
         self._backend = backend
@@ -126,28 +135,50 @@ class Gateway:
     @property
     def cache(self) -> FleetCache:
         """The caller's namespace of the cache. No request reaches the encoders another way."""
-        namespace = this_call().caller.namespace
-        return FleetCache(self._encoders, self._suspects, namespace, self._itemsize)
+        return self._cache_under(None)
+
+    async def encode_text(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """A text's IDs as the model's tokenizer gives them. Nothing is escaped or expanded."""
+        return await self._tokenizers.ask_any(
+            lambda peer: peer.encode_text(text, add_special_tokens)
+        )
+
+    async def decode_tokens(self, ids: Sequence[int]) -> DecodedTokens:
+        """The text of token IDs, with its special tokens."""
+        return await self._tokenizers.ask_any(lambda peer: peer.decode_tokens(ids))
 
     async def tokenize(
-        self, prompt: Prompt, images: Sequence[Image], watch: Stopwatch
+        self,
+        prompt: Prompt,
+        images: Sequence[RequestImage],
+        watch: Stopwatch,
+        image_options: ProcessorKwargs | None = None,
     ) -> TokenizedPrompt:
         """The prompt's token IDs, with its images expanded. Nothing is encoded."""
-        inspected = await self._inspect(images, watch)
-        return await self._tokenize(prompt, inspected, watch)
+        cache = self._cache_under(image_options)
+        inspected = await self._inspect(ImageIdentifier(self.inspector, cache), images, watch)
+        return await self._tokenize(prompt, inspected, cache.options, watch)
 
     @asynccontextmanager
     async def prepare(
-        self, prompt: Prompt, images: list[Image], watch: Stopwatch
+        self,
+        prompt: Prompt,
+        images: list[RequestImage],
+        watch: Stopwatch,
+        image_options: ProcessorKwargs | None = None,
     ) -> AsyncIterator[PreparedPrompt]:
         """Token IDs and embeddings. They count against their budget until the context is left."""
-        media = await self._lay_out(prompt, images, watch)
+        media = await self._lay_out(prompt, images, image_options, watch)
         async with media.embeddings() as prepared:
             media.uploads.drop()
             yield prepared
 
     async def generate(
-        self, prompt: Prompt, images: list[Image], options: GenerationOptions
+        self,
+        prompt: Prompt,
+        images: list[RequestImage],
+        options: GenerationOptions,
+        image_options: ProcessorKwargs | None = None,
     ) -> AsyncGenerator[GenerationEvent]:
         """The backend's steps, and then one report. A bad request fails before the first step."""
         if self._backend is None:
@@ -155,7 +186,7 @@ class Gateway:
         watch = Stopwatch()
         namespace = this_call().caller.namespace
         with self._generations.take(1, namespace):
-            media = await self._lay_out(prompt, images, watch)
+            media = await self._lay_out(prompt, images, image_options, watch)
             request = GenerationRequest(
                 prompt=prompt,
                 tokenized=media.prompt,
@@ -197,51 +228,68 @@ class Gateway:
             assert reported is not None
             self._info = replace(self._info, worst_case=reported.worst_case)
 
-    async def _lay_out(self, prompt: Prompt, images: list[Image], watch: Stopwatch) -> RequestMedia:
+    def _cache_under(self, image_options: ProcessorKwargs | None) -> FleetCache:
+        return FleetCache(
+            self._encoders,
+            self._suspects,
+            namespace=this_call().caller.namespace,
+            options=self._overrides(image_options) if image_options else {},
+            itemsize=self._itemsize,
+        )
+
+    def _overrides(self, image_options: ProcessorKwargs) -> ImageOptions:
+        """Those of a request's image options that differ from the fleet's."""
+        try:
+            if not self.settings.access.allow_request_image_options:
+                raise InvalidRequestError("it needs the gateway's --allow-request-image-options")
+            return self._variants.of_processor_kwargs(image_options).overrides
+        except InvalidRequestError as error:
+            raise InvalidRequestError(f"{_OPTIONS_FIELD}: {error}", _OPTIONS_FIELD) from None
+
+    async def _lay_out(
+        self,
+        prompt: Prompt,
+        images: list[RequestImage],
+        image_options: ProcessorKwargs | None,
+        watch: Stopwatch,
+    ) -> RequestMedia:
         """Every step that comes before encoding, so that a bad request costs no encode."""
-        inspected = await self._inspect(images, watch)
+        cache = self._cache_under(image_options)
+        identifier = ImageIdentifier(self.inspector, cache)
+        inspected = await self._inspect(identifier, images, watch)
         images.clear()
-        tokenized = await self._tokenize(prompt, inspected, watch)
+        tokenized = await self._tokenize(prompt, inspected, cache.options, watch)
         self._check_length(len(tokenized.token_ids))
         this_call().request_bytes.grow(_BYTES_PER_TOKEN * len(tokenized.token_ids))
         return RequestMedia(
             tokenized,
             inspected,
             uploads=Uploads(inspected, this_call().request_bytes, self._spare_files),
-            cache=self.cache,
+            downloads=identifier.downloads,
+            cache=cache,
             embedding_bytes=self._embedding_bytes,
             watch=watch,
         )
 
-    async def _inspect(self, images: Sequence[Image], watch: Stopwatch) -> list[InspectedImage]:
-        """Hash each image and find its size, within the limits. No pixels are decoded."""
+    async def _inspect(
+        self, identifier: ImageIdentifier, images: Sequence[RequestImage], watch: Stopwatch
+    ) -> list[InspectedImage]:
         with watch.stage("inspect"):
-            inspected = await self.inspector.inspect_all(images, this_call().caller.namespace)
-            inspected = await self._with_sizes(inspected)
+            inspected = await identifier.identify(images)
             check_request_pixels(inspected, self.settings.limits)
         return inspected
 
-    async def _with_sizes(self, images: list[InspectedImage]) -> list[InspectedImage]:
-        """A bare hash gets its size from an upload in the same request, or else from the cache."""
-        known = {require_hash(image): image for image in images if image.data}
-        bare_hashes = dict.fromkeys(require_hash(image) for image in images if not image.size)
-        statuses = await map_with_backpressure(
-            self.cache.lookup, [sha256 for sha256 in bare_hashes if sha256 not in known]
-        )
-        unknown = [status.sha256 for status in statuses if not status.size]
-        if unknown:
-            raise UnknownImageError(unknown)
-        for status in statuses:
-            known[status.sha256] = InspectedImage(
-                sha256=status.sha256, size=status.size, has_more_frames=status.has_more_frames
-            )
-        return [image if image.size else known[require_hash(image)] for image in images]
-
     async def _tokenize(
-        self, prompt: Prompt, images: Sequence[InspectedImage], watch: Stopwatch
+        self,
+        prompt: Prompt,
+        images: Sequence[InspectedImage],
+        options: ImageOptions,
+        watch: Stopwatch,
     ) -> TokenizedPrompt:
         with watch.stage("tokenize"):
-            tokenized = await self._tokenizers.ask_any(lambda peer: peer.tokenize(prompt, images))
+            tokenized = await self._tokenizers.ask_any(
+                lambda peer: peer.tokenize(prompt, images, options)
+            )
         # The tokenizer saw no files, so it cannot know which of them are animated.
         placed_images = tuple(
             replace(placed, has_more_frames=inspected.has_more_frames)

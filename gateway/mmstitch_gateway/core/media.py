@@ -12,6 +12,7 @@ from mmstitch.runtime.stopwatch import Stopwatch
 from mmstitch.types.results import CacheResult, ImageReport, PreparedPrompt, TokenizedPrompt
 from mmstitch_gateway.backends.request import EmbeddingSource
 from mmstitch_gateway.core.fleet_cache import FleetCache
+from mmstitch_gateway.core.request_images import Download
 from mmstitch_gateway.core.stitching import reports_in_order, stitch
 from mmstitch_gateway.core.uploads import Uploads
 from mmstitch_gateway.stored_embedding import StoredEmbedding
@@ -29,12 +30,14 @@ class RequestMedia(EmbeddingSource):
         images: Sequence[InspectedImage],
         *,
         uploads: Uploads,
+        downloads: Mapping[str, Download],
         cache: FleetCache,
         embedding_bytes: Budget,
         watch: Stopwatch,
     ) -> None:
         self.prompt = prompt
         self.uploads = uploads
+        self._downloads = downloads
         self._cache = cache
         self._embedding_bytes = embedding_bytes
         self._watch = watch
@@ -81,10 +84,18 @@ class RequestMedia(EmbeddingSource):
         """Call `fetch(hash, file)` for all the images at once, and return the results by hash."""
         results: dict[str, _T] = {}
 
+        async def fetch_or_download(sha256: str) -> tuple[_T, ImageReport]:
+            try:
+                return await fetch(sha256, self.uploads.get(sha256))
+            except UnknownImageError:
+                if sha256 not in self._downloads:
+                    raise
+            return await fetch(sha256, await self._downloads[sha256]())
+
         async def fetch_one(sha256: str) -> None:
             with prefix_errors(image_label(self._first_index[sha256])):
                 try:
-                    result, report = await fetch(sha256, self.uploads.get(sha256))
+                    result, report = await fetch_or_download(sha256)
                 except UnknownImageError:
                     return  # raised below, with every hash that the client must upload
             results[sha256] = result

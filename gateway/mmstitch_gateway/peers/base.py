@@ -6,6 +6,7 @@ from typing import ClassVar
 
 import grpc
 
+from mmstitch.errors import IncompatibleError
 from mmstitch.runtime.rpc.channels import RECONNECT_SECONDS
 from mmstitch.types.model_info import ModelIdentity
 from mmstitch.wire.models import identity_to_proto
@@ -39,6 +40,14 @@ class GrpcPeer(Replica):
 
     async def close(self) -> None:
         await self._channel.close()
+
+    def _require(self, feature: str) -> None:
+        """Raises unless it has declared a feature, so that the pool tries the next replica."""
+        if feature in self.features:
+            return
+        if self.problem:
+            raise type(self.problem)(*self.problem.args)
+        raise IncompatibleError(f"{self.name} lacks the feature {feature!r}; upgrade it")
 
     @asynccontextmanager
     async def _calling(self, has_work: Callable[[], bool] | None = None) -> AsyncIterator[None]:

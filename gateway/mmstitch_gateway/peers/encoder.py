@@ -9,6 +9,7 @@ import grpc
 
 from mmstitch.cache.direct import DirectSource
 from mmstitch.errors import UnknownImageError
+from mmstitch.models.variants import ImageOptions
 from mmstitch.runtime.rpc.channels import call_options, translate_rpc_errors
 from mmstitch.runtime.rpc.streams import RequestWriter
 from mmstitch.types.cache_reports import CacheStatus, ReplicaStats
@@ -20,7 +21,7 @@ from mmstitch.v1 import encoder_pb2_grpc as rpc
 from mmstitch.v1 import image_pb2
 from mmstitch.wire.cache import stats_from_proto, status_from_proto
 from mmstitch.wire.embeddings import EmbeddingAssembler, dtype_from_proto, header_from_proto
-from mmstitch.wire.features import GET_OR_ENCODE
+from mmstitch.wire.features import ALIASES, GET_OR_ENCODE, IMAGE_OPTIONS
 from mmstitch.wire.models import identity_from_proto
 from mmstitch.wire.prompts import image_to_proto
 from mmstitch.wire.results import report_from_proto
@@ -81,12 +82,17 @@ class EncoderPeer(GrpcPeer):
         self.dtype = dtype_from_proto(response.dtype)
         self.mark_healthy()
 
-    async def lookup(self, namespace: str, image: Image, always_ask_redis: bool) -> CacheStatus:
+    async def lookup(
+        self, namespace: str, image: Image, always_ask_redis: bool, options: ImageOptions
+    ) -> CacheStatus:
+        if options:
+            self._require(IMAGE_OPTIONS)
         request = pb.LookupRequest(
             images=[image_to_proto(image)],
             namespace=namespace,
             expected_model=self._expected_model,
             always_ask_redis=always_ask_redis,
+            image_options=options,
         )
         async with self._calling(has_work=lambda: False):
             response = await self._stub.Lookup(request, **call_options())
@@ -117,6 +123,26 @@ class EncoderPeer(GrpcPeer):
             response = await self._stub.Evict(request, **call_options(_ADMIN_TIMEOUT_SECONDS))
         return EvictedHashes(images=list(response.removed_sha256), tiles=list(response.tile_sha256))
 
+    async def set_alias(self, namespace: str, name_sha256: str, sha256: str) -> None:
+        self._require(ALIASES)
+        request = pb.SetAliasRequest(
+            name_sha256=name_sha256,
+            namespace=namespace,
+            expected_model=self._expected_model,
+            sha256=sha256,
+        )
+        async with self._calling(has_work=lambda: False):
+            await self._stub.SetAlias(request, **call_options())
+
+    async def get_alias(self, namespace: str, name_sha256: str) -> str | None:
+        self._require(ALIASES)
+        request = pb.GetAliasRequest(
+            name_sha256=name_sha256, namespace=namespace, expected_model=self._expected_model
+        )
+        async with self._calling(has_work=lambda: False):
+            response = await self._stub.GetAlias(request, **call_options())
+        return response.sha256 or None
+
     async def stats(self) -> ReplicaStats:
         async with self._calling():
             response = await self._stub.GetStats(
@@ -125,18 +151,23 @@ class EncoderPeer(GrpcPeer):
         return replace(stats_from_proto(response.stats), address=self.address)
 
     async def get_embedding(
-        self, namespace: str, sha256: str, file: bytes | None
+        self, namespace: str, sha256: str, file: bytes | None, options: ImageOptions | None = None
     ) -> tuple[Embedding, ImageReport]:
         """An image's embedding. The file is uploaded only on a miss."""
-        reply = await self._get_or_encode(self._request(namespace, sha256), file)
+        reply = await self._get_or_encode(self._request(namespace, sha256, options), file)
         embedding = await asyncio.to_thread(reply.assembler.finish)
         return embedding, reply.report
 
     async def get_reference(
-        self, namespace: str, sha256: str, file: bytes | None, allow_direct: bool
+        self,
+        namespace: str,
+        sha256: str,
+        file: bytes | None,
+        allow_direct: bool,
+        options: ImageOptions | None = None,
     ) -> tuple[StoredEmbedding | None, ImageReport]:
         """A reference to an image's entry, for the connector. None if Redis refused the entry."""
-        request = self._request(namespace, sha256)
+        request = self._request(namespace, sha256, options)
         request.leave_in_redis = True
         request.allow_direct_fetch = allow_direct
         reply = await self._get_or_encode(request, file)
@@ -149,10 +180,17 @@ class EncoderPeer(GrpcPeer):
             direct = DirectSource(host=host, port=offer.port, token=offer.token)
         return StoredEmbedding(**vars(reply.header), direct=direct), reply.report
 
-    def _request(self, namespace: str, sha256: str) -> pb.GetOrEncodeRequest:
+    def _request(
+        self, namespace: str, sha256: str, options: ImageOptions | None
+    ) -> pb.GetOrEncodeRequest:
+        if options:
+            self._require(IMAGE_OPTIONS)
         image = image_to_proto(Image(sha256=sha256))
         return pb.GetOrEncodeRequest(
-            image=image, namespace=namespace, expected_model=self._expected_model
+            image=image,
+            namespace=namespace,
+            expected_model=self._expected_model,
+            image_options=options,
         )
 
     async def _get_or_encode(

@@ -4,13 +4,16 @@ from collections.abc import Sequence
 
 import grpc
 
+from mmstitch.errors import InvalidRequestError
 from mmstitch.media.intake import InspectedImage
+from mmstitch.models.variants import ImageOptions
 from mmstitch.runtime.rpc.channels import call_options, translate_rpc_errors
 from mmstitch.types.model_info import ModelIdentity, ModelInfo
 from mmstitch.types.prompt import Image, Prompt
-from mmstitch.types.results import TokenizedPrompt
+from mmstitch.types.results import DecodedTokens, TokenizedPrompt
 from mmstitch.v1 import tokenizer_pb2 as pb
 from mmstitch.v1 import tokenizer_pb2_grpc as rpc
+from mmstitch.wire.features import IMAGE_OPTIONS, PLAIN_TEXT
 from mmstitch.wire.models import info_from_proto
 from mmstitch.wire.prompts import image_to_proto, prompt_to_proto
 from mmstitch.wire.results import tokenized_from_proto
@@ -35,16 +38,46 @@ class TokenizerPeer(GrpcPeer):
         info = info_from_proto(response.model)
         info.identity.require(self._identity, self.service)
         self.info = info
+        self.features = frozenset(response.features)
         self.mark_healthy()
 
-    async def tokenize(self, prompt: Prompt, images: Sequence[InspectedImage]) -> TokenizedPrompt:
+    async def tokenize(
+        self, prompt: Prompt, images: Sequence[InspectedImage], options: ImageOptions
+    ) -> TokenizedPrompt:
         """Expand a prompt into token IDs. Only the images' hashes and sizes are sent."""
+        if options:
+            self._require(IMAGE_OPTIONS)
         without_files = [Image(sha256=image.sha256, size=image.size) for image in images]
         request = pb.TokenizeRequest(
             prompt=prompt_to_proto(prompt),
             images=map(image_to_proto, without_files),
             expected_model=self._expected_model,
+            image_options=options,
         )
         async with self._calling():
             response = await self._stub.Tokenize(request, **call_options())
         return tokenized_from_proto(response.prompt)
+
+    async def encode_text(self, text: str, add_special_tokens: bool) -> list[int]:
+        self._require(PLAIN_TEXT)
+        try:
+            request = pb.EncodeTextRequest(
+                text=text,
+                add_special_tokens=add_special_tokens,
+                expected_model=self._expected_model,
+            )
+        except UnicodeEncodeError:
+            raise InvalidRequestError("the text holds half of a surrogate pair") from None
+        async with self._calling():
+            response = await self._stub.EncodeText(request, **call_options())
+        return list(response.token_ids)
+
+    async def decode_tokens(self, ids: Sequence[int]) -> DecodedTokens:
+        self._require(PLAIN_TEXT)
+        try:
+            request = pb.DecodeTokensRequest(token_ids=ids, expected_model=self._expected_model)
+        except ValueError:
+            raise InvalidRequestError("a token ID is outside the vocabulary") from None
+        async with self._calling():
+            response = await self._stub.DecodeTokens(request, **call_options())
+        return DecodedTokens(response.text, list(response.tokens))

@@ -16,10 +16,8 @@ class Key:
     is_tile: bool = False
 
     def __str__(self) -> str:
-        # Quoted, so that no namespace can pose as another part, a pattern or a cluster hash tag.
-        namespace = quote(self.namespace, safe="")
         name = f"tile:{self.sha256}" if self.is_tile else self.sha256
-        return f"mmstitch:v{FORMAT_VERSION}:{namespace}:{self.fingerprint}:{name}"
+        return f"{_prefix(self.namespace, self.fingerprint)}:{name}"
 
     @classmethod
     def parse(cls, text: str) -> "Key":
@@ -32,3 +30,20 @@ class Key:
 
     def tile(self, sha256: str) -> "Key":
         return Key(self.namespace, self.fingerprint, sha256, is_tile=True)
+
+
+@dataclass(frozen=True)
+class AliasKey:
+    """The key of a caller's own name for an image. Its value is the image's hash."""
+
+    namespace: str
+    fingerprint: str  # so that two models' callers may use the same names
+    name_sha256: str
+
+    def __str__(self) -> str:
+        return f"{_prefix(self.namespace, self.fingerprint)}:alias:{self.name_sha256}"
+
+
+def _prefix(namespace: str, fingerprint: str) -> str:
+    # Quoted, so that no namespace can pose as another part, a pattern or a cluster hash tag.
+    return f"mmstitch:v{FORMAT_VERSION}:{quote(namespace, safe='')}:{fingerprint}"

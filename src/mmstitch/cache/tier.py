@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from mmstitch.cache.entry import Entry, EntryHeader
-from mmstitch.cache.keys import Key
+from mmstitch.cache.keys import AliasKey, Key
 from mmstitch.memory.arena import Allocate, allocate_on_heap
 
-Ttl = Callable[[Key], int]  # an entry's time to live, in seconds
+Ttl = Callable[[Key | AliasKey], int]  # a time to live, in seconds
 
 _BYTES_PER_TIMEOUT = 32 * 2**20
 
@@ -62,6 +62,14 @@ class Tier(ABC):
     @abstractmethod
     async def remove(self, key: Key) -> bool:
         """Remove an entry. Returns whether there was one."""
+
+    @abstractmethod
+    async def get_alias(self, key: AliasKey) -> str | None:
+        """The image's hash that an alias stands for. Its TTL starts again."""
+
+    @abstractmethod
+    async def put_alias(self, key: AliasKey, sha256: str) -> None:
+        """Point an alias at an image's hash, in place of what it stood for."""
 
     @abstractmethod
     async def usage(self, key: Key | None = None) -> Usage:

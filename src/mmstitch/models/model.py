@@ -8,6 +8,7 @@ from functools import cached_property
 from mmstitch.models.checkpoint import Checkpoint
 from mmstitch.models.families import find_family, load_family
 from mmstitch.models.families.base import Family
+from mmstitch.models.variants import Variants
 from mmstitch.settings import ModelSettings
 from mmstitch.types.model_info import ModelIdentity, ModelInfo, WorstCase
 
@@ -42,10 +43,14 @@ class Model:
         return ModelIdentity(self.checkpoint.revision, digest[:32], options_as_json)
 
     @cached_property
+    def variants(self) -> Variants:
+        """Its geometry under the image options that requests set."""
+        return Variants(self.family)
+
+    @cached_property
     def info(self) -> ModelInfo:
         """What GetInfo reports. Only the tokenizer can add the worst case's token count."""
-        geometry = self.family.geometry
-        worst = geometry.layout(geometry.worst_case())
+        worst = self.family.geometry.worst_layout()
         return ModelInfo(
             name=self.checkpoint.name,
             family=self.family_name,

@@ -229,7 +229,7 @@ class BackendSettings(Settings):
 
 
 class AccessSettings(Settings):
-    """Who may call the gateway, and in which namespace."""
+    """Who may call the gateway, in which namespace, and what a caller may choose."""
 
     namespace: str = Field(
         DEFAULT_NAMESPACE, description="The part of the cache for admin keys, or if there are none."
@@ -242,6 +242,9 @@ class AccessSettings(Settings):
     )
     allowed_origins: Origins = Field(
         [], description="The web pages that may call the HTTP port (CORS): ORIGIN,ORIGIN or *."
+    )
+    allow_request_image_options: bool = Field(
+        False, description="Let a request's mm_processor_kwargs set the family's image options."
     )
 
 

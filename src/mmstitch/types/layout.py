@@ -83,6 +83,7 @@ class Layout:
     parts: tuple[Part, ...]  # what replaces the placeholder, in order
     pieces: int  # how many tiles or views the tower encodes
     patches: int  # the tower's tokens over all pieces: the unit of its queue and batches
+    first_resize: Size | None = None  # where the reference reaches the canvas in two resizes
 
     @property
     def embedding_count(self) -> int:

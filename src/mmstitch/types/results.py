@@ -82,6 +82,14 @@ class TokenizedPrompt:
         return positions
 
 
+@dataclass(frozen=True)
+class DecodedTokens:
+    """The text of some token IDs, with its special tokens."""
+
+    text: str
+    tokens: list[str]  # each as the vocabulary spells it
+
+
 class Dtype(ReplyEnum):
     """The number type of an embedding's values."""
 

@@ -28,12 +28,33 @@ class GetOrEncodeRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class ImageOptionsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     IMAGE_FIELD_NUMBER: _builtins.int
     NAMESPACE_FIELD_NUMBER: _builtins.int
     EXPECTED_MODEL_FIELD_NUMBER: _builtins.int
     FILE_BYTES_FIELD_NUMBER: _builtins.int
     LEAVE_IN_REDIS_FIELD_NUMBER: _builtins.int
     ALLOW_DIRECT_FETCH_FIELD_NUMBER: _builtins.int
+    IMAGE_OPTIONS_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     """The part of the cache to use. Empty means "default"."""
     file_bytes: _builtins.int
@@ -50,6 +71,12 @@ class GetOrEncodeRequest(_message.Message):
     def expected_model(self) -> _model_pb2.ModelIdentity:
         """If set, a service that runs another model answers FAILED_PRECONDITION."""
 
+    @_builtins.property
+    def image_options(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Values in place of the service's own image options, as --image-options takes them. They are
+        part of the cache key. Only for an encoder that lists "image_options" among its features.
+        """
+
     def __init__(
         self,
         *,
@@ -59,10 +86,11 @@ class GetOrEncodeRequest(_message.Message):
         file_bytes: _builtins.int = ...,
         leave_in_redis: _builtins.bool = ...,
         allow_direct_fetch: _builtins.bool = ...,
+        image_options: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expected_model", b"expected_model", "image", b"image"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_direct_fetch", b"allow_direct_fetch", "expected_model", b"expected_model", "file_bytes", b"file_bytes", "image", b"image", "leave_in_redis", b"leave_in_redis", "namespace", b"namespace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_direct_fetch", b"allow_direct_fetch", "expected_model", b"expected_model", "file_bytes", b"file_bytes", "image", b"image", "image_options", b"image_options", "leave_in_redis", b"leave_in_redis", "namespace", b"namespace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -282,10 +310,31 @@ class LookupRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class ImageOptionsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     IMAGES_FIELD_NUMBER: _builtins.int
     NAMESPACE_FIELD_NUMBER: _builtins.int
     EXPECTED_MODEL_FIELD_NUMBER: _builtins.int
     ALWAYS_ASK_REDIS_FIELD_NUMBER: _builtins.int
+    IMAGE_OPTIONS_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     """The part of the cache to look in. Empty means "default"."""
     always_ask_redis: _builtins.bool
@@ -298,6 +347,10 @@ class LookupRequest(_message.Message):
     def expected_model(self) -> _model_pb2.ModelIdentity:
         """If set, a service that runs another model answers FAILED_PRECONDITION."""
 
+    @_builtins.property
+    def image_options(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """As in GetOrEncodeRequest."""
+
     def __init__(
         self,
         *,
@@ -305,10 +358,11 @@ class LookupRequest(_message.Message):
         namespace: _builtins.str = ...,
         expected_model: _model_pb2.ModelIdentity | None = ...,
         always_ask_redis: _builtins.bool = ...,
+        image_options: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expected_model", b"expected_model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["always_ask_redis", b"always_ask_redis", "expected_model", b"expected_model", "images", b"images", "namespace", b"namespace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["always_ask_redis", b"always_ask_redis", "expected_model", b"expected_model", "image_options", b"image_options", "images", b"images", "namespace", b"namespace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -469,6 +523,113 @@ class EvictResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___EvictResponse: _TypeAlias = EvictResponse  # noqa: Y015
+
+@_typing.final
+class SetAliasRequest(_message.Message):
+    """The input of EncoderService.SetAlias."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_SHA256_FIELD_NUMBER: _builtins.int
+    NAMESPACE_FIELD_NUMBER: _builtins.int
+    EXPECTED_MODEL_FIELD_NUMBER: _builtins.int
+    SHA256_FIELD_NUMBER: _builtins.int
+    name_sha256: _builtins.str
+    """The SHA-256 of the name, in hexadecimal."""
+    namespace: _builtins.str
+    """The part of the cache to use. Empty means "default"."""
+    sha256: _builtins.str
+    """The hash of the image's file."""
+    @_builtins.property
+    def expected_model(self) -> _model_pb2.ModelIdentity:
+        """If set, a service that runs another model answers FAILED_PRECONDITION."""
+
+    def __init__(
+        self,
+        *,
+        name_sha256: _builtins.str = ...,
+        namespace: _builtins.str = ...,
+        expected_model: _model_pb2.ModelIdentity | None = ...,
+        sha256: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["expected_model", b"expected_model"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expected_model", b"expected_model", "name_sha256", b"name_sha256", "namespace", b"namespace", "sha256", b"sha256"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetAliasRequest: _TypeAlias = SetAliasRequest  # noqa: Y015
+
+@_typing.final
+class SetAliasResponse(_message.Message):
+    """The output of EncoderService.SetAlias."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetAliasResponse: _TypeAlias = SetAliasResponse  # noqa: Y015
+
+@_typing.final
+class GetAliasRequest(_message.Message):
+    """The input of EncoderService.GetAlias."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_SHA256_FIELD_NUMBER: _builtins.int
+    NAMESPACE_FIELD_NUMBER: _builtins.int
+    EXPECTED_MODEL_FIELD_NUMBER: _builtins.int
+    name_sha256: _builtins.str
+    """The SHA-256 of the name, in hexadecimal."""
+    namespace: _builtins.str
+    """The part of the cache to look in. Empty means "default"."""
+    @_builtins.property
+    def expected_model(self) -> _model_pb2.ModelIdentity:
+        """If set, a service that runs another model answers FAILED_PRECONDITION."""
+
+    def __init__(
+        self,
+        *,
+        name_sha256: _builtins.str = ...,
+        namespace: _builtins.str = ...,
+        expected_model: _model_pb2.ModelIdentity | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["expected_model", b"expected_model"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expected_model", b"expected_model", "name_sha256", b"name_sha256", "namespace", b"namespace"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetAliasRequest: _TypeAlias = GetAliasRequest  # noqa: Y015
+
+@_typing.final
+class GetAliasResponse(_message.Message):
+    """The output of EncoderService.GetAlias."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SHA256_FIELD_NUMBER: _builtins.int
+    sha256: _builtins.str
+    """The hash of the image's file, which need not be cached. Empty if the name is not known."""
+    def __init__(
+        self,
+        *,
+        sha256: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sha256", b"sha256"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetAliasResponse: _TypeAlias = GetAliasResponse  # noqa: Y015
 
 @_typing.final
 class GetStatsRequest(_message.Message):

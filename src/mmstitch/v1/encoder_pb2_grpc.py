@@ -68,6 +68,16 @@ class EncoderServiceStub:
                 request_serializer=mmstitch_dot_v1_dot_encoder__pb2.EvictRequest.SerializeToString,
                 response_deserializer=mmstitch_dot_v1_dot_encoder__pb2.EvictResponse.FromString,
                 _registered_method=True)
+        self.SetAlias = channel.unary_unary(
+                '/mmstitch.v1.EncoderService/SetAlias',
+                request_serializer=mmstitch_dot_v1_dot_encoder__pb2.SetAliasRequest.SerializeToString,
+                response_deserializer=mmstitch_dot_v1_dot_encoder__pb2.SetAliasResponse.FromString,
+                _registered_method=True)
+        self.GetAlias = channel.unary_unary(
+                '/mmstitch.v1.EncoderService/GetAlias',
+                request_serializer=mmstitch_dot_v1_dot_encoder__pb2.GetAliasRequest.SerializeToString,
+                response_deserializer=mmstitch_dot_v1_dot_encoder__pb2.GetAliasResponse.FromString,
+                _registered_method=True)
         self.GetStats = channel.unary_unary(
                 '/mmstitch.v1.EncoderService/GetStats',
                 request_serializer=mmstitch_dot_v1_dot_encoder__pb2.GetStatsRequest.SerializeToString,
@@ -134,6 +144,21 @@ class EncoderServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SetAlias(self, request, context):
+        """Records a caller's own name for an image, in memory and in Redis.
+        An encoder that has this method and the next lists "aliases" among its features.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetAlias(self, request, context):
+        """Gives the hash that a name was last set to.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetStats(self, request, context):
         """Reports on this encoder's cache and on Redis.
         """
@@ -180,6 +205,16 @@ def add_EncoderServiceServicer_to_server(servicer, server):
                     servicer.Evict,
                     request_deserializer=mmstitch_dot_v1_dot_encoder__pb2.EvictRequest.FromString,
                     response_serializer=mmstitch_dot_v1_dot_encoder__pb2.EvictResponse.SerializeToString,
+            ),
+            'SetAlias': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetAlias,
+                    request_deserializer=mmstitch_dot_v1_dot_encoder__pb2.SetAliasRequest.FromString,
+                    response_serializer=mmstitch_dot_v1_dot_encoder__pb2.SetAliasResponse.SerializeToString,
+            ),
+            'GetAlias': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetAlias,
+                    request_deserializer=mmstitch_dot_v1_dot_encoder__pb2.GetAliasRequest.FromString,
+                    response_serializer=mmstitch_dot_v1_dot_encoder__pb2.GetAliasResponse.SerializeToString,
             ),
             'GetStats': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStats,
@@ -358,6 +393,60 @@ class EncoderService:
             '/mmstitch.v1.EncoderService/Evict',
             mmstitch_dot_v1_dot_encoder__pb2.EvictRequest.SerializeToString,
             mmstitch_dot_v1_dot_encoder__pb2.EvictResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetAlias(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mmstitch.v1.EncoderService/SetAlias',
+            mmstitch_dot_v1_dot_encoder__pb2.SetAliasRequest.SerializeToString,
+            mmstitch_dot_v1_dot_encoder__pb2.SetAliasResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetAlias(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mmstitch.v1.EncoderService/GetAlias',
+            mmstitch_dot_v1_dot_encoder__pb2.GetAliasRequest.SerializeToString,
+            mmstitch_dot_v1_dot_encoder__pb2.GetAliasResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -58,6 +58,12 @@ class EncoderServiceStub:
     """
     Evict: _grpc.UnaryUnaryMultiCallable[_encoder_pb2.EvictRequest, _encoder_pb2.EvictResponse]
     """Removes images and their tiles from Redis and from this encoder's memory."""
+    SetAlias: _grpc.UnaryUnaryMultiCallable[_encoder_pb2.SetAliasRequest, _encoder_pb2.SetAliasResponse]
+    """Records a caller's own name for an image, in memory and in Redis.
+    An encoder that has this method and the next lists "aliases" among its features.
+    """
+    GetAlias: _grpc.UnaryUnaryMultiCallable[_encoder_pb2.GetAliasRequest, _encoder_pb2.GetAliasResponse]
+    """Gives the hash that a name was last set to."""
     GetStats: _grpc.UnaryUnaryMultiCallable[_encoder_pb2.GetStatsRequest, _encoder_pb2.GetStatsResponse]
     """Reports on this encoder's cache and on Redis."""
     GetInfo: _grpc.UnaryUnaryMultiCallable[_encoder_pb2.EncoderServiceGetInfoRequest, _encoder_pb2.EncoderServiceGetInfoResponse]
@@ -93,6 +99,12 @@ class EncoderServiceAsyncStub(EncoderServiceStub):
     """
     Evict: _aio.UnaryUnaryMultiCallable[_encoder_pb2.EvictRequest, _encoder_pb2.EvictResponse]  # type: ignore[assignment]
     """Removes images and their tiles from Redis and from this encoder's memory."""
+    SetAlias: _aio.UnaryUnaryMultiCallable[_encoder_pb2.SetAliasRequest, _encoder_pb2.SetAliasResponse]  # type: ignore[assignment]
+    """Records a caller's own name for an image, in memory and in Redis.
+    An encoder that has this method and the next lists "aliases" among its features.
+    """
+    GetAlias: _aio.UnaryUnaryMultiCallable[_encoder_pb2.GetAliasRequest, _encoder_pb2.GetAliasResponse]  # type: ignore[assignment]
+    """Gives the hash that a name was last set to."""
     GetStats: _aio.UnaryUnaryMultiCallable[_encoder_pb2.GetStatsRequest, _encoder_pb2.GetStatsResponse]  # type: ignore[assignment]
     """Reports on this encoder's cache and on Redis."""
     GetInfo: _aio.UnaryUnaryMultiCallable[_encoder_pb2.EncoderServiceGetInfoRequest, _encoder_pb2.EncoderServiceGetInfoResponse]  # type: ignore[assignment]
@@ -161,6 +173,24 @@ class EncoderServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_encoder_pb2.EvictResponse, _abc.Awaitable[_encoder_pb2.EvictResponse]]:
         """Removes images and their tiles from Redis and from this encoder's memory."""
+
+    @_abc_1.abstractmethod
+    def SetAlias(
+        self,
+        request: _encoder_pb2.SetAliasRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_encoder_pb2.SetAliasResponse, _abc.Awaitable[_encoder_pb2.SetAliasResponse]]:
+        """Records a caller's own name for an image, in memory and in Redis.
+        An encoder that has this method and the next lists "aliases" among its features.
+        """
+
+    @_abc_1.abstractmethod
+    def GetAlias(
+        self,
+        request: _encoder_pb2.GetAliasRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_encoder_pb2.GetAliasResponse, _abc.Awaitable[_encoder_pb2.GetAliasResponse]]:
+        """Gives the hash that a name was last set to."""
 
     @_abc_1.abstractmethod
     def GetStats(

@@ -27,9 +27,30 @@ class TokenizeRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class ImageOptionsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     PROMPT_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
     EXPECTED_MODEL_FIELD_NUMBER: _builtins.int
+    IMAGE_OPTIONS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def prompt(self) -> _prompt_pb2.Prompt:
         """The prompt."""
@@ -42,16 +63,23 @@ class TokenizeRequest(_message.Message):
     def expected_model(self) -> _model_pb2.ModelIdentity:
         """If set, a service that runs another model answers FAILED_PRECONDITION."""
 
+    @_builtins.property
+    def image_options(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Values in place of the service's own image options, as --image-options takes them.
+        Only for a tokenizer that lists "image_options" among its features.
+        """
+
     def __init__(
         self,
         *,
         prompt: _prompt_pb2.Prompt | None = ...,
         images: _abc.Iterable[_image_pb2.Image] | None = ...,
         expected_model: _model_pb2.ModelIdentity | None = ...,
+        image_options: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expected_model", b"expected_model", "prompt", b"prompt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["expected_model", b"expected_model", "images", b"images", "prompt", b"prompt"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expected_model", b"expected_model", "image_options", b"image_options", "images", b"images", "prompt", b"prompt"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -106,6 +134,120 @@ class TokenizeResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___TokenizeResponse: _TypeAlias = TokenizeResponse  # noqa: Y015
+
+@_typing.final
+class EncodeTextRequest(_message.Message):
+    """The input of TokenizerService.EncodeText."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    ADD_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
+    EXPECTED_MODEL_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """The text. Control tokens and placeholders in it are tokens like any others."""
+    add_special_tokens: _builtins.bool
+    """Whether to add the tokens that the tokenizer puts around a text, such as BOS."""
+    @_builtins.property
+    def expected_model(self) -> _model_pb2.ModelIdentity:
+        """If set, a service that runs another model answers FAILED_PRECONDITION."""
+
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        add_special_tokens: _builtins.bool = ...,
+        expected_model: _model_pb2.ModelIdentity | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["expected_model", b"expected_model"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["add_special_tokens", b"add_special_tokens", "expected_model", b"expected_model", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EncodeTextRequest: _TypeAlias = EncodeTextRequest  # noqa: Y015
+
+@_typing.final
+class EncodeTextResponse(_message.Message):
+    """The output of TokenizerService.EncodeText."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """IDs in the model's vocabulary."""
+
+    def __init__(
+        self,
+        *,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EncodeTextResponse: _TypeAlias = EncodeTextResponse  # noqa: Y015
+
+@_typing.final
+class DecodeTokensRequest(_message.Message):
+    """The input of TokenizerService.DecodeTokens."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    EXPECTED_MODEL_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """IDs in the model's vocabulary."""
+
+    @_builtins.property
+    def expected_model(self) -> _model_pb2.ModelIdentity:
+        """If set, a service that runs another model answers FAILED_PRECONDITION."""
+
+    def __init__(
+        self,
+        *,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        expected_model: _model_pb2.ModelIdentity | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["expected_model", b"expected_model"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expected_model", b"expected_model", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DecodeTokensRequest: _TypeAlias = DecodeTokensRequest  # noqa: Y015
+
+@_typing.final
+class DecodeTokensResponse(_message.Message):
+    """The output of TokenizerService.DecodeTokens."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """The whole text, with its special tokens."""
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Each token as the vocabulary spells it."""
+
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        tokens: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["text", b"text", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DecodeTokensResponse: _TypeAlias = DecodeTokensResponse  # noqa: Y015
 
 @_typing.final
 class TokenizerServiceGetInfoRequest(_message.Message):

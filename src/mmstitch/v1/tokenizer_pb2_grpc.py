@@ -43,6 +43,16 @@ class TokenizerServiceStub:
                 request_serializer=mmstitch_dot_v1_dot_tokenizer__pb2.TokenizeRequest.SerializeToString,
                 response_deserializer=mmstitch_dot_v1_dot_tokenizer__pb2.TokenizeResponse.FromString,
                 _registered_method=True)
+        self.EncodeText = channel.unary_unary(
+                '/mmstitch.v1.TokenizerService/EncodeText',
+                request_serializer=mmstitch_dot_v1_dot_tokenizer__pb2.EncodeTextRequest.SerializeToString,
+                response_deserializer=mmstitch_dot_v1_dot_tokenizer__pb2.EncodeTextResponse.FromString,
+                _registered_method=True)
+        self.DecodeTokens = channel.unary_unary(
+                '/mmstitch.v1.TokenizerService/DecodeTokens',
+                request_serializer=mmstitch_dot_v1_dot_tokenizer__pb2.DecodeTokensRequest.SerializeToString,
+                response_deserializer=mmstitch_dot_v1_dot_tokenizer__pb2.DecodeTokensResponse.FromString,
+                _registered_method=True)
         self.GetInfo = channel.unary_unary(
                 '/mmstitch.v1.TokenizerService/GetInfo',
                 request_serializer=mmstitch_dot_v1_dot_tokenizer__pb2.TokenizerServiceGetInfoRequest.SerializeToString,
@@ -64,6 +74,21 @@ class TokenizerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def EncodeText(self, request, context):
+        """Gives a text's IDs as the model's text tokenizer does. Nothing is escaped or expanded.
+        A tokenizer that has this method and the next lists "plain_text" among its features.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DecodeTokens(self, request, context):
+        """Gives the text of token IDs.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetInfo(self, request, context):
         """Describes the model.
         """
@@ -78,6 +103,16 @@ def add_TokenizerServiceServicer_to_server(servicer, server):
                     servicer.Tokenize,
                     request_deserializer=mmstitch_dot_v1_dot_tokenizer__pb2.TokenizeRequest.FromString,
                     response_serializer=mmstitch_dot_v1_dot_tokenizer__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'EncodeText': grpc.unary_unary_rpc_method_handler(
+                    servicer.EncodeText,
+                    request_deserializer=mmstitch_dot_v1_dot_tokenizer__pb2.EncodeTextRequest.FromString,
+                    response_serializer=mmstitch_dot_v1_dot_tokenizer__pb2.EncodeTextResponse.SerializeToString,
+            ),
+            'DecodeTokens': grpc.unary_unary_rpc_method_handler(
+                    servicer.DecodeTokens,
+                    request_deserializer=mmstitch_dot_v1_dot_tokenizer__pb2.DecodeTokensRequest.FromString,
+                    response_serializer=mmstitch_dot_v1_dot_tokenizer__pb2.DecodeTokensResponse.SerializeToString,
             ),
             'GetInfo': grpc.unary_unary_rpc_method_handler(
                     servicer.GetInfo,
@@ -116,6 +151,60 @@ class TokenizerService:
             '/mmstitch.v1.TokenizerService/Tokenize',
             mmstitch_dot_v1_dot_tokenizer__pb2.TokenizeRequest.SerializeToString,
             mmstitch_dot_v1_dot_tokenizer__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def EncodeText(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mmstitch.v1.TokenizerService/EncodeText',
+            mmstitch_dot_v1_dot_tokenizer__pb2.EncodeTextRequest.SerializeToString,
+            mmstitch_dot_v1_dot_tokenizer__pb2.EncodeTextResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DecodeTokens(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mmstitch.v1.TokenizerService/DecodeTokens',
+            mmstitch_dot_v1_dot_tokenizer__pb2.DecodeTokensRequest.SerializeToString,
+            mmstitch_dot_v1_dot_tokenizer__pb2.DecodeTokensResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -39,6 +39,12 @@ class TokenizerServiceStub:
     def __new__(cls, channel: _aio.Channel) -> TokenizerServiceAsyncStub: ...
     Tokenize: _grpc.UnaryUnaryMultiCallable[_tokenizer_pb2.TokenizeRequest, _tokenizer_pb2.TokenizeResponse]
     """Turns a prompt into token IDs, and says where each image's rows go."""
+    EncodeText: _grpc.UnaryUnaryMultiCallable[_tokenizer_pb2.EncodeTextRequest, _tokenizer_pb2.EncodeTextResponse]
+    """Gives a text's IDs as the model's text tokenizer does. Nothing is escaped or expanded.
+    A tokenizer that has this method and the next lists "plain_text" among its features.
+    """
+    DecodeTokens: _grpc.UnaryUnaryMultiCallable[_tokenizer_pb2.DecodeTokensRequest, _tokenizer_pb2.DecodeTokensResponse]
+    """Gives the text of token IDs."""
     GetInfo: _grpc.UnaryUnaryMultiCallable[_tokenizer_pb2.TokenizerServiceGetInfoRequest, _tokenizer_pb2.TokenizerServiceGetInfoResponse]
     """Describes the model."""
 
@@ -53,6 +59,12 @@ class TokenizerServiceAsyncStub(TokenizerServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Tokenize: _aio.UnaryUnaryMultiCallable[_tokenizer_pb2.TokenizeRequest, _tokenizer_pb2.TokenizeResponse]  # type: ignore[assignment]
     """Turns a prompt into token IDs, and says where each image's rows go."""
+    EncodeText: _aio.UnaryUnaryMultiCallable[_tokenizer_pb2.EncodeTextRequest, _tokenizer_pb2.EncodeTextResponse]  # type: ignore[assignment]
+    """Gives a text's IDs as the model's text tokenizer does. Nothing is escaped or expanded.
+    A tokenizer that has this method and the next lists "plain_text" among its features.
+    """
+    DecodeTokens: _aio.UnaryUnaryMultiCallable[_tokenizer_pb2.DecodeTokensRequest, _tokenizer_pb2.DecodeTokensResponse]  # type: ignore[assignment]
+    """Gives the text of token IDs."""
     GetInfo: _aio.UnaryUnaryMultiCallable[_tokenizer_pb2.TokenizerServiceGetInfoRequest, _tokenizer_pb2.TokenizerServiceGetInfoResponse]  # type: ignore[assignment]
     """Describes the model."""
 
@@ -70,6 +82,24 @@ class TokenizerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_tokenizer_pb2.TokenizeResponse, _abc.Awaitable[_tokenizer_pb2.TokenizeResponse]]:
         """Turns a prompt into token IDs, and says where each image's rows go."""
+
+    @_abc_1.abstractmethod
+    def EncodeText(
+        self,
+        request: _tokenizer_pb2.EncodeTextRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_tokenizer_pb2.EncodeTextResponse, _abc.Awaitable[_tokenizer_pb2.EncodeTextResponse]]:
+        """Gives a text's IDs as the model's text tokenizer does. Nothing is escaped or expanded.
+        A tokenizer that has this method and the next lists "plain_text" among its features.
+        """
+
+    @_abc_1.abstractmethod
+    def DecodeTokens(
+        self,
+        request: _tokenizer_pb2.DecodeTokensRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_tokenizer_pb2.DecodeTokensResponse, _abc.Awaitable[_tokenizer_pb2.DecodeTokensResponse]]:
+        """Gives the text of token IDs."""
 
     @_abc_1.abstractmethod
     def GetInfo(

@@ -5,3 +5,6 @@ lists its feature. Release 0.1's services would drop the field, and later ones r
 """
 
 GET_OR_ENCODE = "get_or_encode"  # an encoder has the method GetOrEncode
+IMAGE_OPTIONS = "image_options"  # a tokenizer or an encoder reads a request's `image_options`
+PLAIN_TEXT = "plain_text"  # a tokenizer has the methods EncodeText and DecodeTokens
+ALIASES = "aliases"  # an encoder has the methods SetAlias and GetAlias

@@ -6,7 +6,7 @@ from typing import cast
 import torch
 from PIL import Image
 
-from mmstitch.models.families.gemma3 import Gemma3Geometry
+from mmstitch.models.families.gemma3 import Gemma3Geometry, crop_boxes
 from mmstitch.models.model import Model
 from mmstitch.types.layout import Layout
 from mmstitch_encoder.picture import Picture
@@ -29,12 +29,10 @@ class Gemma3Tower(Tower):
     """Gemma 3's tower and projector."""
 
     def __init__(self, model: Model, weights: Weights) -> None:
-        self._geometry = cast(Gemma3Geometry, model.family.geometry)
+        merge = cast(Gemma3Geometry, model.family.geometry).merge
         config = model.checkpoint.parse(SiglipConfig, "vision_config")
         pixels = model.checkpoint.parse_image_config(_Gemma3PixelConfig)
-        super().__init__(
-            patch_size=config.patch_size, configs=(config, pixels), merge=self._geometry.merge
-        )
+        super().__init__(patch_size=config.patch_size, configs=(config, pixels), merge=merge)
         self._resample = pixels.resample
         width = config.hidden_size
         eps = config.layer_norm_eps
@@ -51,7 +49,7 @@ class Gemma3Tower(Tower):
         self._projection = Linear(matrix.T, bias=None)
 
     def split(self, picture: Picture, layout: Layout) -> list[Piece]:
-        crops = [picture.crop(*box) for box in self._geometry.crops(layout.size)]
+        crops = [picture.crop(*box) for box in crop_boxes(layout)]
         views = [picture, *crops]
         return [self.piece(view.resize(layout.canvas, self._resample)) for view in views]
 

@@ -35,12 +35,13 @@ class Idefics3Tower(Tower):
     """The tower and projector of Idefics3 and SmolVLM."""
 
     def __init__(self, model: Model, weights: Weights) -> None:
-        self._geometry = cast(Idefics3Geometry, model.family.geometry)
+        geometry = cast(Idefics3Geometry, model.family.geometry)
         config = model.checkpoint.parse(_Idefics3VisionConfig, "vision_config")
         pixels = model.checkpoint.parse_image_config(_Idefics3PixelConfig)
         super().__init__(
-            patch_size=config.patch_size, configs=(config, pixels), merge=self._geometry.merge
+            patch_size=config.patch_size, configs=(config, pixels), merge=geometry.merge
         )
+        self._tile = geometry.tile
         self._resample = pixels.resample
         width = config.hidden_size
 
@@ -58,8 +59,9 @@ class Idefics3Tower(Tower):
 
     def split(self, picture: Picture, layout: Layout) -> list[Piece]:
         # The reference resizes in three steps, each from the last one's rounded pixels.
-        tile = self._geometry.tile
-        scaled = picture.resize(self._geometry.scaled(layout.size), self._resample)
+        assert layout.first_resize
+        tile = self._tile
+        scaled = picture.resize(layout.first_resize, self._resample)
         canvas = scaled.resize(layout.canvas, self._resample)
         whole = self.piece(canvas.resize(Size(tile, tile), self._resample))
         return [*self.tiles(canvas, tile), whole] if layout.grids["tiles"].area else [whole]

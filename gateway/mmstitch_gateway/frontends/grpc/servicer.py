@@ -7,7 +7,7 @@ from mmstitch.media.intake import check_limit, require_hash
 from mmstitch.runtime.call import this_call
 from mmstitch.runtime.rpc.interceptor import Context
 from mmstitch.runtime.stopwatch import Stopwatch
-from mmstitch.types.prompt import Image, Prompt, parse_sha256
+from mmstitch.types.prompt import Prompt, parse_sha256
 from mmstitch.v1 import gateway_pb2 as pb
 from mmstitch.v1 import gateway_pb2_grpc as rpc
 from mmstitch.wire.cache import stats_to_proto, status_to_proto
@@ -17,6 +17,7 @@ from mmstitch.wire.prompts import image_from_proto, prompt_from_proto, sampling_
 from mmstitch.wire.results import generated_to_proto, report_to_proto, tokenized_to_proto
 from mmstitch_gateway.backends.request import GenerationOptions
 from mmstitch_gateway.core.gateway import Gateway
+from mmstitch_gateway.core.request_images import RequestImage
 from mmstitch_gateway.frontends.grpc.generation import deltas_and_summary
 
 
@@ -126,7 +127,7 @@ class GatewayServicer(rpc.GatewayServiceServicer):
 
 def _inputs(
     request: pb.GatewayServiceTokenizeRequest | pb.PrepareRequest | pb.GenerateRequest,
-) -> tuple[Prompt, list[Image]]:
+) -> tuple[Prompt, list[RequestImage]]:
     prompt = prompt_from_proto(request.prompt)
-    images = [image_from_proto(image) for image in request.images]
+    images = [RequestImage(**vars(image_from_proto(image))) for image in request.images]
     return prompt, images

@@ -2,13 +2,15 @@
 
 import asyncio
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import zip_longest
 
 from mmstitch.errors import InvalidImageError
 from mmstitch.media.intake import check_limit, image_label, prefix_errors
 from mmstitch.runtime.call import this_call
 from mmstitch.runtime.priority import FairThreads
 from mmstitch.settings import Limits
-from mmstitch.types.prompt import Image
+from mmstitch_gateway.core.request_images import RequestImage
 from mmstitch_gateway.frontends.http.data_urls import DataUrl
 from mmstitch_gateway.frontends.http.downloads import Downloader
 from mmstitch_gateway.tasks import gather_or_cancel
@@ -17,9 +19,16 @@ ImageUrl = str | DataUrl
 
 
 async def load_images(
-    urls: Sequence[ImageUrl], downloader: Downloader, threads: FairThreads, limits: Limits
-) -> list[Image]:
-    """The image of each URL. Links load at the same time, and a repeated one loads once."""
+    urls: Sequence[ImageUrl],
+    downloader: Downloader,
+    threads: FairThreads,
+    limits: Limits,
+    uuids: Sequence[str | None] = (),
+) -> list[RequestImage]:
+    """The image of each URL. Links load at the same time, and a repeated one loads once.
+
+    `uuids` has the caller's name for each image, if any. With one, the URL may be empty.
+    """
     check_limit(len(urls), "images", limits.max_request_images, "--max-request-images")
     downloaded = 0
     decoding = asyncio.Lock()  # one request takes one thread
@@ -30,12 +39,12 @@ async def load_images(
         check_limit(downloaded, "downloaded bytes", limits.max_request_bytes, "--max-request-bytes")
         this_call().request_bytes.grow(more)
 
-    async def decode(url: DataUrl) -> Image:
+    async def decode(url: DataUrl) -> RequestImage:
         namespace = this_call().caller.namespace
         async with decoding:
-            return Image(await threads.run(namespace, url.decode, limits.max_image_bytes))
+            return RequestImage(await threads.run(namespace, url.decode, limits.max_image_bytes))
 
-    async def load(url: ImageUrl) -> Image:
+    async def load(url: ImageUrl) -> RequestImage:
         with prefix_errors(image_label(urls.index(url))):
             if isinstance(url, DataUrl):
                 return await decode(url)
@@ -44,20 +53,21 @@ async def load_images(
                 case "data:":
                     return await decode(DataUrl.of(url))
                 case "sha256:":
-                    return Image(sha256=url.partition(":")[2].strip())
+                    return RequestImage(sha256=url.partition(":")[2].strip())
                 case "http:" | "https:":
-                    return Image(await downloader.download(url.strip(), count))
+                    return RequestImage(await downloader.download(url.strip(), count))
             raise InvalidImageError(
                 "its URL must be a data URL, an http(s) URL, or sha256:<hex> for a cached image"
             )
 
-    distinct = list(dict.fromkeys(urls))
+    named = list(zip_longest(urls, uuids))
+    distinct = list(dict.fromkeys(url for url, uuid in named if url != "" or not uuid))
     images = await gather_or_cancel(map(load, distinct))
     by_url = dict(zip(distinct, images, strict=True))
-    return [by_url[url] for url in urls]
+    return [replace(by_url.get(url, RequestImage()), uuid=uuid) for url, uuid in named]
 
 
-def bytes_saved_by_decoding(urls: Sequence[ImageUrl], images: Sequence[Image]) -> int:
+def bytes_saved_by_decoding(urls: Sequence[ImageUrl], images: Sequence[RequestImage]) -> int:
     """How much smaller the files are than the data URLs that they came from."""
     return sum(
         len(url.text) - len(image.data or b"")

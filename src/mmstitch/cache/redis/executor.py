@@ -11,7 +11,7 @@ from redis import exceptions
 
 from mmstitch.cache.breaker import Breaker
 from mmstitch.cache.entry import CorruptEntryError
-from mmstitch.cache.keys import Key
+from mmstitch.cache.keys import AliasKey, Key
 from mmstitch.cache.redis.clients import MAX_CONNECTIONS, RedisClient
 from mmstitch.cache.redis.transfer import Deadline
 from mmstitch.cache.tier import TierError, transfer_seconds
@@ -19,6 +19,7 @@ from mmstitch.cache.tier import TierError, transfer_seconds
 logger = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
+_AnyKey = Key | AliasKey | None  # None for an operation on no key
 
 _CONCURRENT_COMMANDS = 32
 _CONCURRENT_TRANSFERS = 8  # more would only share the link, and all end later
@@ -52,7 +53,7 @@ class RedisExecutor:
         self._threads.shutdown(wait=False)
         await asyncio.to_thread(self._client.close)
 
-    async def command(self, key: Key | None, work: Callable[[], _T]) -> _T:
+    async def command(self, key: _AnyKey, work: Callable[[], _T]) -> _T:
         """Run a small operation. If it times out, the server counts as hung."""
         async with self._command_slots:
             server = self._available_server(key)
@@ -91,7 +92,7 @@ class RedisExecutor:
         async with asyncio.timeout(seconds):
             return await asyncio.wrap_future(self._threads.submit(work))
 
-    def _available_server(self, key: Key | None) -> str:
+    def _available_server(self, key: _AnyKey) -> str:
         """The name of the key's server. Raises TierError if its circuit is open.
 
         Each node of a cluster has a circuit of its own.
@@ -103,7 +104,7 @@ class RedisExecutor:
             raise TierError(f"Redis is unavailable: {cause}")
         return server
 
-    def _failure(self, error: Exception, key: Key | None, server: str, trips: bool) -> Exception:
+    def _failure(self, error: Exception, key: _AnyKey, server: str, trips: bool) -> Exception:
         """Count and log a failure. Returns the error to raise."""
         if isinstance(error, CorruptEntryError):
             return error
@@ -118,7 +119,7 @@ class RedisExecutor:
             logger.warning("a Redis operation failed for %s: %s", key or "no key", cause)
         return TierError(f"Redis failed: {cause}")
 
-    async def _probe(self, key: Key | None) -> None:
+    async def _probe(self, key: _AnyKey) -> None:
         def ask() -> object:
             commands = self._client.commands
             return commands.exists(str(key)) if key else commands.ping()

@@ -1,13 +1,14 @@
 """The Redis tier. An entry is one hash, so that eviction takes all of it or none."""
 
 import asyncio
+import re
 from collections.abc import Callable
 from functools import partial
 from itertools import chain
 from typing import Any
 
 from mmstitch.cache.entry import CorruptEntryError, Entry, EntryHeader
-from mmstitch.cache.keys import Key
+from mmstitch.cache.keys import AliasKey, Key
 from mmstitch.cache.redis import fields, transfer
 from mmstitch.cache.redis.clients import RedisClient, connect
 from mmstitch.cache.redis.executor import RedisExecutor
@@ -17,6 +18,8 @@ from mmstitch.memory.arena import Allocate, allocate_on_heap
 from mmstitch.settings import RedisSettings
 
 _Command = tuple[Any, ...]
+
+_ALIAS_FIELD = "sha256"
 
 
 class RedisTier(Tier):
@@ -91,6 +94,18 @@ class RedisTier(Tier):
         (removed,) = await self._run(key, ("UNLINK", str(key)))
         return bool(removed)
 
+    async def get_alias(self, key: AliasKey) -> str | None:
+        try:
+            value, *_ = await self._run(key, ("HGET", str(key), _ALIAS_FIELD), *self._renewal(key))
+        except CorruptEntryError:
+            return None
+        is_hash = value and re.fullmatch(rb"[0-9a-f]{64}", value)
+        return value.decode() if is_hash else None
+
+    async def put_alias(self, key: AliasKey, sha256: str) -> None:
+        write = ("HSET", str(key), _ALIAS_FIELD, sha256)
+        await self._run(key, ("UNLINK", str(key)), write, *self._renewal(key), atomic=True)
+
     async def usage(self, key: Key | None = None) -> Usage:
         def ask() -> list[dict[str, Any]]:
             servers = [self._client.server_of(str(key))] if key else self._client.primaries()
@@ -131,10 +146,12 @@ class RedisTier(Tier):
             await self._executor.transfer(key, size, receive)
         return checksum.hexdigest().encode()
 
-    def _renewal(self, key: Key) -> list[_Command]:
+    def _renewal(self, key: Key | AliasKey) -> list[_Command]:
         return [("EXPIRE", str(key), self._ttl(key))] if self._ttl else []
 
-    async def _run(self, key: Key, *commands: _Command, atomic: bool = False) -> list[Any]:
+    async def _run(
+        self, key: Key | AliasKey, *commands: _Command, atomic: bool = False
+    ) -> list[Any]:
         """The replies to some small commands on one key, in one round trip."""
         return await self._executor.command(key, partial(self._execute, commands, atomic))
 

@@ -11,7 +11,7 @@ The words that all families use:
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
 from pydantic import AliasChoices, PositiveInt
@@ -30,7 +30,8 @@ class Geometry(ABC):
     """A family's pure arithmetic from an image's size to its layout, for tokenizer and encoder.
 
     Floating-point steps keep the order of the family's reference: exact fractions give other
-    grids on some sizes.
+    grids on some sizes. Each image option is a field of the same name, which a request may change.
+    So a tower reads from the layout all that depends on one.
     """
 
     facts: ClassVar[Facts]  # the fields that go into the cache fingerprint
@@ -48,6 +49,9 @@ class Geometry(ABC):
     @abstractmethod
     def worst_case(self) -> Size:
         """An image size that gives the most embedding rows."""
+
+    def worst_layout(self) -> Layout:
+        return self.layout(self.worst_case())
 
 
 def lines(cells: Grid) -> tuple[Rows, ...]:
@@ -84,6 +88,8 @@ class Family:
     placeholder: Placeholder
     embedding_width: int
     context_length: int
+    # Where transformers' processor takes an image option under another name: ours, by its path.
+    option_aliases: Mapping[str, str] = field(default_factory=dict)
     embedding_levels: int = 1  # a row is this many vectors of the language model's width
     part_separator: str = "\n"  # joins a message's parts for a template that takes only strings
     control_tokens: tuple[str, ...] = ()  # beyond the special ones and those in the template

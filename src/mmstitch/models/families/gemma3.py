@@ -53,25 +53,19 @@ class Gemma3Geometry(Geometry):
     patch: int  # a patch's side, in pixels
     merge: int  # a cell is this many patches a side
 
-    def crops(self, size: Size) -> list[tuple[int, int, int, int]]:
-        """Pan and scan's crops, as (left, top, right, bottom).
-
-        They are equal steps along the long side, except that the last may be shorter.
-        """
+    def _crop_count(self, size: Size) -> int:
+        """How many crops pan and scan takes."""
         long, short = max(size), min(size)
         min_crop = self.pan_and_scan_min_crop_size
         if not self.do_pan_and_scan or long / short < self.pan_and_scan_min_ratio_to_activate:
-            return []
+            return 0
         count = max(2, min(math.floor(long / short + 0.5), long // min_crop))
         count = min(count, self.pan_and_scan_max_num_crops)
         step = math.ceil(long / count)
         if min(step, short) < min_crop:
-            return []
+            return 0
         require_visible(size, Size(long - step * (count - 1), short))
-        ends = [(step * index, min(long, step * (index + 1))) for index in range(count)]
-        if size.width >= size.height:
-            return [(start, 0, end, short) for start, end in ends]
-        return [(0, start, short, end) for start, end in ends]
+        return count
 
     def layout(self, size: Size) -> Layout:
         side = self.tile // self.patch  # in patches
@@ -79,7 +73,7 @@ class Gemma3Geometry(Geometry):
         view: tuple[Part, ...] = (_BREAK, _START, rows, _END, _BREAK)
         parts = view
         crop_grid = Grid(0, 0)
-        crop_count = len(self.crops(size))
+        crop_count = self._crop_count(size)
         if crop_count:
             crop_views = (Text(" "), *view) * crop_count
             parts = (_BEFORE_WHOLE, *view, _BEFORE_CROPS, *crop_views)
@@ -102,6 +96,23 @@ class Gemma3Geometry(Geometry):
         ratio = max(self.pan_and_scan_max_num_crops, self.pan_and_scan_min_ratio_to_activate)
         side = self.pan_and_scan_min_crop_size
         return Size(side * math.ceil(ratio), side)
+
+
+def crop_boxes(layout: Layout) -> list[tuple[int, int, int, int]]:
+    """Pan and scan's crops, as (left, top, right, bottom).
+
+    They are equal steps along the long side, except that the last may be shorter.
+    """
+    size = layout.size
+    count = layout.grids["tiles"].area
+    if not count:
+        return []
+    long, short = max(size), min(size)
+    step = math.ceil(long / count)
+    ends = [(step * index, min(long, step * (index + 1))) for index in range(count)]
+    if size.width >= size.height:
+        return [(start, 0, end, short) for start, end in ends]
+    return [(0, start, short, end) for start, end in ends]
 
 
 class _Gemma3ModelConfig(ConfigSection):

@@ -36,7 +36,7 @@ class Idefics3Geometry(Geometry):
     patch: int  # a patch's side, in pixels
     merge: int  # a cell is this many patches a side
 
-    def scaled(self, size: Size) -> Size:
+    def _scaled(self, size: Size) -> Size:
         """The first resize: the long side to `longest_edge`, the short side to an even length."""
         long = self.longest_edge
         width, height = _with_long_side(size, long)
@@ -47,7 +47,7 @@ class Idefics3Geometry(Geometry):
     def _tiles(self, size: Size) -> Grid:
         if not self.do_image_splitting:
             return Grid(1, 1)
-        scaled = self.scaled(size)
+        scaled = self._scaled(size)
         long_side = math.ceil(max(scaled) / self.tile) * self.tile
         stretched = _with_long_side(scaled, long_side)
         return Grid(math.ceil(stretched.height / self.tile), math.ceil(stretched.width / self.tile))
@@ -78,6 +78,7 @@ class Idefics3Geometry(Geometry):
             parts=tuple(parts),
             pieces=pieces,
             patches=pieces * side**2,
+            first_resize=self._scaled(size),
         )
 
     def worst_case(self) -> Size:
@@ -145,4 +146,5 @@ def load(checkpoint: Checkpoint, image_options: Mapping[str, str]) -> Family:
         placeholder=Placeholder(config.image_token_id, ("<image>",)),
         embedding_width=text.hidden_size,
         context_length=text.max_position_embeddings,
+        option_aliases={"size.longest_edge": "longest_edge"},
     )

@@ -107,6 +107,7 @@ def load(checkpoint: Checkpoint, image_options: Mapping[str, str]) -> Family:
         placeholder=Placeholder(config.image_token_id, ("[IMG]",)),
         embedding_width=text.hidden_size,
         context_length=text.max_position_embeddings,
+        option_aliases={"size.longest_edge": "longest_edge"},
         part_separator="",
         control_tokens=(_BREAK.spelling, _END.spelling),
     )

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from pydantic import PositiveInt
+from pydantic import PositiveInt, ValidationInfo, field_validator
 
 from mmstitch.errors import InvalidImageError, SetupError
 from mmstitch.models.checkpoint import Checkpoint, ConfigSection, parse_config
@@ -118,6 +118,16 @@ class _QwenOptions(DigestedConfig):
     min_pixels: PositiveInt
     max_pixels: PositiveInt
 
+    @field_validator("max_pixels")
+    @classmethod
+    def _is_not_under_the_least(cls, most: int, info: ValidationInfo) -> int:
+        least = info.data.get("min_pixels", 0)
+        if least > most:
+            raise ValueError(
+                f"min_pixels ({least}) is over max_pixels ({most}); both are areas in pixels"
+            )
+        return most
+
 
 def load(
     checkpoint: Checkpoint,
@@ -142,11 +152,6 @@ def load(
         min_pixels=processor.min_pixels or budget.shortest_edge,
         max_pixels=processor.max_pixels or budget.longest_edge,
     )
-    if options.min_pixels > options.max_pixels:
-        raise SetupError(
-            f"the image option min_pixels ({options.min_pixels}) is over max_pixels "
-            f"({options.max_pixels}); both are areas in pixels"
-        )
     if checkpoint.section("text_config"):
         text = checkpoint.parse_with_defaults(TextConfig, "text_config", "qwen2_vl_text")
     else:  # before transformers 4.52, the language model's keys stood at the top of the file
@@ -161,6 +166,7 @@ def load(
         placeholder=Placeholder(config.image_token_id, ("<|image_pad|>",)),
         embedding_width=text.hidden_size * levels,
         context_length=text.max_position_embeddings,
+        option_aliases={"size.shortest_edge": "min_pixels", "size.longest_edge": "max_pixels"},
         embedding_levels=levels,
         part_separator="",
     )
