@@ -5,11 +5,8 @@ import random
 
 import pytest
 
-from tests.support.message_shapes import IMAGE, SHAPES, WHAT, after_call, asking
+from tests.support.message_shapes import IMAGE, SHAPES, WHAT, after_call, asking, with_harmless_keys
 from tests.support.stand_in import StandIn
-
-HARMLESS_KEYS = ["id", "timestamp", "index", "status", "metadata", "cache_control", "x-é", ""]
-VALUES = [None, 1, "a", [], {"a": [1]}, True]
 
 
 @pytest.fixture
@@ -34,17 +31,8 @@ async def test_it_gives_the_prompt_of_its_clean_form(prompt_of, shape):
 
 async def test_harmless_keys_at_any_level_change_nothing(prompt_of):
     choose = random.Random(0)
-
-    def with_more_keys(value):
-        if isinstance(value, list):
-            return [with_more_keys(item) for item in value]
-        if not isinstance(value, dict):
-            return value
-        more = {key: choose.choice(VALUES) for key in choose.sample(HARMLESS_KEYS, 3)}
-        return more | {key: with_more_keys(inner) for key, inner in value.items()}
-
     clean = [*after_call('{"a": 1}'), *asking(IMAGE, WHAT)]
     expected = await prompt_of(clean)
     assert expected != await prompt_of([*after_call("{}"), *asking(IMAGE, WHAT)])
     for _ in range(30):
-        assert await prompt_of(with_more_keys(clean)) == expected
+        assert await prompt_of(with_harmless_keys(clean, choose)) == expected

@@ -74,3 +74,21 @@ SHAPES = {
         [system("Be brief."), *asking(WHAT)],
     ),
 }
+
+HARMLESS_KEYS = ["id", "timestamp", "index", "status", "metadata", "cache_control", "x-é", ""]
+HARMLESS_VALUES = [None, 1, "a", [], {"a": [1]}, True]
+# The template prints these objects as they are, so a key in one is part of the prompt.
+PRINTED = ("input", "input_schema", "parameters")
+
+
+def with_harmless_keys(value, choose):
+    """A request, or a part of one, with more keys in each of its objects."""
+    if isinstance(value, list):
+        return [with_harmless_keys(item, choose) for item in value]
+    if not isinstance(value, dict):
+        return value
+    more = {key: choose.choice(HARMLESS_VALUES) for key in choose.sample(HARMLESS_KEYS, 3)}
+    for key, inner in value.items():
+        is_printed = key in PRINTED and isinstance(inner, dict)
+        more[key] = inner if is_printed else with_harmless_keys(inner, choose)
+    return more

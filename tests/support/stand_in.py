@@ -47,6 +47,7 @@ class StandIn:
         self.rendered, self.generated, self.headers = [], [], []
         # An answer: texts, among which a whole output, an error or an Event to wait for may stand.
         self.answer = lambda request: ["An", " answer"]
+        self.usage_details = {}
         self.abandoned = 0
         self.parse_context = None  # from 0.33 on, render gives one, and generate then parses
 
@@ -56,6 +57,7 @@ class StandIn:
             Route("/v1/models", lambda _: JSONResponse({"data": self.cards})),
             Route("/version", lambda _: JSONResponse({"version": self.version})),
             Route("/v1/chat/completions/render", self._render, methods=["POST"]),
+            Route("/v1/completions/render", self._render_completion, methods=["POST"]),
             Route("/inference/v1/generate", self._generate, methods=["POST"]),
             Route("/v1/chat/completions/derender", self._derender, methods=["POST"]),
         ]
@@ -68,6 +70,13 @@ class StandIn:
         if "kv_transfer_params" not in body:  # the gateway wants to compare prompts
             return JSONResponse(error(400, "This server has no chat template."), 400)
         ids = body.pop("kv_transfer_params")["prompt_token_ids"]
+        return self._rendered(body, ids, lambda rendered: rendered)
+
+    async def _render_completion(self, request):
+        body = await request.json()
+        return self._rendered(body, body["prompt"], lambda rendered: [rendered])
+
+    def _rendered(self, body, ids, wrap):
         if ids != [0]:
             self.rendered.append(body)
         if body["model"] not in [card["id"] for card in self.cards]:
@@ -76,7 +85,9 @@ class StandIn:
             name: body.get(name) for name in ("model", "stream", "stream_options", "cache_salt")
         }
         passed["parse_context"] = self.parse_context
-        return JSONResponse({"token_ids": ids, "features": None, "sampling_params": {}, **passed})
+        return JSONResponse(
+            wrap({"token_ids": ids, "features": None, "sampling_params": {}, **passed})
+        )
 
     async def _generate(self, request):
         body = await request.json()
@@ -89,6 +100,7 @@ class StandIn:
         self.headers.append(request.headers)
         answer, length = self.answer(body), len(body["token_ids"])
         usage = {"prompt_tokens": length, "completion_tokens": 2, "total_tokens": length + 2}
+        usage |= self.usage_details
         if body["stream"]:
             return StreamingResponse(self._stream(answer, usage), media_type="text/event-stream")
         if isinstance(answer[0], asyncio.Event):
@@ -135,4 +147,5 @@ def _choice(text, finish_reason):
         "text": text,
         "token_ids": [5] if text else [],
         "finish_reason": finish_reason,
+        "stop_reason": None,
     }

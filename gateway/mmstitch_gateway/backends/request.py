@@ -21,8 +21,9 @@ class GenerationOptions:
     model: str | None = None
     # Whether a backend that can should split reasoning and tool calls from the text.
     parse_output: bool = False
-    # The client's own fields, named as in vLLM's chat request, for a backend that declares
-    # `passthrough_fields`. It follows these in place of `sampling`. The core never reads them.
+    # The client's own fields, for a backend that declares `passthrough_fields`. They are named as
+    # in vLLM's chat request if the prompt is a chat, and else as in its completion request. The
+    # backend follows these in place of `sampling`. The core never reads them.
     passthrough: Mapping[str, Any] | None = None
     # Which of a server's data-parallel engines is to answer, if a router in front of us chose one.
     data_parallel_rank: int | None = None

@@ -21,7 +21,7 @@ from mmstitch_gateway.backends.vllm.connection import VllmConnection
 from mmstitch_gateway.backends.vllm.families import vllm_input
 from mmstitch_gateway.backends.vllm.generation import StartedStream, VllmGeneration
 from mmstitch_gateway.backends.vllm.outputs import sampling_in_effect, step_from_output
-from mmstitch_gateway.backends.vllm.requests import chat_request, conversation_key
+from mmstitch_gateway.backends.vllm.requests import conversation_key, render_request
 from mmstitch_gateway.backends.vllm.server import VllmServer
 from mmstitch_gateway.replicas.members import PoolTarget
 from mmstitch_gateway.replicas.pool import PoolPolicy, ReplicaPool
@@ -95,7 +95,7 @@ class VllmBackend(Backend):
         await self.servers.members.close()
 
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[GenerationStep]:
-        chat = chat_request(request)
+        fields = render_request(request)
         # A server may know our model by another name, so only other names are sent as they are.
         adapter = None if request.options.model == self._name else request.options.model
         generation = VllmGeneration(
@@ -108,7 +108,7 @@ class VllmBackend(Backend):
 
             async def begin(server: VllmServer) -> StartedStream:
                 model = adapter or server.models.base_name
-                outputs = generation.outputs(server, chat | {"model": model})
+                outputs = generation.outputs(server, fields | {"model": model})
                 first = await anext(outputs)
                 generation.has_answered = True
                 stack.enter_context(self.servers.members.using(server))
@@ -121,12 +121,12 @@ class VllmBackend(Backend):
                 begin,
                 prefer=lambda server: adapter in server.models.names,
             )
-            step = step_from_output(first, chat, request.tokenized)
+            step = step_from_output(first, fields, request)
             step.prompt_token_ids = request.tokenized.token_ids
             step.sampling = sampling_in_effect(generation.sampling_params)
             yield step
             async for output in rest:
-                yield step_from_output(output, chat, request.tokenized)
+                yield step_from_output(output, fields, request)
 
 
 def _server_pool(settings: BackendSettings, model: str, transport: str) -> ReplicaPool[VllmServer]:

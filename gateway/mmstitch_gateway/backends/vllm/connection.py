@@ -27,6 +27,7 @@ from mmstitch_gateway.replicas.watchdog import Watchdog
 MODELS = "/v1/models"
 VERSION = "/version"
 RENDER = "/v1/chat/completions/render"
+RENDER_COMPLETION = "/v1/completions/render"
 GENERATE = "/inference/v1/generate"
 DERENDER = "/v1/chat/completions/derender"
 
@@ -98,7 +99,7 @@ class VllmConnection:
         return None
 
     async def call(self, route: str, body: JsonObject | bytes) -> JsonObject:
-        """POST a JSON object, and return the reply."""
+        """POST a JSON object, and return the reply. Of a list of one object, that object."""
         content = body if isinstance(body, bytes) else json.dumps(body).encode()
         with self._translating_errors():
             async with self.watchdog.guard():
@@ -158,9 +159,10 @@ class VllmConnection:
 
     def _parse(self, data: bytes) -> JsonObject:
         try:
-            body: JsonObject = pydantic_core.from_json(data)
+            parsed = pydantic_core.from_json(data)
+            body: JsonObject = parsed[0] if isinstance(parsed, list) else parsed
             error = body.get("error")
-        except (ValueError, AttributeError):
+        except (ValueError, AttributeError, IndexError):
             raise IncompatibleError(f"{self.name} does not answer as vLLM does") from None
         if error:  # once a stream has begun, its status is 200 whatever happens
             code = error.get("code")

@@ -1,6 +1,6 @@
 """One request on a vLLM server, in up to three calls.
 
-1. Render turns the chat request into vLLM's sampling parameters, grammar and parser state.
+1. Render turns the client's request into vLLM's sampling parameters, grammar and parser state.
 2. Generate runs the model on our token IDs and embeddings.
 3. Derender parses tool calls and reasoning, on a server whose generate route cannot.
 """
@@ -15,7 +15,7 @@ from mmstitch.errors import BackendError, UnavailableError
 from mmstitch.types.results import Embedding
 from mmstitch_gateway.backends.request import GenerationRequest
 from mmstitch_gateway.backends.vllm import bodies
-from mmstitch_gateway.backends.vllm.connection import DERENDER, RENDER
+from mmstitch_gateway.backends.vllm.connection import DERENDER, RENDER, RENDER_COMPLETION
 from mmstitch_gateway.backends.vllm.derender import Derenderer
 from mmstitch_gateway.backends.vllm.failures import (
     BrokenConnectionError,
@@ -24,6 +24,7 @@ from mmstitch_gateway.backends.vllm.failures import (
 )
 from mmstitch_gateway.backends.vllm.families import VllmInput
 from mmstitch_gateway.backends.vllm.items import items_of
+from mmstitch_gateway.backends.vllm.requests import is_completion
 from mmstitch_gateway.backends.vllm.server import VllmServer
 from mmstitch_gateway.json_object import JsonObject
 from mmstitch_gateway.metrics import INLINE_REPEATS
@@ -35,6 +36,7 @@ StartedStream = tuple[JsonObject, AsyncGenerator[JsonObject]]  # the first outpu
 
 # Render leaves out a value that equals this default, which generate would then take for no limit.
 _DEFAULT_MAX_TOKENS = 16
+_MAX_LOGPROBS = 20  # vLLM's default limit
 _ANSWER_LIMITS = ("max_tokens", "max_completion_tokens")
 
 
@@ -52,17 +54,18 @@ class VllmGeneration:
         self._prompt = request.tokenized
         self._media = request.media
         self._options = request.options
+        self._is_completion = is_completion(request)
         self._input_format = input_format
         self._always_uses_connector = always_uses_connector
         self._special_ids = special_ids
         self.sampling_params: JsonObject = {}  # of the last attempt
         self.has_answered = False  # once an output has gone out, no other server can take over
 
-    async def outputs(self, server: VllmServer, chat: JsonObject) -> AsyncGenerator[JsonObject]:
+    async def outputs(self, server: VllmServer, fields: JsonObject) -> AsyncGenerator[JsonObject]:
         """The generate route's outputs. Before the first, it may raise TryNextReplica."""
         # Render comes first, so that a request that vLLM refuses costs no encode.
-        rendered = await self._render(server, chat)
-        derenderer = self._choose_parsing(server, chat, rendered)
+        rendered = await self._render(server, fields)
+        derenderer = self._choose_parsing(server, fields, rendered)
         async with aclosing(self._generate(server, rendered)) as outputs:
             if derenderer is None:
                 async for output in outputs:
@@ -74,13 +77,15 @@ class VllmGeneration:
             else:
                 yield await derenderer.whole(await anext(outputs))
 
-    async def _render(self, server: VllmServer, chat: JsonObject) -> JsonObject:
-        """The generate request that vLLM makes of `chat`, with our token IDs as its prompt."""
-        our_prompt = {"kv_transfer_params": {"prompt_token_ids": self._prompt.token_ids}}
+    async def _render(self, server: VllmServer, fields: JsonObject) -> JsonObject:
+        """The generate request that vLLM makes of `fields`, with our token IDs as its prompt."""
+        fields = fields | self._cut_limits(server, fields)
         with self._failing_over(server, reaches_engine=False):
-            rendered = await server.connection.call(
-                RENDER, chat | self._cut_limits(server, chat) | our_prompt
-            )
+            if self._is_completion:
+                rendered = await self._render_completion(server, fields)
+            else:
+                our_prompt = {"kv_transfer_params": {"prompt_token_ids": self._prompt.token_ids}}
+                rendered = await server.connection.call(RENDER, fields | our_prompt)
         rendered["token_ids"] = self._prompt.token_ids  # equal, and so held only once
         self.sampling_params = rendered["sampling_params"]
         self.sampling_params.setdefault("max_tokens", _DEFAULT_MAX_TOKENS)
@@ -89,16 +94,26 @@ class VllmGeneration:
             rendered["stream_options"] = stream_options | {"include_usage": True}
         return rendered
 
-    def _cut_limits(self, server: VllmServer, chat: JsonObject) -> JsonObject:
+    async def _render_completion(self, server: VllmServer, fields: JsonObject) -> JsonObject:
+        our_prompt = {"prompt": self._prompt.token_ids}
+        rendered = await server.connection.call(RENDER_COMPLETION, fields | our_prompt)
+        # A completion lists the chosen token beside the likeliest ones. Generate lists it in the
+        # place of the last of them, so it is asked for one more.
+        sampling_params = rendered["sampling_params"]
+        if 0 < (sampling_params.get("logprobs") or 0) < _MAX_LOGPROBS:
+            sampling_params["logprobs"] += 1
+        return rendered
+
+    def _cut_limits(self, server: VllmServer, fields: JsonObject) -> JsonObject:
         """The request's limits on its answer, cut to what the context leaves. vLLM would refuse."""
         context_length = server.models.context_length
         if context_length is None:
             return {}
         room = context_length - len(self._prompt.token_ids)
-        return {name: room for name in _ANSWER_LIMITS if (chat.get(name) or 0) > room}
+        return {name: room for name in _ANSWER_LIMITS if (fields.get(name) or 0) > room}
 
     def _choose_parsing(
-        self, server: VllmServer, chat: JsonObject, rendered: JsonObject
+        self, server: VllmServer, fields: JsonObject, rendered: JsonObject
     ) -> Derenderer | None:
         """Set the output mode in `rendered`. Returns a derenderer if parsing is left to us."""
         sampling_params = rendered["sampling_params"]
@@ -110,13 +125,13 @@ class VllmGeneration:
         if rendered.get("parse_context") and can_parse:  # from 0.33 on, as it generates
             rendered["output_mode"] = "derender"
             return None
-        has_tools = chat.get("tools") and chat.get("tool_choice") != "none"
+        has_tools = fields.get("tools") and fields.get("tool_choice") != "none"
         if not (has_tools or rendered.get("reasoning_parser_kwargs")):
             return None
         skips_special = sampling_params.get("skip_special_tokens", True)
         skipped_ids = self._special_ids if skips_special else set()
         post = partial(self._derender, server)
-        return Derenderer(post, chat, self._prompt.token_ids, skipped_ids)
+        return Derenderer(post, fields, self._prompt.token_ids, skipped_ids)
 
     async def _derender(self, server: VllmServer, body: bytes) -> JsonObject:
         failing_over = self._failing_over(server, reaches_engine=False)

@@ -14,6 +14,8 @@ from mmstitch_gateway.backends.events import (
     TokenUsage,
     ToolCallDelta,
 )
+from mmstitch_gateway.backends.request import GenerationRequest
+from mmstitch_gateway.backends.vllm.requests import is_completion
 from mmstitch_gateway.json_object import JsonObject
 
 # Of the generate route's other top-level fields, these are the ones that the chat route has too.
@@ -21,13 +23,13 @@ _CHAT_ROUTE_FIELDS = ("prompt_logprobs", "metrics")
 
 
 def step_from_output(
-    output: JsonObject, chat: JsonObject, prompt: TokenizedPrompt
+    output: JsonObject, fields: JsonObject, request: GenerationRequest
 ) -> GenerationStep:
-    """Convert one output of the generate route, which it uses up. `chat` is the request."""
+    """Convert one output of the generate route, which it uses up. `fields` were rendered."""
     usage = output.get("usage")
     return GenerationStep(
-        choices=[_choice(choice, chat) for choice in output["choices"]],
-        usage=None if usage is None else _usage(usage, prompt),
+        choices=[_choice(choice, fields, request) for choice in output["choices"]],
+        usage=None if usage is None else _usage(usage, request.tokenized),
         extra={name: output[name] for name in _CHAT_ROUTE_FIELDS if output.get(name) is not None},
     )
 
@@ -43,12 +45,15 @@ def sampling_in_effect(sampling_params: JsonObject) -> SamplingInEffect:
     )
 
 
-def _choice(choice: JsonObject, chat: JsonObject) -> ChoiceDelta:
+def _choice(choice: JsonObject, fields: JsonObject, request: GenerationRequest) -> ChoiceDelta:
     logprobs = choice.get("logprobs")
-    if logprobs:
-        _trim_top_logprobs(logprobs, chat)
+    if logprobs and not fields.get("logprob_token_ids"):
+        if is_completion(request):
+            _trim_as_completion(logprobs, fields["logprobs"])
+        else:
+            _trim_as_chat(logprobs, fields.get("top_logprobs") or 0)
     # Only an output that went through a parser has a message.
-    message = choice.get("delta" if chat["stream"] else "message")
+    message = choice.get("delta" if fields["stream"] else "message")
     if message is None:
         message = {"content": choice["text"]}
     tool_calls = message.pop("tool_calls") if message.get("tool_calls") else ()
@@ -64,12 +69,21 @@ def _choice(choice: JsonObject, chat: JsonObject) -> ChoiceDelta:
     )
 
 
-def _trim_top_logprobs(logprobs: JsonObject, chat: JsonObject) -> None:
+def _trim_as_chat(logprobs: JsonObject, wanted: object) -> None:
     """Unlike the chat route, generate lists one alternative even when none was asked for."""
-    wanted = chat.get("top_logprobs") or 0
-    if isinstance(wanted, int) and wanted >= 0 and not chat.get("logprob_token_ids"):
+    if isinstance(wanted, int) and wanted >= 0:
         for token in logprobs["content"]:
             del token["top_logprobs"][wanted:]
+
+
+def _trim_as_completion(logprobs: JsonObject, wanted: int) -> None:
+    """Keep the chosen token, which comes first, and the `wanted` likeliest. It may be one."""
+    if wanted <= 0:
+        return
+    for token in logprobs["content"]:
+        listed = token["top_logprobs"]
+        if len(listed) > wanted and token["logprob"] >= listed[wanted]["logprob"]:
+            del listed[wanted:]
 
 
 def _tool_call(call: JsonObject) -> ToolCallDelta:

@@ -1,4 +1,4 @@
-"""The chat request that vLLM renders, and the key that keeps a conversation on one server."""
+"""The request that vLLM renders, and the key that keeps a conversation on one server."""
 
 import hashlib
 import json
@@ -10,23 +10,30 @@ from mmstitch_gateway.json_object import JsonObject
 _OPENING_TOKENS = 1024
 
 
-def chat_request(request: GenerationRequest) -> JsonObject:
+def is_completion(request: GenerationRequest) -> bool:
+    """Whether its fields are a completion request's. All others are rendered as chat requests."""
+    return request.options.passthrough is not None and not isinstance(request.prompt, Chat)
+
+
+def render_request(request: GenerationRequest) -> JsonObject:
     """The request from which vLLM builds its sampling parameters, grammar and parser.
 
-    We render the prompt ourselves, so the messages go without their content. They do go, because
-    some tool parsers count the earlier calls.
+    We render the prompt ourselves, so a chat's messages go without their content. They do go,
+    because some tool parsers count the earlier calls.
     """
     options = request.options
     if options.passthrough is None:
-        chat = _sampling_fields(options.sampling)
+        fields = _sampling_fields(options.sampling)
     else:
-        chat = dict(options.passthrough)
-    messages = request.prompt.messages if isinstance(request.prompt, Chat) else [Message("user")]
-    chat["messages"] = [_without_content(message) for message in messages]
-    chat["stream"] = options.stream
+        fields = dict(options.passthrough)
+    if isinstance(request.prompt, Chat):
+        fields["messages"] = [_without_content(message) for message in request.prompt.messages]
+    elif not is_completion(request):
+        fields["messages"] = [_without_content(Message("user"))]
+    fields["stream"] = options.stream
     # The salt keeps tenants' prefix caches apart. It is hashed as vLLM refuses some characters.
-    chat["cache_salt"] = _digest(request.namespace, chat.get("cache_salt"))
-    return chat
+    fields["cache_salt"] = _digest(request.namespace, fields.get("cache_salt"))
+    return fields
 
 
 def _sampling_fields(sampling: Sampling) -> JsonObject:

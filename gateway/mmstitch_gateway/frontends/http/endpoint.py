@@ -6,7 +6,7 @@ function that parses its requests, and a method that answers them.
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import ClassVar, Generic, TypeVar
 
@@ -17,8 +17,9 @@ from mmstitch.errors import MmstitchError, UnavailableError, unforeseen_error
 from mmstitch.runtime.admission import Admission
 from mmstitch.runtime.call import this_call
 from mmstitch.runtime.priority import FairThreads
-from mmstitch.types.prompt import Image
+from mmstitch.types.prompt import ImagePart
 from mmstitch_gateway.core.gateway import Gateway
+from mmstitch_gateway.core.request_images import RequestImage
 from mmstitch_gateway.frontends.http.bodies import SplitBody, read_body
 from mmstitch_gateway.frontends.http.downloads import Downloader
 from mmstitch_gateway.frontends.http.exchange import Exchange
@@ -28,16 +29,31 @@ from mmstitch_gateway.frontends.http.image_urls import (
     load_images,
 )
 from mmstitch_gateway.frontends.http.served_model import ServedModel
+from mmstitch_gateway.json_object import JsonObject
 from mmstitch_gateway.tasks import race
 
 _SMALL_BODY_BYTES = 2**13  # parsing this much costs about as little as handing it to a thread
+
+
+@dataclass(frozen=True)
+class ImageFields:
+    """What a request's body says of its images. The lists have an entry for each image part."""
+
+    urls: list[str] = field(default_factory=list)  # empty for one that has only its uuid
+    uuids: list[str | None] = field(default_factory=list)
+    options: JsonObject | None = None  # `mm_processor_kwargs`
+
+    def add(self, url: str, uuid: str | None) -> ImagePart:
+        self.urls.append(url)
+        self.uuids.append(uuid)
+        return ImagePart(len(self.urls) - 1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ParsedRequest:
     """An HTTP request in the core's terms. Each kind of route adds its own fields."""
 
-    image_urls: Sequence[str] = ()
+    images: ImageFields = field(default_factory=ImageFields)
 
 
 Parsed = TypeVar("Parsed", bound=ParsedRequest)
@@ -75,7 +91,9 @@ class Endpoint(ABC, Generic[Parsed]):
         """The function that parses the route's requests."""
 
     @abstractmethod
-    async def _answer(self, request: Parsed, images: list[Image], exchange: Exchange) -> None:
+    async def _answer(
+        self, request: Parsed, images: list[RequestImage], exchange: Exchange
+    ) -> None:
         """Call the core, and send the reply."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -96,6 +114,7 @@ class Endpoint(ABC, Generic[Parsed]):
 
     async def _handle(self, body: bytearray, exchange: Exchange) -> None:
         limits = self._context.gateway.settings.limits
+        downloader = self._context.downloader
         threads = self._context.threads
         call = this_call()
         parse = await self._parser()
@@ -104,7 +123,7 @@ class Endpoint(ABC, Generic[Parsed]):
         else:
             namespace = call.caller.namespace
             request, urls = await threads.run(namespace, self._split_and_parse, body, parse)
-        images = await load_images(urls, self._context.downloader, threads, limits)
+        images = await load_images(urls, downloader, threads, limits, request.images.uuids)
         # A stream may last minutes, and from here on needs only the files.
         call.request_bytes.shrink(bytes_saved_by_decoding(urls, images))
         del body, urls
@@ -119,10 +138,10 @@ class Endpoint(ABC, Generic[Parsed]):
         split = SplitBody(body, gateway.max_prompt_bytes, bare_base64=self.has_bare_base64)
         request = parse(split.json(), model)
         # A string that starts with "data:" may also be a caller's text, which must stay as it is.
-        texts = split.data_urls.keys() - set(request.image_urls)
+        texts = split.data_urls.keys() - set(request.images.urls)
         if texts:
             request = parse(split.json(texts), model)
-        return request, [split.data_urls.get(url, url) for url in request.image_urls]
+        return request, [split.data_urls.get(url, url) for url in request.images.urls]
 
     async def _raise_on_shutdown(self) -> None:
         await self._context.drain_expired.wait()

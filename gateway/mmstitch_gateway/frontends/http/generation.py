@@ -5,10 +5,11 @@ from contextlib import aclosing
 from dataclasses import asdict, dataclass, replace
 
 from mmstitch.errors import MmstitchError
-from mmstitch.types.prompt import Image, Prompt
+from mmstitch.types.prompt import Prompt
 from mmstitch_gateway.backends.events import GenerationStep
 from mmstitch_gateway.backends.request import GenerationOptions
 from mmstitch_gateway.core.gateway import GenerationEvent, GenerationReport
+from mmstitch_gateway.core.request_images import RequestImage
 from mmstitch_gateway.frontends.http.endpoint import Endpoint, ParsedRequest
 from mmstitch_gateway.frontends.http.exchange import Exchange
 from mmstitch_gateway.json_object import JsonObject
@@ -43,11 +44,12 @@ class GenerationEndpoint(Endpoint[ParsedGeneration]):
     """An endpoint that has the core generate, and relays its events."""
 
     async def _answer(
-        self, request: ParsedGeneration, images: list[Image], exchange: Exchange
+        self, request: ParsedGeneration, images: list[RequestImage], exchange: Exchange
     ) -> None:
+        gateway = self._context.gateway
         reply = request.reply
         options = replace(request.options, data_parallel_rank=exchange.data_parallel_rank)
-        generation = self._context.gateway.generate(request.prompt, images, options)
+        generation = gateway.generate(request.prompt, images, options, request.images.options)
         async with aclosing(generation) as events:
             if options.stream:
                 async for event in events:

@@ -25,21 +25,26 @@ from mmstitch_gateway.frontends.http.endpoint import EndpointContext
 from mmstitch_gateway.frontends.http.errors import anthropic_error, error_response
 from mmstitch_gateway.frontends.http.middleware import AdmissionMiddleware, RouteKind
 from mmstitch_gateway.frontends.http.openai.chat_requests import ChatEndpoint
+from mmstitch_gateway.frontends.http.openai.completions.endpoint import CompletionsEndpoint
 from mmstitch_gateway.frontends.http.openai.models import add_model_routes
 from mmstitch_gateway.frontends.http.openai.responses.endpoints import (
     ResponsesEndpoint,
     add_stored_response_routes,
 )
+from mmstitch_gateway.frontends.http.tokens import DetokenizeEndpoint, TokenizeEndpoint
 
 # Every other path needs a key and passes admission, whether or not a route has it.
 _OPEN_PATHS = frozenset({"/health", "/healthz", "/metrics", "/ping", "/readyz"})
 # By the start of the path. The first match counts.
 _ROUTE_KINDS = {
     "/v1/chat/completions": RouteKind("ChatCompletions"),
+    "/v1/completions": RouteKind("Completions"),
     "/v1/responses": RouteKind("Responses"),
     "/v1/messages/count_tokens": RouteKind("CountTokens", anthropic_error),
     "/v1/messages": RouteKind("Messages", anthropic_error),
     "/v1/models": RouteKind("Models"),
+    "/tokenize": RouteKind("TokenizeHttp"),  # "Tokenize" is the gRPC method's
+    "/detokenize": RouteKind("Detokenize"),
     "/version": RouteKind("Version"),
     "/load": RouteKind("Load"),
     "": RouteKind("Other"),
@@ -75,9 +80,12 @@ def create_app(
     template = TemplateProbe(gateway)
     endpoints: dict[str, ASGIApp] = {
         "/v1/chat/completions": ChatEndpoint(context),
+        "/v1/completions": CompletionsEndpoint(context),
         "/v1/responses": ResponsesEndpoint(context),
         "/v1/messages": MessagesEndpoint(context, template),
         "/v1/messages/count_tokens": CountTokensEndpoint(context, template),
+        "/tokenize": TokenizeEndpoint(context),
+        "/detokenize": DetokenizeEndpoint(context),
     }
     for path, endpoint in endpoints.items():
         app.router.routes.append(Route(path, endpoint, methods=["POST"]))

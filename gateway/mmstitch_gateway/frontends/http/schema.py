@@ -32,10 +32,10 @@ class CheckedObject(BaseModel):
 
     @model_validator(mode="after")
     def _refuse(self) -> Self:
-        for name, value in (self.model_extra or {}).items():
-            neutral = self.refused.get(name)
-            if neutral is not None and value is not None and value not in neutral:
-                raise unsupported(name, neutral)
+        for name in sorted(self.model_fields_set.intersection(self.refused)):
+            value = getattr(self, name)
+            if value is not None and value not in self.refused[name]:
+                raise unsupported(name, self.refused[name])
         return self
 
     def extra(self, name: str) -> Any:

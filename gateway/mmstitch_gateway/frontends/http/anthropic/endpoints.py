@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from mmstitch.runtime.stopwatch import Stopwatch
-from mmstitch.types.prompt import Chat, Image
+from mmstitch.types.prompt import Chat
+from mmstitch_gateway.core.request_images import RequestImage
 from mmstitch_gateway.frontends.http.anthropic import schema, translation
 from mmstitch_gateway.frontends.http.anthropic.replies import MessagesReply
 from mmstitch_gateway.frontends.http.anthropic.template_traits import TemplateProbe, TemplateTraits
@@ -17,7 +18,7 @@ from mmstitch_gateway.frontends.http.endpoint import (
 from mmstitch_gateway.frontends.http.exchange import Exchange
 from mmstitch_gateway.frontends.http.generation import GenerationEndpoint, ParsedGeneration
 from mmstitch_gateway.frontends.http.openai.chat_requests import (
-    chat_and_image_urls,
+    chat_and_images,
     parse_translated,
 )
 from mmstitch_gateway.frontends.http.openai.chat_schema import ChatPrompt
@@ -63,10 +64,14 @@ class CountTokensEndpoint(Endpoint[_ParsedCount]):
     async def _parser(self) -> RequestParser[_ParsedCount]:
         return partial(_parse_count, await self._template.traits())
 
-    async def _answer(self, request: _ParsedCount, images: list[Image], exchange: Exchange) -> None:
+    async def _answer(
+        self, request: _ParsedCount, images: list[RequestImage], exchange: Exchange
+    ) -> None:
         gateway = self._context.gateway
         resolve_model_name(gateway, request.model)
-        tokenized = await gateway.tokenize(request.chat, images, Stopwatch())
+        tokenized = await gateway.tokenize(
+            request.chat, images, Stopwatch(), request.images.options
+        )
         count = len(tokenized.token_ids)
         await exchange.send_json(
             {"input_tokens": count, "context_management": {"original_input_tokens": count}}
@@ -77,5 +82,5 @@ def _parse_count(traits: TemplateTraits, body: bytes, model: ServedModel) -> _Pa
     request = parse_body(schema.CountTokensRequest, body)
     fields = translation.chat_prompt(request, traits)
     prompt = parse_fields(ChatPrompt, fields, translation.FIELD_NAMES)
-    chat, image_urls = chat_and_image_urls(prompt, model.capabilities)
-    return _ParsedCount(model=request.model, chat=chat, image_urls=image_urls)
+    chat, images = chat_and_images(prompt, model.capabilities)
+    return _ParsedCount(model=request.model, chat=chat, images=images)

@@ -13,7 +13,7 @@ from mmstitch.types.prompt import Chat, ImagePart, Message, ToolCall
 from mmstitch.wire.prompts import parse_json_object
 from mmstitch_gateway.backends.base import BackendCapabilities
 from mmstitch_gateway.backends.request import GenerationOptions
-from mmstitch_gateway.frontends.http.endpoint import RequestParser
+from mmstitch_gateway.frontends.http.endpoint import ImageFields, RequestParser
 from mmstitch_gateway.frontends.http.generation import (
     GenerationEndpoint,
     ParsedGeneration,
@@ -63,31 +63,31 @@ def _generation(
     request: schema.ChatRequest, model: ServedModel, reply: ReplyFormat
 ) -> ParsedGeneration:
     capabilities = model.capabilities
-    chat, image_urls = chat_and_image_urls(request, capabilities)
+    chat, images = chat_and_images(request, capabilities)
     max_tokens = request.max_completion_tokens
     if max_tokens is None:
         max_tokens = request.max_tokens
-    fields = without_none(request.model_dump(exclude={"messages"}, exclude_unset=True))
+    fields = request.model_dump(exclude={"messages", "mm_processor_kwargs"}, exclude_unset=True)
     options = GenerationOptions(
         # Some models mark their tool calls with special tokens.
         sampling=request.sampling(max_tokens, skips_special_by_default=not chat.tools),
         stream=bool(request.stream),
         model=request.model if capabilities.model_names else None,
         parse_output=True,
-        passthrough=fields if capabilities.passthrough_fields else None,
+        passthrough=without_none(fields) if capabilities.passthrough_fields else None,
     )
-    return ParsedGeneration(prompt=chat, image_urls=image_urls, options=options, reply=reply)
+    return ParsedGeneration(prompt=chat, images=images, options=options, reply=reply)
 
 
-def chat_and_image_urls(
+def chat_and_images(
     request: schema.ChatPrompt, capabilities: BackendCapabilities
-) -> tuple[Chat, list[str]]:
-    """The chat, and the URLs of the images that it refers to by index."""
-    image_urls: list[str] = []
+) -> tuple[Chat, ImageFields]:
+    """The chat, and the images that it refers to by index."""
+    images = ImageFields(options=request.mm_processor_kwargs)
     messages = []
     for index, message in enumerate(request.messages):
         with prefix_errors(f"messages.{index}"):
-            messages.append(_message(message, image_urls))
+            messages.append(_message(message, images))
     chat = Chat(
         messages=messages,
         tools=_tools(request, capabilities),
@@ -97,13 +97,13 @@ def chat_and_image_urls(
         add_generation_prompt=request.add_generation_prompt is not False,
         continue_final_message=bool(request.continue_final_message),
     )
-    return chat, image_urls
+    return chat, images
 
 
-def _message(message: schema.ChatMessage, image_urls: list[str]) -> Message:
+def _message(message: schema.ChatMessage, images: ImageFields) -> Message:
     return Message(
         role=message.role,
-        content=_content(message, image_urls),
+        content=_content(message, images),
         tool_calls=[_tool_call(call) for call in message.tool_calls or ()],
         tool_call_id=message.tool_call_id,
         name=message.name,
@@ -111,8 +111,8 @@ def _message(message: schema.ChatMessage, image_urls: list[str]) -> Message:
     )
 
 
-def _content(message: schema.ChatMessage, image_urls: list[str]) -> str | list[str | ImagePart]:
-    """A message's content. The URLs of its images are appended to `image_urls`."""
+def _content(message: schema.ChatMessage, images: ImageFields) -> str | list[str | ImagePart]:
+    """A message's content. Its images are added to `images`."""
 
     def shown(text: str | None) -> str | None:
         if text and message.role == "system" and text.startswith(BILLING_HEADER):
@@ -125,8 +125,7 @@ def _content(message: schema.ChatMessage, image_urls: list[str]) -> str | list[s
     parts: list[str | ImagePart] = []
     for part in content:
         if isinstance(part, schema.ImageUrlPart):
-            parts.append(ImagePart(len(image_urls)))
-            image_urls.append(part.image_url.url)
+            parts.append(images.add(part.url, part.uuid))
         elif (text := shown(part.text)) is not None:
             parts.append(text)
     if message.role == "tool" and all(isinstance(part, str) for part in parts):

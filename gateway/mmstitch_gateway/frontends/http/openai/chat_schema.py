@@ -1,8 +1,8 @@
 """The schema of a chat completion request. What we cannot honour is refused, never dropped."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
 
 from mmstitch_gateway.frontends.http.openai.sampling import (
     NEEDS_VLLM,
@@ -33,7 +33,7 @@ _RESIZING_KEYS = ("max_pixels", "min_pixels", "resized_height", "resized_width")
 class _Part(CheckedObject):
     """A part of a message's content. Keys that libraries add, such as `id`, are ignored."""
 
-    refused = dict.fromkeys(_MEDIA_KEYS + _RESIZING_KEYS, ())
+    refused: ClassVar[RefusedFields] = dict.fromkeys(_MEDIA_KEYS + _RESIZING_KEYS, ())
 
 
 class TextPart(_Part):
@@ -60,7 +60,7 @@ class ThinkingPart(_Part):
 class ImageUrl(_Part):
     """Where an image is: a data URL, an http(s) URL, or sha256:<hex>."""
 
-    url: str
+    url: str | None = None
 
 
 def _wrap_bare_url(value: Any) -> Any:
@@ -69,10 +69,23 @@ def _wrap_bare_url(value: Any) -> Any:
 
 
 class ImageUrlPart(_Part):
-    """An image in a message's content."""
+    """An image in a message's content. Its `uuid` is the caller's own name for it."""
+
+    refused: ClassVar[RefusedFields] = {key: () for key in _Part.refused if key != "image_url"}
 
     type: Literal["image_url", "input_image"]
-    image_url: Annotated[ImageUrl, BeforeValidator(_wrap_bare_url)]
+    image_url: Annotated[ImageUrl | None, BeforeValidator(_wrap_bare_url)] = None
+    uuid: str | None = Field(None, coerce_numbers_to_str=True)
+
+    @property
+    def url(self) -> str:
+        return (self.image_url and self.image_url.url) or ""
+
+    @model_validator(mode="after")
+    def _require_url_or_uuid(self) -> Self:
+        if not (self.url or self.uuid):
+            raise ValueError("an image needs a url, or the uuid of one that was sent before")
+        return self
 
 
 def _with_type(part: Any) -> Any:
@@ -153,7 +166,6 @@ SHAPES_THE_PROMPT: RefusedFields = {
     "chat_template": (),
     "documents": (),
     "media_io_kwargs": ({},),
-    "mm_processor_kwargs": ({},),
 }
 
 
@@ -166,6 +178,7 @@ class ChatPrompt(CheckedObject):
     tools: list[Tool] | None = None
     tool_choice: Any = None
     chat_template_kwargs: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
     reasoning_effort: str | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None

@@ -42,7 +42,7 @@ class OutputItem(ABC):
         place = {"output_index": self._block.index}
         return {"type": f"response.output_item.{name}", **place, "item": self.body(status)}
 
-    def _event(self, name: str, **fields: object) -> JsonObject:
+    def _event(self, name: str, /, **fields: object) -> JsonObject:
         place = {"item_id": self._id, "output_index": self._block.index}
         return {"type": f"response.{name}", **place, **fields}
 
@@ -93,11 +93,17 @@ class ReasoningItem(_ItemWithPart):
     """The model's reasoning, in full. There is no summary."""
 
     id_prefix = "rs"
+    _is_streamed = False
+
+    def open_events(self) -> Iterator[JsonObject]:
+        self._is_streamed = True
+        return super().open_events()
 
     def body(self, status: str) -> JsonObject:
         content = [self._part()] if self._block.pieces else None
         head = {"id": self._id, "type": "reasoning"}
-        return {**head, "status": status, "summary": [], "content": content}
+        shown_status = status if self._is_streamed else None  # as in vLLM
+        return {**head, "status": shown_status, "summary": [], "content": content}
 
     def piece_events(self, piece: str, logprobs: Logprobs) -> Iterator[JsonObject]:
         yield self._event("reasoning_text.delta", content_index=0, delta=piece)

@@ -56,6 +56,8 @@ class ResponsesReply(BlockReply):
         }
         if not request.tools:
             self._head["tool_choice"] = "none"
+        elif isinstance(request.tool_choice, schema.NamedToolChoice):
+            self._head["tool_choice"]["name"] = tools.chosen_function(request.tool_choice.name)
         self._tools = tools
         self._items: list[OutputItem] = []
         self._sequence_numbers = itertools.count()
