@@ -58,6 +58,13 @@ groups:
         annotations:
           summary: vLLM does not find its entries. Its Redis may be another, or too small.
 
+      - alert: MmstitchPromptsDiffer
+        expr: max by (probe) (mmstitch_prompt_mismatches) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: vLLM tokenizes the {{ $labels.probe }} probe otherwise. The gateway's log names the flag to set.
+
       - alert: MmstitchTaskFails
         expr: sum by (task) (mmstitch_task_failures_total) > 0
         labels: {severity: warning}

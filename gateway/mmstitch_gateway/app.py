@@ -21,6 +21,7 @@ from mmstitch.v1 import gateway_pb2 as pb
 from mmstitch.v1 import gateway_pb2_grpc as rpc
 from mmstitch_gateway.backends.base import Backend
 from mmstitch_gateway.backends.vllm.backend import VllmBackend
+from mmstitch_gateway.backends.vllm.prompt_check import PromptCheck
 from mmstitch_gateway.core.gateway import Gateway
 from mmstitch_gateway.core.readiness import Readiness
 from mmstitch_gateway.frontends.api_keys import ApiKeys
@@ -102,7 +103,13 @@ async def build_core(settings: GatewaySettings, stack: AsyncExitStack) -> Gatewa
     for members in (tokenizers.members, encoders.members):
         stack.push_async_callback(members.close)
         await members.start()
-    return Gateway(model, settings, tokenizers=tokenizers, encoders=encoders, backend=backend)
+    gateway = Gateway(model, settings, tokenizers=tokenizers, encoders=encoders, backend=backend)
+
+    if isinstance(backend, VllmBackend):
+        check = PromptCheck(backend.servers, gateway.tokenize_probe, model.identity.image_options)
+        watch = partial(check.watch, can_tokenize=lambda: bool(tokenizers.healthy))
+        stack.callback(supervised("prompt check", watch).cancel)
+    return gateway
 
 
 def _load_backend(model: Model, settings: BackendSettings) -> Backend | None:

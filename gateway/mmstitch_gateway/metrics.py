@@ -7,3 +7,6 @@ FAILOVERS = Counter("mmstitch_failovers", "Calls that went on to another replica
 INLINE_REPEATS = Counter(
     "mmstitch_inline_repeats", "Calls to vLLM that failed by connector, and were repeated inline."
 )
+PROMPT_MISMATCHES = Gauge(
+    "mmstitch_prompt_mismatches", "vLLM servers whose own prompts differ from ours.", ["probe"]
+)

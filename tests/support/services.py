@@ -1,7 +1,7 @@
 """The real services on real sockets, inside the test's process, where a test can watch them."""
 
 import asyncio
-from contextlib import AsyncExitStack, contextmanager, suppress
+from contextlib import AsyncExitStack, suppress
 from types import SimpleNamespace
 
 import httpx
@@ -10,7 +10,7 @@ from mmstitch import AsyncClient, Chat
 from mmstitch.errors import MmstitchError
 from mmstitch.media.intake import inspect
 from mmstitch.models.model import Model
-from mmstitch.runtime.call import Call, Caller, current_call
+from mmstitch.runtime.call import Call, Caller, calling_as
 from mmstitch.runtime.stopwatch import Stopwatch
 from mmstitch.settings import (
     EncoderSettings,
@@ -39,14 +39,9 @@ async def eventually(condition):
             await asyncio.sleep(0.01)
 
 
-@contextmanager
 def as_caller(namespace="default"):
     """Stands for one admitted request."""
-    token = current_call.set(Call("test", caller=Caller(namespace)))
-    try:
-        yield
-    finally:
-        current_call.reset(token)
+    return calling_as(Call("test", caller=Caller(namespace)))
 
 
 async def prepare(core, images, image_options=None, namespace="default"):

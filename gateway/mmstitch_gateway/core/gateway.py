@@ -15,10 +15,11 @@ from mmstitch.media.quarantine import Quarantine
 from mmstitch.models.model import Model
 from mmstitch.models.variants import ImageOptions, ProcessorKwargs
 from mmstitch.runtime.budget import Budget
-from mmstitch.runtime.call import this_call
+from mmstitch.runtime.call import Call, calling_as, this_call
 from mmstitch.runtime.inspector import Inspector
 from mmstitch.runtime.stopwatch import Stopwatch
 from mmstitch.settings import GatewaySettings
+from mmstitch.types.layout import Size
 from mmstitch.types.model_info import ModelInfo
 from mmstitch.types.prompt import Prompt
 from mmstitch.types.results import (
@@ -158,6 +159,12 @@ class Gateway:
         cache = self._cache_under(image_options)
         inspected = await self._inspect(ImageIdentifier(self.inspector, cache), images, watch)
         return await self._tokenize(prompt, inspected, cache.options, watch)
+
+    async def tokenize_probe(self, prompt: Prompt, sizes: Sequence[Size]) -> TokenizedPrompt:
+        """`tokenize` for a prompt of the gateway's own, outside any request."""
+        images = [InspectedImage(sha256=None, size=size) for size in sizes]
+        with calling_as(Call("probe")):
+            return await self._tokenize(prompt, images, {}, Stopwatch())
 
     @asynccontextmanager
     async def prepare(

@@ -19,7 +19,7 @@ from mmstitch.errors import (
 )
 from mmstitch.runtime.arrivals import Arrival, Arrivals
 from mmstitch.runtime.budget import Budget, Reservation
-from mmstitch.runtime.call import NAMESPACE_HEADER, REQUEST_ID_HEADER, Call, Caller, current_call
+from mmstitch.runtime.call import NAMESPACE_HEADER, REQUEST_ID_HEADER, Call, Caller, calling_as
 from mmstitch.runtime.memory_guard import MemoryGuard
 from mmstitch.runtime.saturation import Saturation
 from mmstitch.runtime.telemetry import metrics
@@ -90,8 +90,7 @@ class Admission:
         """
         with ExitStack() as held:
             call = Call(call_id)
-            token = current_call.set(call)
-            held.callback(current_call.reset, token)
+            held.enter_context(calling_as(call))
             held.enter_context(self._recording(method, call, headers))
             call.caller = self.authenticate(headers)
             namespace = call.caller.namespace

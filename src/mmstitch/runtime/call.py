@@ -2,6 +2,8 @@
 
 import time
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
@@ -44,6 +46,16 @@ class Call:
 
 
 current_call: ContextVar[Call | None] = ContextVar("call", default=None)
+
+
+@contextmanager
+def calling_as(call: Call) -> Iterator[None]:
+    """Make `call` the current request within the block."""
+    token = current_call.set(call)
+    try:
+        yield
+    finally:
+        current_call.reset(token)
 
 
 def this_call() -> Call:
