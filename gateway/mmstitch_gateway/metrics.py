@@ -10,3 +10,4 @@ INLINE_REPEATS = Counter(
 PROMPT_MISMATCHES = Gauge(
     "mmstitch_prompt_mismatches", "vLLM servers whose own prompts differ from ours.", ["probe"]
 )
+IMAGE_LINKS = Counter("mmstitch_image_links", "Image URLs, by what it took to get them.", ["how"])

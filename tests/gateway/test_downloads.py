@@ -19,7 +19,8 @@ import trustme
 from mmstitch.errors import InvalidImageError, SetupError
 from mmstitch.settings import DownloadSettings, Limits
 from mmstitch_gateway.frontends.http import public_addresses
-from mmstitch_gateway.frontends.http.downloads import AllowList, Downloader
+from mmstitch_gateway.frontends.http.allowed_hosts import AllowList
+from mmstitch_gateway.frontends.http.downloads import Downloader
 from tests.support.pictures import png, sha256
 from tests.support.processes import up
 
@@ -229,7 +230,7 @@ async def download_any(monkeypatch, tmp_path):
 
         def download(url):
             url = url.format(port=plain.server_port, tls=tls.server_port)
-            return downloader.download(url, lambda _: None)
+            return downloader.fetch(url, "default", lambda _: None)
 
         download.seen = plain.seen
         yield download

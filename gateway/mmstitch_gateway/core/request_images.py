@@ -54,7 +54,8 @@ class ImageIdentifier:
         for index, (image, found) in enumerate(zip(resolved, inspected, strict=True)):
             if image.download and found.data is None:
                 sha256 = require_hash(found)
-                self.downloads[sha256] = partial(self._download_same, index, image.download, sha256)
+                download = partial(self._download_same, index, image.download, sha256)
+                self.downloads.setdefault(sha256, download)
         return inspected
 
     async def _resolve_uuids(self, images: Sequence[RequestImage]) -> list[RequestImage]:

@@ -2,22 +2,25 @@
 
 import asyncio
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
 import httpx
 
 import mmstitch
-from mmstitch.errors import InvalidImageError, SetupError
-from mmstitch.media.intake import check_limit
+from mmstitch.errors import InvalidImageError
+from mmstitch.media.intake import check_limit, hash_file
 from mmstitch.settings import DownloadSettings, Limits
+from mmstitch_gateway.frontends.http.allowed_hosts import DEFAULT_PORTS, AllowList, host_of
 from mmstitch_gateway.frontends.http.content_encoding import ContentEncodingError, unpacked
+from mmstitch_gateway.frontends.http.link_cache import KnownLink, LinkCache, is_reusable
 from mmstitch_gateway.frontends.http.public_addresses import resolve_public
+from mmstitch_gateway.metrics import IMAGE_LINKS
+
+CountBytes = Callable[[int], None]  # is called with each chunk's length, and may raise
 
 _MAX_REDIRECTS = 5
-_DEFAULT_PORTS = {"http": 80, "https": 443}
-_ANY_PUBLIC_HOST = "*"
 # Images are compressed already. A store may send gzip all the same, if the object was saved so.
 _HEADERS = {
     "Accept": "image/*, */*",
@@ -26,47 +29,13 @@ _HEADERS = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class _AllowedHost:
-    """One entry of the allow list."""
+@dataclass(frozen=True)
+class _Fetch:
+    """One fetch of a URL, over all of its redirects."""
 
-    name: str
-    is_domain: bool  # then it allows the hosts under `name`, and not `name` itself
-    port: int | None  # None allows any
-
-    def matches(self, host: str, port: int) -> bool:
-        if self.port not in (None, port):
-            return False
-        return host.endswith(f".{self.name}") if self.is_domain else host == self.name
-
-
-class AllowList:
-    """The hosts that images may come from: HOST or *.DOMAIN, with :PORT to allow only that."""
-
-    def __init__(self, entries: Sequence[str]) -> None:
-        self.allows_any_public = _ANY_PUBLIC_HOST in entries
-        self._entries = [_parse_entry(entry) for entry in entries if entry != _ANY_PUBLIC_HOST]
-
-    def allows(self, url: httpx.URL) -> bool:
-        """Whether its host is listed by name, and so may have any address."""
-        if url.scheme not in _DEFAULT_PORTS:
-            return False
-        host = _host(url)
-        port = url.port or _DEFAULT_PORTS[url.scheme]
-        return any(entry.matches(host, port) for entry in self._entries)
-
-
-def _host(url: httpx.URL) -> str:
-    return url.raw_host.decode("ascii").lower().removesuffix(".")
-
-
-def _parse_entry(entry: str) -> _AllowedHost:
-    bare = entry.removeprefix("*.")
-    with suppress(httpx.InvalidURL):
-        url = httpx.URL(f"any://{bare}")
-        if url.raw_host and not set(bare) & set("/*@?# "):
-            return _AllowedHost(name=_host(url), is_domain=bare != entry, port=url.port)
-    raise SetupError(f"--allowed-image-hosts takes HOST, HOST:PORT, *.DOMAIN or *, not {entry!r}")
+    namespace: str
+    count: CountBytes
+    may_reuse: bool
 
 
 class Downloader:
@@ -76,6 +45,7 @@ class Downloader:
         self._settings = settings
         self._limits = limits
         self._allowed = AllowList(settings.allowed_image_hosts)
+        self._links = LinkCache()
         # A bare transport follows no redirect, keeps no cookie between callers, and sends none of
         # the machine's credentials.
         self._transport = httpx.AsyncHTTPTransport(limits=httpx.Limits(max_connections=256))
@@ -87,15 +57,24 @@ class Downloader:
         await self._transport.aclose()
         await self._public_transport.aclose()
 
-    async def download(self, url: str, count: Callable[[int], None]) -> bytes:
-        """The file at `url`. `count` is called with each chunk's length, and may raise.
+    async def fetch(self, url: str, namespace: str, count: CountBytes) -> bytes | KnownLink:
+        """The file at `url`, or only its hash if `namespace` has downloaded that file before.
 
         Errors name at most the host, because a URL may hold a secret.
         """
+        return await self._run(url, _Fetch(namespace, count, may_reuse=True))
+
+    async def download(self, url: str, namespace: str, count: CountBytes) -> bytes:
+        """`fetch`, for a caller that needs the file itself."""
+        file = await self._run(url, _Fetch(namespace, count, may_reuse=False))
+        assert isinstance(file, bytes)
+        return file
+
+    async def _run(self, url: str, fetch: _Fetch) -> bytes | KnownLink:
         limit = self._settings.image_download_timeout_seconds
         try:
             async with asyncio.timeout(limit):
-                return await self._follow(httpx.URL(url), count)
+                return await self._follow(httpx.URL(url), fetch)
         except TimeoutError:
             cause = f"it took over {limit:g} seconds (--image-download-timeout-seconds)"
         except (httpx.InvalidURL, UnicodeError):
@@ -108,11 +87,16 @@ class Downloader:
             cause = "its server broke off"
         raise InvalidImageError(f"cannot download it: {cause}")
 
-    async def _follow(self, url: httpx.URL, count: Callable[[int], None]) -> bytes:
+    async def _follow(self, url: httpx.URL, fetch: _Fetch) -> bytes | KnownLink:
+        """Redirects are never cached, so a known file is reached only by way of allowed hosts."""
         for hop in range(_MAX_REDIRECTS + 1):
             if not 0 < (url.port or 1) < 65536:
                 raise httpx.InvalidURL("port")
-            response = await self._get(url)
+            known = self._links.get(fetch.namespace, str(url)) if fetch.may_reuse else None
+            if known and known.is_fresh:
+                IMAGE_LINKS.labels("fresh").inc()
+                return known
+            response = await self._get(url, _HEADERS | (known.conditions if known else {}))
             if response is None:
                 origin = f"{url.scheme}://{url.netloc.decode()[:100]}"
                 raise InvalidImageError(
@@ -120,36 +104,63 @@ class Downloader:
                     "(--allowed-image-hosts); send it as a data URL"
                 )
             async with aclosing(response):
+                if known and response.status_code == httpx.codes.NOT_MODIFIED:
+                    return await self._renew(url, response, fetch, known)
+                self._links.forget(fetch.namespace, str(url))
                 if not response.has_redirect_location:
-                    return await self._read(response, count)
+                    return await self._read_and_record(url, response, fetch)
                 url = url.join(response.headers["location"])
         raise InvalidImageError(f"cannot download it: it redirects over {_MAX_REDIRECTS} times")
 
-    async def _get(self, url: httpx.URL) -> httpx.Response | None:
+    async def _get(self, url: httpx.URL, headers: dict[str, str]) -> httpx.Response | None:
         """The response, with its body unread. None if the URL is not allowed."""
         if self._allowed.allows(url):
-            request = httpx.Request("GET", url, headers=_HEADERS)
+            request = httpx.Request("GET", url, headers=headers)
             return await self._transport.handle_async_request(request)
-        if not (self._allowed.allows_any_public and url.scheme in _DEFAULT_PORTS and url.raw_host):
+        if not (self._allowed.allows_any_public and url.scheme in DEFAULT_PORTS and url.raw_host):
             return None
         addresses = await resolve_public(url.raw_host.decode())
         if not addresses:
             return None
         for address in addresses[:-1]:
             with suppress(httpx.ConnectError):
-                return await self._get_from(address, url)
-        return await self._get_from(addresses[-1], url)
+                return await self._get_from(address, url, headers)
+        return await self._get_from(addresses[-1], url, headers)
 
-    async def _get_from(self, address: str, url: httpx.URL) -> httpx.Response:
+    async def _get_from(
+        self, address: str, url: httpx.URL, headers: dict[str, str]
+    ) -> httpx.Response:
         request = httpx.Request(
             "GET",
             url.copy_with(host=address),
-            headers=_HEADERS | {"Host": url.netloc.decode()},
-            extensions={"sni_hostname": _host(url)},
+            headers=headers | {"Host": url.netloc.decode()},
+            extensions={"sni_hostname": host_of(url)},
         )
         return await self._public_transport.handle_async_request(request)
 
-    async def _read(self, response: httpx.Response, count: Callable[[int], None]) -> bytes:
+    async def _renew(
+        self, url: httpx.URL, response: httpx.Response, fetch: _Fetch, known: KnownLink
+    ) -> KnownLink:
+        """Take a 304. Its headers replace those that were recorded."""
+        async for _ in response.aiter_raw():  # it has no body, but only this frees the connection
+            pass
+        self._links.put(
+            fetch.namespace, str(url), known.sha256, {**known.headers, **response.headers}
+        )
+        IMAGE_LINKS.labels("revalidated").inc()
+        return known
+
+    async def _read_and_record(
+        self, url: httpx.URL, response: httpx.Response, fetch: _Fetch
+    ) -> bytes:
+        file = await self._read(response, fetch.count)
+        if is_reusable(response.headers):
+            sha256 = await asyncio.to_thread(hash_file, file, self._limits)
+            self._links.put(fetch.namespace, str(url), sha256, response.headers)
+        IMAGE_LINKS.labels("downloaded").inc()
+        return file
+
+    async def _read(self, response: httpx.Response, count: CountBytes) -> bytes:
         if response.status_code != httpx.codes.OK:
             raise InvalidImageError(
                 f"cannot download it: its server answered {response.status_code}"

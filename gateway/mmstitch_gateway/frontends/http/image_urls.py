@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import zip_longest
 
 from mmstitch.errors import InvalidImageError
@@ -30,6 +31,7 @@ async def load_images(
     `uuids` has the caller's name for each image, if any. With one, the URL may be empty.
     """
     check_limit(len(urls), "images", limits.max_request_images, "--max-request-images")
+    namespace = this_call().caller.namespace
     downloaded = 0
     decoding = asyncio.Lock()  # one request takes one thread
 
@@ -40,9 +42,15 @@ async def load_images(
         this_call().request_bytes.grow(more)
 
     async def decode(url: DataUrl) -> RequestImage:
-        namespace = this_call().caller.namespace
         async with decoding:
             return RequestImage(await threads.run(namespace, url.decode, limits.max_image_bytes))
+
+    async def fetch(url: str) -> RequestImage:
+        fetched = await downloader.fetch(url, namespace, count)
+        if isinstance(fetched, bytes):
+            return RequestImage(fetched)
+        download = partial(downloader.download, url, namespace, count)
+        return RequestImage(sha256=fetched.sha256, download=download)
 
     async def load(url: ImageUrl) -> RequestImage:
         with prefix_errors(image_label(urls.index(url))):
@@ -55,7 +63,7 @@ async def load_images(
                 case "sha256:":
                     return RequestImage(sha256=url.partition(":")[2].strip())
                 case "http:" | "https:":
-                    return RequestImage(await downloader.download(url.strip(), count))
+                    return await fetch(url.strip())
             raise InvalidImageError(
                 "its URL must be a data URL, an http(s) URL, or sha256:<hex> for a cached image"
             )
