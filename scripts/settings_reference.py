@@ -38,4 +38,5 @@ inside vLLM takes no flags.
 | Flag | Default | For | Meaning |
 |---|---|---|---|""")
 for (name, default, meaning), users in sorted(rows.items()):
-    print(f"| `{name}` | {default} | {', '.join(users)} | {meaning.replace('*', '&ast;')} |")
+    literal = meaning.replace("*", "&ast;").replace("<", "&lt;")
+    print(f"| `{name}` | {default} | {', '.join(users)} | {literal} |")

@@ -60,8 +60,8 @@ def open_model(folder, **image_options):
 class Tokenizing:
     """The tokenizer without its server. An image is a file's bytes, or a size."""
 
-    def __init__(self, folder, mode="file", **image_options):
-        text = TextSettings(tokenizer_mode=mode)
+    def __init__(self, folder, mode="file", allowed=(), **image_options):
+        text = TextSettings(tokenizer_mode=mode, allowed_control_tokens=allowed)
         self.tokenizer = PromptTokenizer(open_model(folder, **image_options), Limits(), text)
 
     def __call__(self, prompt, images=()):

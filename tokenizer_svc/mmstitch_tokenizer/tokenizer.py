@@ -11,6 +11,7 @@ from mmstitch.settings import Limits, TextSettings
 from mmstitch.types.layout import Layout
 from mmstitch.types.prompt import Chat, Prompt, RawText, TokenIds
 from mmstitch.types.results import PlacedImage, TokenizedPrompt
+from mmstitch_tokenizer.allowed_tokens import check_allowed_tokens
 from mmstitch_tokenizer.escaping import Escaper, TextSegment
 from mmstitch_tokenizer.placeholders import (
     NumberedTags,
@@ -55,20 +56,29 @@ class PromptTokenizer:
         self._surroundings = SurroundingTextWriter(
             vocabulary, placeholder_token, control_tokens, escaper
         )
-        self._template = None
-        if source:
-            self._template = ChatTemplate(
-                source,
-                named_tokens=vocabulary.named_tokens,
-                escaper=escaper,
-                spell_placeholder=self._placeholders.spell,
-                part_separator=family.part_separator,
-            )
 
         # Counting these also shows, at start-up, that the vocabulary has the family's tokens.
-        worst = model.info.worst_case
-        token_count = self._token_count(family.geometry.layout(worst.size))
-        self.info = replace(model.info, worst_case=replace(worst, token_count=token_count))
+        worst = family.geometry.worst_layout()
+        worst_case = replace(model.info.worst_case, token_count=self._token_count(worst))
+        self.info = replace(model.info, worst_case=worst_case)
+
+        self._template = None
+        if source:
+            allowed = text.allowed_control_tokens
+            self._template = self._load_template(source, control_tokens.difference(allowed))
+            if allowed:
+                image_ids = {placeholder_token, *self._span(worst).ids}
+                family_tokens = {*map(vocabulary.spelling, image_ids), *family.control_tokens}
+                check_allowed_tokens(allowed, vocabulary, self._template, family_tokens)
+
+    def _load_template(self, source: str, escaped_tokens: set[str]) -> ChatTemplate:
+        return ChatTemplate(
+            source,
+            named_tokens=self.vocabulary.named_tokens,
+            escaper=Escaper(escaped_tokens, self._placeholders.pattern),
+            spell_placeholder=self._placeholders.spell,
+            part_separator=self._family.part_separator,
+        )
 
     def tokenize(
         self, prompt: Prompt, images: Sequence[InspectedImage], options: ImageOptions | None = None

@@ -1,6 +1,6 @@
 """A checkpoint's tokenizer.json, and the ways in which we encode text with it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 
 from tokenizers import Tokenizer
@@ -46,16 +46,30 @@ class Vocabulary:
         """How an added token is written. None for any other ID."""
         return self._added[token_id].content if token_id in self._added else None
 
+    def configured_tokens(self) -> set[str | None]:
+        """The tokens that the configs give a part, such as BOS, EOS and the placeholders."""
+        spellings: set[str | None] = set(self.named_tokens.values())
+        for key, token in self._ids_in_configs():
+            if key.endswith(("_token_id", "_token_index")):
+                spellings.add(self.spelling(token))
+        return spellings
+
+    def _ids_in_configs(self) -> Iterator[tuple[str, int]]:
+        """Each integer in the model's configs, alone or in a list, with its key."""
+        checkpoint = self._checkpoint
+        text_config = checkpoint.section("text_config")
+        for section in (checkpoint.config, text_config, checkpoint.generation_config):
+            for key, value in section.items():
+                values = value if isinstance(value, list) else [value]
+                yield from ((key, item) for item in values if isinstance(item, int))
+
     def control_tokens(self, template: str) -> set[str]:
         """The added tokens that give a prompt its structure, and that a message may not write."""
         named: set[str | None] = set(self.named_tokens.values())
         named.update(self.config.get("chat_control_tokens") or ())
         # A token that ends generation need not be marked special, nor be in the template.
-        checkpoint = self._checkpoint
-        text_config = checkpoint.section("text_config")
-        for section in (checkpoint.config, text_config, checkpoint.generation_config):
-            ids = section.get("eos_token_id") or []
-            named.update(map(self.spelling, ids if isinstance(ids, list) else [ids]))
+        ends = (token for key, token in self._ids_in_configs() if key == "eos_token_id")
+        named.update(map(self.spelling, ends))
         return {
             token.content
             for token in self._added.values()

@@ -47,6 +47,11 @@ class TextSettings(Settings):
         description="file follows the checkpoint's tokenizer.json. "
         "transformers gives the IDs that transformers, and so vLLM, gives.",
     )
+    allowed_control_tokens: CommaList = Field(
+        [],
+        description="Control tokens that a message's text may write, such as "
+        "<think>,</think>,<tool_call>,</tool_call>. Turn markers and placeholders never pass.",
+    )
 
 
 class Limits(Settings):
