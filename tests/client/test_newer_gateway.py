@@ -3,8 +3,8 @@
 import grpc
 import pytest
 
-from mmstitch import AsyncClient, Image
-from mmstitch.errors import IncompatibleError
+from mmstitch import AsyncClient, Chat, Image, Message
+from mmstitch.errors import IncompatibleError, UnsupportedError
 from mmstitch.v1 import gateway_pb2 as pb
 from mmstitch.v1 import gateway_pb2_grpc as rpc
 from mmstitch.wire.results import report_to_proto
@@ -66,3 +66,8 @@ async def test_an_embedding_of_a_new_dtype_keeps_its_bytes_and_is_never_read_as_
 
 async def test_features_are_read_whatever_their_names(client):
     assert (await client.info()).features == ("something_new",)
+
+
+async def test_a_chats_newer_field_goes_only_to_a_gateway_that_declares_it(client):
+    with pytest.raises(UnsupportedError, match="'add_special_tokens'; upgrade it"):
+        await client.prepare(Chat([Message("user", "What?")], add_special_tokens=True))

@@ -3,7 +3,8 @@
 import pytest
 import transformers
 
-from mmstitch import errors
+from mmstitch import Chat, Message, errors
+from tests.support.reference import Reference
 from tests.support.services import as_caller
 
 TEXT = "<s>What is in <image>, señor?\n"
@@ -29,3 +30,16 @@ async def test_text_and_ids_convert_as_the_models_own_tokenizer_converts_them(se
             await core.encode_text("\ud83d", add_special_tokens=True)
         with pytest.raises(errors.LimitExceededError, match="--max-prompt-bytes"):
             await core.encode_text("a" * 2**21, add_special_tokens=True)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen2_vl"])
+async def test_add_special_tokens_treats_a_rendered_chat_as_the_tokenizer_treats_any_text(
+    services, checkpoint, name
+):
+    client = (await services.gateway(checkpoint(name), backend="none")).client
+    reference = Reference(checkpoint(name))
+    for add in (False, True):
+        chat = Chat([Message("user", "What?")], add_special_tokens=add)
+        ids = reference.processor.tokenizer.encode(reference.text(chat), add_special_tokens=add)
+        assert (await client.tokenize(chat)).token_ids == ids
+    assert (ids[0] == ids[1]) == (name == "gemma3")

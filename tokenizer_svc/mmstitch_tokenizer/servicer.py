@@ -13,14 +13,14 @@ from mmstitch.runtime.stopwatch import Stopwatch
 from mmstitch.settings import Limits
 from mmstitch.v1 import tokenizer_pb2 as pb
 from mmstitch.v1 import tokenizer_pb2_grpc as rpc
-from mmstitch.wire.features import IMAGE_OPTIONS, PLAIN_TEXT
+from mmstitch.wire.features import ADD_SPECIAL_TOKENS, IMAGE_OPTIONS, PLAIN_TEXT
 from mmstitch.wire.models import info_to_proto, require_expected
 from mmstitch.wire.prompts import image_from_proto, prompt_from_proto
 from mmstitch.wire.results import tokenized_to_proto
 from mmstitch_tokenizer.tokenizer import PromptTokenizer
 
 # What this service supports beyond release 0.1: names from mmstitch.wire.features.
-FEATURES = (IMAGE_OPTIONS, PLAIN_TEXT)
+FEATURES = (IMAGE_OPTIONS, PLAIN_TEXT, ADD_SPECIAL_TOKENS)
 
 _THREADS = 4  # each may take 200 times its prompt's bytes
 

@@ -152,6 +152,8 @@ class PromptTokenizer:
                 chat = self._template.adapt(prompt)
                 order = _image_order(chat, len(surroundings))
                 text = self._template.render(chat)
+                if chat.add_special_tokens:
+                    text = self.vocabulary.double_bos(text)
         text = self._surroundings.in_text(text, [surroundings[image] for image in order])
         return self._placeholders.in_text(text, order)
 

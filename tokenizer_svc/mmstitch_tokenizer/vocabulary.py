@@ -1,6 +1,6 @@
 """A checkpoint's tokenizer.json, and the ways in which we encode text with it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 
 from tokenizers import Tokenizer
@@ -109,6 +109,12 @@ class Vocabulary:
 
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
+
+    def double_bos(self, segments: Sequence[TextSegment]) -> list[TextSegment]:
+        """Write a second BOS before a text that starts with one. `with_bos` sees to the others."""
+        bos = "".join(self.tokens(self._bos))
+        first, *rest = segments
+        return [TextSegment(bos + first.text) if first.text.startswith(bos) else first, *rest]
 
     def with_bos(self, ids: list[int]) -> list[int]:
         """Prepend the tokenizer's BOS, unless the IDs start with it already."""

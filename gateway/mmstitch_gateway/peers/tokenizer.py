@@ -13,7 +13,7 @@ from mmstitch.types.prompt import Image, Prompt
 from mmstitch.types.results import DecodedTokens, TokenizedPrompt
 from mmstitch.v1 import tokenizer_pb2 as pb
 from mmstitch.v1 import tokenizer_pb2_grpc as rpc
-from mmstitch.wire.features import IMAGE_OPTIONS, PLAIN_TEXT
+from mmstitch.wire.features import IMAGE_OPTIONS, PLAIN_TEXT, features_for
 from mmstitch.wire.models import info_from_proto
 from mmstitch.wire.prompts import image_to_proto, prompt_to_proto
 from mmstitch.wire.results import tokenized_from_proto
@@ -45,6 +45,8 @@ class TokenizerPeer(GrpcPeer):
         self, prompt: Prompt, images: Sequence[InspectedImage], options: ImageOptions
     ) -> TokenizedPrompt:
         """Expand a prompt into token IDs. Only the images' hashes and sizes are sent."""
+        for feature in features_for(prompt):
+            self._require(feature)
         if options:
             self._require(IMAGE_OPTIONS)
         without_files = [Image(sha256=image.sha256, size=image.size) for image in images]

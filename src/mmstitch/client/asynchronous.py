@@ -11,7 +11,7 @@ import grpc
 
 from mmstitch.client.inputs import ImageLike, PromptLike, as_images, as_prompt
 from mmstitch.client.uploads import ImageUploads
-from mmstitch.errors import SetupError
+from mmstitch.errors import SetupError, UnsupportedError
 from mmstitch.runtime.call import NAMESPACE_HEADER
 from mmstitch.runtime.rpc.channels import open_channel, translate_rpc_errors
 from mmstitch.runtime.telemetry.tracing import trace_headers
@@ -31,6 +31,7 @@ from mmstitch.types.results import (
 from mmstitch.v1 import gateway_pb2, gateway_pb2_grpc, prompt_pb2
 from mmstitch.wire.cache import stats_from_proto, status_from_proto
 from mmstitch.wire.embeddings import EmbeddingAssembler
+from mmstitch.wire.features import features_for
 from mmstitch.wire.models import info_from_proto
 from mmstitch.wire.prompts import image_to_proto, prompt_to_proto, sampling_to_proto
 from mmstitch.wire.results import generated_from_proto, report_from_proto, tokenized_from_proto
@@ -97,7 +98,7 @@ class AsyncClient:
         files = await asyncio.to_thread(as_images, images)
         self._count_upload(sum(len(file.data or b"") for file in files))
         request = gateway_pb2.GatewayServiceTokenizeRequest(
-            prompt=_prompt(prompt, images), images=map(image_to_proto, files)
+            prompt=await self._prompt(prompt, images), images=map(image_to_proto, files)
         )
         with translate_rpc_errors(self._peer):
             response = await self._stub.Tokenize(request, **self._call_options())
@@ -105,7 +106,7 @@ class AsyncClient:
 
     async def prepare(self, prompt: PromptLike, images: Sequence[ImageLike] = ()) -> PreparedPrompt:
         """Token IDs, placements and embeddings, for an engine of your own."""
-        request = partial(gateway_pb2.PrepareRequest, prompt=_prompt(prompt, images))
+        request = partial(gateway_pb2.PrepareRequest, prompt=await self._prompt(prompt, images))
         assemblers: dict[str, EmbeddingAssembler] = {}
         async for response in self._hashes_first(self._stub.Prepare, request, images):
             match response.WhichOneof("event"):
@@ -136,7 +137,7 @@ class AsyncClient:
         """The answer as it is written, then one Summary. Closing the stream ends the generation."""
         request = partial(
             gateway_pb2.GenerateRequest,
-            prompt=_prompt(prompt, images),
+            prompt=await self._prompt(prompt, images),
             sampling=sampling_to_proto(sampling or Sampling()),
             adapter=adapter or "",
         )
@@ -192,6 +193,14 @@ class AsyncClient:
             response = await self._stub.GetCacheStats(request, **self._call_options())
         return list(map(stats_from_proto, response.replicas))
 
+    async def _prompt(self, given: PromptLike, images: Sequence[ImageLike]) -> prompt_pb2.Prompt:
+        """Raises UnsupportedError for one with a field that the gateway would drop."""
+        prompt = as_prompt(given, len(images))
+        for feature in features_for(prompt):
+            if feature not in (await self.info()).features:
+                raise UnsupportedError(f"{self._peer} lacks the feature {feature!r}; upgrade it")
+        return prompt_to_proto(prompt)
+
     def _call_options(self) -> dict[str, Any]:
         headers = self._headers | trace_headers()
         return {"timeout": self._timeout, "metadata": tuple(headers.items())}
@@ -219,7 +228,3 @@ class AsyncClient:
                     return
             finally:
                 call.cancel()
-
-
-def _prompt(prompt: PromptLike, images: Sequence[ImageLike]) -> prompt_pb2.Prompt:
-    return prompt_to_proto(as_prompt(prompt, len(images)))

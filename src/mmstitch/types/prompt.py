@@ -78,6 +78,7 @@ class Chat:
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False  # end inside the last message, and open no new turn
+    add_special_tokens: bool = False  # add the tokenizer's BOS even if the template wrote one
 
     @classmethod
     def question(cls, text: str, image_count: int = 0) -> "Chat":

@@ -4,7 +4,15 @@ A caller uses a method or a request field that is newer than release 0.1 only wi
 lists its feature. Release 0.1's services would drop the field, and later ones refuse the request.
 """
 
+from mmstitch.types.prompt import Chat, Prompt
+
 GET_OR_ENCODE = "get_or_encode"  # an encoder has the method GetOrEncode
 IMAGE_OPTIONS = "image_options"  # a tokenizer or an encoder reads a request's `image_options`
 PLAIN_TEXT = "plain_text"  # a tokenizer has the methods EncodeText and DecodeTokens
 ALIASES = "aliases"  # an encoder has the methods SetAlias and GetAlias
+ADD_SPECIAL_TOKENS = "add_special_tokens"  # a tokenizer or a gateway reads that field of a chat
+
+
+def features_for(prompt: Prompt) -> list[str]:
+    """Those that a service must list, to be sent this prompt."""
+    return [ADD_SPECIAL_TOKENS] if isinstance(prompt, Chat) and prompt.add_special_tokens else []

@@ -97,6 +97,7 @@ def _chat_to_proto(chat: Chat) -> prompt_pb2.Chat:
         template_arguments_json=json.dumps(chat.template_arguments),
         add_generation_prompt=chat.add_generation_prompt,
         continue_final_message=chat.continue_final_message,
+        add_special_tokens=chat.add_special_tokens,
     )
 
 
@@ -111,6 +112,7 @@ def _chat_from_proto(chat: prompt_pb2.Chat) -> Chat:
         template_arguments=arguments,
         add_generation_prompt=chat.add_generation_prompt if is_set else True,
         continue_final_message=chat.continue_final_message,
+        add_special_tokens=chat.add_special_tokens,
     )
 
 

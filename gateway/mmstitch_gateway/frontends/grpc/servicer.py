@@ -12,6 +12,7 @@ from mmstitch.v1 import gateway_pb2 as pb
 from mmstitch.v1 import gateway_pb2_grpc as rpc
 from mmstitch.wire.cache import stats_to_proto, status_to_proto
 from mmstitch.wire.embeddings import chunks_of, header_of
+from mmstitch.wire.features import ADD_SPECIAL_TOKENS
 from mmstitch.wire.models import info_to_proto
 from mmstitch.wire.prompts import image_from_proto, prompt_from_proto, sampling_from_proto
 from mmstitch.wire.results import generated_to_proto, report_to_proto, tokenized_to_proto
@@ -122,6 +123,7 @@ class GatewayServicer(rpc.GatewayServiceServicer):
             version=mmstitch.__version__,
             model=info_to_proto(self._gateway.info),
             backend=self._gateway.settings.llm.backend,
+            features=[ADD_SPECIAL_TOKENS],
         )
 
 
