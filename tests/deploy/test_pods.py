@@ -98,5 +98,16 @@ def test_the_vllm_overlays_answer_by_connector(render, checkpoint, redis_program
         with Client(f"{pods.address['gateway']}:8001", api_key="key") as client:
             answer = client.generate("What?", [IMAGE], Sampling(6, temperature=0))
         assert answer.token_ids == Reference(model).greedy("What?", [IMAGE], 6)[0]
+        # Without a parser, vLLM refuses any request that lets the model choose a tool.
+        tools = [{"type": "function", "function": {"name": "f"}}]
+        reply = httpx.post(
+            f"http://{pods.address['gateway']}:8000/v1/chat/completions",
+            json={"messages": [user(IMAGE, "What?")], "tools": tools, "max_tokens": 2},
+            headers={"Authorization": "Bearer key"},
+            timeout=START_SECONDS,
+            trust_env=False,
+        )
+        assert reply.status_code == 200, reply.text
+        started[-1].wait_for("makes the same prompts as we do")
         assert "repeating" not in started[-1].output
         assert "cannot fetch" not in started[-2].output

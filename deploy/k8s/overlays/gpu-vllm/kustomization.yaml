@@ -16,6 +16,12 @@ configMapGenerator:
       - MMSTITCH_BACKEND=vllm
       - MMSTITCH_BACKEND_URL=http://mmstitch-vllm:8100
       - MMSTITCH_MAX_QUEUE_TOKENS=2097152
+      # The token IDs that vLLM's own routes give.
+      - MMSTITCH_TOKENIZER_MODE=transformers
+      # vLLM's parsers, which go with MMSTITCH_MODEL. SmolVLM does not reason, so it needs no second.
+      - TOOL_CALL_PARSER=hermes
+      - REASONING_PARSER=
 patches:
   - path: encoder.yaml
   - path: gateway.yaml
+  - path: tokenizer.yaml

@@ -36,6 +36,9 @@ spec:
             - --port=8100
             - --enable-scale-out
             - --enable-mm-embeds
+            - --enable-auto-tool-choice
+            - --tool-call-parser=$(TOOL_CALL_PARSER)
+            - --reasoning-parser=$(REASONING_PARSER)
             - '--limit-mm-per-prompt={"image": 0}'
             - >-
               --ec-transfer-config={"ec_connector": "MmstitchConnector", "ec_role": "ec_consumer",
