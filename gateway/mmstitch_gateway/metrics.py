@@ -10,4 +10,7 @@ INLINE_REPEATS = Counter(
 PROMPT_MISMATCHES = Gauge(
     "mmstitch_prompt_mismatches", "vLLM servers whose own prompts differ from ours.", ["probe"]
 )
+PROMPT_PROBES = ("text", "image")
+for _probe in PROMPT_PROBES:
+    PROMPT_MISMATCHES.labels(_probe)  # so that it reads 0, and is not absent
 IMAGE_LINKS = Counter("mmstitch_image_links", "Image URLs, by what it took to get them.", ["how"])

@@ -134,7 +134,7 @@ async def test_a_failed_probe_for_the_connector_leaves_the_server_serving_and_is
     await eventually(goes_by_connector)
 
 
-@pytest.mark.parametrize(("owner", "name"), [(Gateway, "_check_encoders"), (members, "resolve")])
+@pytest.mark.parametrize(("owner", "name"), [(Gateway, "check_peers"), (members, "resolve")])
 async def test_readiness_goes_on_changing_after_a_bug_in_a_background_task(
     services, tiny, monkeypatch, caplog, owner, name
 ):

@@ -13,11 +13,12 @@ from safetensors.numpy import load_file
 
 from mmstitch import AsyncClient, Sampling
 from mmstitch.errors import InvalidImageError
+from mmstitch_gateway.core.request_images import RequestImage
 from tests.support.pictures import png, sha256
 from tests.support.processes import RedisServer, run
 from tests.support.reference import FLOAT32_PARITY, relative_error
 from tests.support.release import Release
-from tests.support.services import eventually
+from tests.support.services import eventually, prepare
 
 WIDE, TALL = png(90, 40, seed=301), png(30, 70, seed=301)
 CUT = TALL[:-1000]
@@ -151,6 +152,21 @@ async def test_todays_gateway_serves_with_the_old_tokenizer_and_encoder(
     await assert_administers_the_cache(gateway.client, TALL)
     with pytest.raises(InvalidImageError):
         await gateway.client.prepare("What?", [CUT])
+
+
+async def test_an_old_peer_gets_no_image_options_which_it_would_drop(
+    services, old, tiny, reference
+):
+    tokenizers = [old.tokenizer.address, (await services.tokenizer(tiny)).address]
+    encoders = [old.encoder.address, (await services.encoder(tiny)).address]
+    settings = {"backend": "none", "allow_request_image_options": True}
+    mixed = await services.core(tiny, tokenizers, encoders, **settings)
+    options = {"size": {"longest_edge": 60}}
+    for seed in range(8):
+        image = png(90, 40, seed)
+        await prepare(mixed, [RequestImage(image, uuid=str(seed))], options)
+        rows = (await prepare(mixed, [RequestImage(uuid=str(seed))], options)).embeddings[0].numpy()
+        assert relative_error(rows, reference.embedding(image, **options)) < FLOAT32_PARITY
 
 
 async def test_the_old_gateway_serves_todays_client_with_todays_tokenizer_and_encoder(

@@ -113,7 +113,7 @@ class Services(AsyncExitStack):
         def is_ready():
             with suppress(MmstitchError):
                 core.check_peers()
-                return True
+                return core._tokenizers.is_checked and core._encoders.is_checked
 
         await eventually(is_ready)
         return core

@@ -107,7 +107,7 @@ def test_no_key_prompt_or_image_is_in_a_log_a_span_or_a_metric(fleet):
     image = png(50, 40, seed=7)
     assert fleet.post(image, PROMPT).status_code == 200
     assert fleet.post(image[:-40], PROMPT).status_code == 400
-    assert fleet.post(PROMPT, **{PROMPT: 1}).status_code == 400
+    assert fleet.post(PROMPT, mm_processor_kwargs={PROMPT: 1}).status_code == 400
     assert fleet.post(PROMPT, headers={"Authorization": f"Bearer {KEY}2"}).status_code == 401
     assert fleet.http.get(f"/v1/{PROMPT}", headers={"X-Request-Id": "last"}).status_code == 404
     wait_until(lambda: any(b"last" in body for body in fleet.collector.bodies), "the spans")

@@ -25,7 +25,7 @@ from mmstitch.types.results import TokenizedPrompt
 from mmstitch_gateway.backends.vllm.connection import RENDER
 from mmstitch_gateway.backends.vllm.server import VllmServer
 from mmstitch_gateway.json_object import JsonObject
-from mmstitch_gateway.metrics import PROMPT_MISMATCHES
+from mmstitch_gateway.metrics import PROMPT_MISMATCHES, PROMPT_PROBES
 from mmstitch_gateway.replicas.pool import ReplicaPool
 
 logger = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ class _Outcome:
     """A server's last comparison."""
 
     recoveries: int  # the server's at the time: it may come back with other flags
-    mismatches: frozenset[str] = frozenset()  # "text", "image"
+    mismatches: frozenset[str] = frozenset()  # of PROMPT_PROBES
     repeat_at: float = math.inf
 
 
@@ -90,7 +90,7 @@ class PromptCheck:
         self._tokenize = tokenize
         self._image_options = ",".join(f"{name}={value}" for name, value in image_options.items())
         self._outcomes: WeakKeyDictionary[VllmServer, _Outcome] = WeakKeyDictionary()
-        for probe in ("text", "image"):
+        for probe in PROMPT_PROBES:
             PROMPT_MISMATCHES.labels(probe).set_function(partial(self._count_mismatches, probe))
 
     async def watch(self, can_tokenize: Callable[[], bool]) -> None:
