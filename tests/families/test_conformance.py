@@ -4,6 +4,7 @@ import asyncio
 import json
 import random
 import re
+from contextlib import suppress
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
 from mmstitch import Chat, Image, ImagePart, Message, RawText, Size, TokenIds
-from mmstitch.errors import InvalidImageError, SetupError
+from mmstitch.errors import InvalidImageError, InvalidRequestError, SetupError
 from mmstitch.media.image.pixels import from_pillow
 from mmstitch.media.intake import inspect
 from mmstitch.models.families import FAMILIES
@@ -140,6 +141,21 @@ async def test_a_requests_options_give_what_a_service_started_with_them_gives(ch
     upload = inspect(Image(png(90, 40)), Limits())
     rows = await ordinary.pipeline.embed(upload, variant.layout(upload.size))
     assert relative_error(rows, await started_so(upload.data)) < FLOAT32_PARITY
+
+
+def test_any_options_of_a_request_are_refused_or_give_no_larger_piece(folder):
+    model, choose = open_model(folder), random.Random(0)
+    worst = model.family.geometry.worst_layout()
+    names = list(type(model.family.image_options).model_fields)
+    values = [0, 1, 2, 4, 7, 64, 256, 4096, 10**9, 10**19, 1.5, 1e308, True, "none", None, [], {}]
+    laid_out = 0
+    for size in [*seeded_sizes(300), Size(200_000, 1), Size(1, 200_000)] * 2:
+        kwargs = {name: choose.choice(values) for name in names if choose.random() < 0.5}
+        with suppress(InvalidRequestError):
+            layout = model.variants.of_processor_kwargs(kwargs).layout(size)
+            assert layout.patches / layout.pieces <= worst.patches / worst.pieces, (kwargs, size)
+            laid_out += 1
+    assert laid_out > 100
 
 
 def test_the_three_prompt_forms_agree(name, folder, tokenize):

@@ -86,6 +86,8 @@ class Variants:
             text = _as_text(value)
             if options.setdefault(name, text) != text:
                 raise InvalidRequestError(f"the image option {name!r} is given two values")
+            if len(options) > len(type(self._family.image_options).model_fields):
+                break  # one of them is unknown, and there may be thousands more
         return self.of(options)
 
 
