@@ -147,6 +147,16 @@ async def test_an_answer_that_is_cut_off_ends_as_on_that_vllm(
 
 
 @in_module_loop
+async def test_without_a_tool_parser_tools_are_shown_and_only_a_forced_call_is_refused(before_vllm):
+    body = {"input": "Hi", "tools": [FUNCTION_TOOL]}
+    expected = await before_vllm.prompt_of(ROUTE, body)
+    before_vllm.server.has_tool_parser = False
+    assert await before_vllm.prompt_of(ROUTE, body) == expected
+    forced = await before_vllm.http.post(ROUTE, json=body | {"tool_choice": "required"})
+    assert (forced.status_code, "--tool-call-parser" in forced.text) == (400, True)
+
+
+@in_module_loop
 async def test_a_failure_inside_a_stream_is_an_error_event(before_vllm):
     before_vllm.server.answer = lambda _: ["An", error(500, "It broke.")]
     body = {"model": "served", "input": "Hi", "stream": True}

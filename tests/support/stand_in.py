@@ -47,6 +47,7 @@ class StandIn:
         self.rendered, self.generated, self.headers = [], [], []
         # An answer: texts, among which a whole output, an error or an Event to wait for may stand.
         self.answer = lambda request: ["An", " answer"]
+        self.has_tool_parser = True
         self.usage_details = {}
         self.abandoned = 0
         self.parse_context = None  # from 0.33 on, render gives one, and generate then parses
@@ -81,6 +82,8 @@ class StandIn:
             self.rendered.append(body)
         if body["model"] not in [card["id"] for card in self.cards]:
             return JSONResponse(error(404, "The model does not exist.", "model"), 404)
+        if body.get("tools") and body.get("tool_choice") != "none" and not self.has_tool_parser:
+            return JSONResponse(error(400, "It requires --tool-call-parser to be set"), 400)
         passed = {
             name: body.get(name) for name in ("model", "stream", "stream_options", "cache_salt")
         }

@@ -1,8 +1,11 @@
 """The openai and anthropic packages get from the gateway what they get from vLLM, on each route."""
 
 import json
+import re
 import uuid
 from contextlib import asynccontextmanager
+from fnmatch import fnmatch
+from pathlib import Path
 
 import anthropic
 import openai
@@ -36,7 +39,7 @@ NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 UNIQUE = {"id", "item_id", "call_id", "created", "created_at", "signature", "sequence_number"}
 # Ours alone; and vLLM's alone, as docs/api.md says.
 ONE_SIDED = {"mmstitch", "system_fingerprint", "created_cache_tokens", "cache_write_tokens"}
-ONE_SIDED |= {"reasoning_tokens", "completion_tokens_details", "tool_output_tokens"}
+ONE_SIDED |= {"reasoning_tokens", "completion_tokens_details"}
 
 
 @pytest.fixture(scope="module", params=["scripted", "gemma3"])
@@ -332,6 +335,12 @@ async def test_responses_with_each_way_to_steer_them(agree, fields, stream):
 
 
 @only("gemma3")
+@STREAM
+async def test_responses_take_tools_on_a_server_without_a_parser(agree, stream):
+    await respond(agree, input="Paint it.", tools=[FUNCTION_TOOL], stream=stream)
+
+
+@only("gemma3")
 async def test_cached_tokens_are_counted_on_every_api(agree):
     long = "Tell me more. " * 60
     for call, cached in [
@@ -384,6 +393,7 @@ async def test_tokenize_and_detokenize(agree, served):
         {"messages": [user(WIDE, "Compare", TALL)], "return_token_strs": True},
         {"messages": [user("Hi")], "tools": tools, **NO_THINKING},
         {"messages": [user("Hi")], "add_generation_prompt": False},
+        {"messages": [user(WIDE, "Hi")], "add_special_tokens": True},
     ]:
         await both("/detokenize", {"tokens": (await both("/tokenize", body))["tokens"]})
 
@@ -409,3 +419,27 @@ async def test_what_vllm_refuses_is_refused_with_its_status(agree, served):
         theirs = served.http.request(method, route, json=body)
         assert ours.status_code == theirs.status_code >= 400, (route, body)
         assert ours.json().keys() == theirs.json().keys()
+
+
+@only("gemma3")
+def test_the_docs_table_has_each_of_the_servers_routes_and_fields(served):
+    page = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
+    table = page.partition("### Routes")[2].partition("###")[0]
+    listed = {name.split()[-1] for name in re.findall("`(.+?)`", table)}
+    spec = served.http.get("/openapi.json").json()
+    routes = list(spec["paths"])
+    assert "/v1/messages" in routes
+    assert [route for route in routes if not any(fnmatch(route, name) for name in listed)] == []
+    for request in (
+        "ChatCompletionRequest",
+        "CompletionRequest",
+        "ResponsesRequest",
+        "AnthropicMessagesRequest",
+        "AnthropicCountTokensRequest",
+        "TokenizeChatRequest",
+        "TokenizeCompletionRequest",
+        "DetokenizeRequest",
+    ):
+        schemas = spec["components"]["schemas"]
+        fields = (schemas.get(request) or schemas[f"{request}-Input"])["properties"]
+        assert fields.keys() - listed == set()

@@ -21,6 +21,8 @@ class GenerationOptions:
     model: str | None = None
     # Whether a backend that can should split reasoning and tool calls from the text.
     parse_output: bool = False
+    # Whether a server that cannot parse tool calls refuses tools. Otherwise the calls stay text.
+    needs_tool_parser: bool = True
     # The client's own fields, for a backend that declares `passthrough_fields`. They are named as
     # in vLLM's chat request if the prompt is a chat, and else as in its completion request. The
     # backend follows these in place of `sampling`. The core never reads them.

@@ -11,7 +11,7 @@ from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import AsyncExitStack, aclosing, contextmanager, nullcontext
 from functools import partial
 
-from mmstitch.errors import BackendError, UnavailableError
+from mmstitch.errors import BackendError, InvalidRequestError, UnavailableError
 from mmstitch.types.results import Embedding
 from mmstitch_gateway.backends.request import GenerationRequest
 from mmstitch_gateway.backends.vllm import bodies
@@ -64,7 +64,13 @@ class VllmGeneration:
     async def outputs(self, server: VllmServer, fields: JsonObject) -> AsyncGenerator[JsonObject]:
         """The generate route's outputs. Before the first, it may raise TryNextReplica."""
         # Render comes first, so that a request that vLLM refuses costs no encode.
-        rendered = await self._render(server, fields)
+        try:
+            rendered = await self._render(server, fields)
+        except InvalidRequestError as error:
+            if self._options.needs_tool_parser or "--tool-call-parser" not in str(error):
+                raise
+            fields = fields | {"tool_choice": "none"}
+            rendered = await self._render(server, fields)
         derenderer = self._choose_parsing(server, fields, rendered)
         async with aclosing(self._generate(server, rendered)) as outputs:
             if derenderer is None:

@@ -1,6 +1,6 @@
 """Sends one request's reply: a JSON object, or a stream of server-sent events."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 
 from pydantic_core import to_json
 from starlette.datastructures import Headers
@@ -57,8 +57,9 @@ class Exchange:
         self._error_events = error_events
         await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
 
-    async def send_events(self, events: bytes) -> None:
-        await self._send({"type": "http.response.body", "body": events, "more_body": True})
+    def send_events(self, events: bytes) -> Awaitable[None]:
+        """It runs for every token, so it adds no coroutine of its own."""
+        return self._send({"type": "http.response.body", "body": events, "more_body": True})
 
     async def end_stream(self, events: bytes = b"") -> None:
         self.is_streaming = False

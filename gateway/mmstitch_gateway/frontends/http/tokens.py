@@ -72,7 +72,7 @@ def _parse_tokenize(body: bytes, model: ServedModel) -> _ParsedTokenize:
 
 class _DetokenizeRequest(BaseModel):
     model: str | None = None
-    tokens: list[Annotated[int, Field(ge=0)]]
+    tokens: list[Annotated[int, Field(ge=0)]] = Field(fail_fast=True)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -96,6 +96,7 @@ def chat_and_images(
         ),
         add_generation_prompt=request.add_generation_prompt is not False,
         continue_final_message=bool(request.continue_final_message),
+        add_special_tokens=bool(request.add_special_tokens),
     )
     return chat, images
 

@@ -162,7 +162,6 @@ Tool = Annotated[dict[str, Any], AfterValidator(_require_function)]
 
 # vLLM's fields that shape the prompt, which we render ourselves.
 SHAPES_THE_PROMPT: RefusedFields = {
-    "add_special_tokens": (False,),
     "chat_template": (),
     "documents": (),
     "media_io_kwargs": ({},),
@@ -180,6 +179,7 @@ class ChatPrompt(CheckedObject):
     chat_template_kwargs: dict[str, Any] | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
     reasoning_effort: str | None = None
+    add_special_tokens: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
 

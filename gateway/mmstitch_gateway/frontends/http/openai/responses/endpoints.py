@@ -1,5 +1,7 @@
 """POST /v1/responses, and the routes of stored responses, of which there are none."""
 
+from dataclasses import replace
+
 from fastapi import FastAPI
 
 from mmstitch_gateway.frontends.http.endpoint import RequestParser
@@ -26,8 +28,13 @@ def _parse(body: bytes, model: ServedModel) -> ParsedGeneration:
         raise _not_stored("previous_response_id")
     tools = ToolSet(request.tools or ())
     fields = translation.chat_request(request, tools)
+    # On this route alone, vLLM adds a BOS even to a prompt whose template has written one.
+    fields["add_special_tokens"] = model.capabilities.passthrough_fields
     reply = ResponsesReply(request, tools, model)
-    return parse_translated(fields, translation.FIELD_NAMES, model, reply)
+    parsed = parse_translated(fields, translation.FIELD_NAMES, model, reply)
+    # It also takes tools without a parser. A forced call needs one here, or it would not be made.
+    options = replace(parsed.options, needs_tool_parser="tool_choice" in fields)
+    return replace(parsed, options=options)
 
 
 def add_stored_response_routes(app: FastAPI) -> None:
