@@ -171,3 +171,33 @@ async def test_a_uuid_stands_for_the_image_that_last_came_with_it(before_vllm, r
         for url in (data_url(image), None, {}, {"url": None}):
             body = with_image(route, part | {"image_url": url})
             assert await before_vllm.prompt_of(route, body) == expected
+
+
+def spoiled(value, choose):
+    """A request with one of its values, at any depth, replaced by one of another kind."""
+    if not (isinstance(value, dict | list) and value) or choose.random() < 0.1:
+        return choose.choice([None, True, -1, 1.5, "", "data:,", [], [[]], [{}], {}, {"type": []}])
+    changed = value.copy()
+    key = choose.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    changed[key] = spoiled(value[key], choose)
+    return changed
+
+
+@in_module_loop
+@pytest.mark.parametrize(
+    ("route", "clean"),
+    [
+        ("/v1/messages", AGENTS_MESSAGES | {"max_tokens": 1, "tool_choice": {"type": "auto"}}),
+        ("/v1/responses", AGENTS_RESPONSES | {"tool_choice": {"type": "custom", "name": "patch"}}),
+        ("/v1/completions", {"prompt": [[20], "Hi"], "echo": True, "n": 1, "stop": ["a"]}),
+    ],
+)
+async def test_a_wrong_value_anywhere_is_no_internal_error(before_vllm, route, clean):
+    choose = random.Random(0)
+    statuses = set()
+    for _ in range(40):
+        body = spoiled(clean, choose)
+        response = await before_vllm.http.post(route, json=body)
+        assert response.status_code in (200, 400), body
+        statuses.add(response.status_code)
+    assert statuses == {200, 400}

@@ -148,6 +148,9 @@ class ResponsesReply(BlockReply):
                 "cache_write_tokens": usage.detail("created_cache_tokens") or 0,
             },
             "output_tokens": output_tokens,
-            "output_tokens_details": {"reasoning_tokens": usage.detail("reasoning_tokens") or 0, "tool_output_tokens": 0},
+            "output_tokens_details": {
+                "reasoning_tokens": usage.detail("reasoning_tokens") or 0,
+                "tool_output_tokens": 0,
+            },
             "total_tokens": report.prompt_tokens + output_tokens,
         }
