@@ -1,5 +1,6 @@
 """http(s) images, from servers of the test's own on loopback."""
 
+import asyncio
 import gzip
 import socket
 import ssl
@@ -18,11 +19,12 @@ import trustme
 
 from mmstitch.errors import InvalidImageError, SetupError
 from mmstitch.settings import DownloadSettings, Limits
-from mmstitch_gateway.frontends.http import public_addresses
+from mmstitch_gateway.frontends.http import downloads, public_addresses
 from mmstitch_gateway.frontends.http.allowed_hosts import AllowList
 from mmstitch_gateway.frontends.http.downloads import Downloader
 from tests.support.pictures import png, sha256
-from tests.support.processes import up
+from tests.support.processes import PATIENCE_SECONDS, up
+from tests.support.services import eventually
 
 IMAGE = png(60, 30, seed=601)
 
@@ -37,9 +39,12 @@ class Handler(BaseHTTPRequestHandler):
         headers = {"Set-Cookie": "visitor=1"}
         if kind in ("to", "loop"):
             headers["Location"] = unquote(rest[0]) if rest else self.path
-        headers |= {"gzip": {"Content-Encoding": "gzip"}, "huge": {"Content-Length": 10**10}}.get(
-            kind, {}
-        )
+        if kind in ("gzip", "hollow"):
+            headers["Content-Encoding"] = "gzip"
+        if kind == "huge":
+            headers["Content-Length"] = 10**10
+        if kind == "stall":
+            self.server.released.wait()
         self.send_response(302 if "Location" in headers else 404 if kind == "none" else 200)
         for header in headers.items():
             self.send_header(*header)
@@ -52,6 +57,7 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(
                 {
                     "gzip": gzip.compress(bytes(10**6) if rest else IMAGE),
+                    "hollow": gzip.compress(b"") * 6000,
                     "big": IMAGE.ljust(90_000),
                 }.get(kind, IMAGE)
             )
@@ -65,9 +71,12 @@ def serving(authority=None, name="127.0.0.1"):
             authority.issue_cert(name).configure_cert(context)
             server.socket = context.wrap_socket(server.socket, server_side=True)
         server.seen, server.host = [], f"127.0.0.1:{server.server_port}"
+        server.released = threading.Event()
+        server.socket.listen(128)
         server.url = f"{'https' if authority else 'http'}://{server.host}"
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
+        server.released.set()
         server.shutdown()
 
 
@@ -139,6 +148,7 @@ def test_a_listed_host_is_read_through_redirects_once_and_with_no_credentials(cl
         ("{plain.url}/endless", "--max-image-bytes"),
         ("{plain.url}/drip", "took over 2 seconds"),
         ("{plain.url}/gzip/bomb", "--max-image-bytes"),
+        ("{plain.url}/hollow", "--max-image-bytes"),
         ("{forged.url}/a", "certificate is not trusted"),
         ("http://127.0.0.1:port/a", "not valid"),
     ],
@@ -213,8 +223,13 @@ async def download_any(monkeypatch, tmp_path):
         "fickle.test": [["127.0.0.1"], ["127.0.0.2"]],
     }
 
+    stalled = []
+
     def name_server(host, port, *_, **__):
         host = host.decode() if isinstance(host, bytes) else host
+        if host == "stall.test":
+            stalled.append(host)
+            plain.released.wait()
         if host not in answers and not host.startswith("127."):
             raise socket.gaierror(socket.EAI_NONAME, "unknown")
         addresses = answers[host].pop(0) if host in answers else [host]
@@ -226,13 +241,15 @@ async def download_any(monkeypatch, tmp_path):
     with serving() as plain, serving(authority, "public.test") as tls:
         monkeypatch.setattr(socket, "getaddrinfo", name_server)
         monkeypatch.setattr(public_addresses, "is_public", lambda a: str(a) == "127.0.0.1")
-        downloader = Downloader(DownloadSettings(allowed_image_hosts="*"), Limits())
+        monkeypatch.setattr(downloads, "_DOWNLOADS", 50)
+        settings = DownloadSettings(allowed_image_hosts="*", image_download_timeout_seconds=600)
+        downloader = Downloader(settings, Limits())
 
-        def download(url):
+        def download(url, namespace="default"):
             url = url.format(port=plain.server_port, tls=tls.server_port)
-            return downloader.fetch(url, "default", lambda _: None)
+            return downloader.fetch(url, namespace, lambda _: None)
 
-        download.seen = plain.seen
+        download.seen, download.stalled = plain.seen, stalled
         yield download
         await downloader.close()
 
@@ -264,3 +281,16 @@ async def test_a_host_that_is_not_public_is_refused_after_dns_and_redirects(
 ):
     with pytest.raises(InvalidImageError, match=cause):
         await download_any(url)
+
+
+@pytest.mark.parametrize("url", ["http://stall.test/a", "http://public.test:{port}/stall"])
+async def test_one_namespaces_slow_names_and_servers_hold_up_no_other(download_any, url):
+    slow = [asyncio.create_task(download_any(url, "slow")) for _ in range(60)]
+    await eventually(lambda: download_any.stalled or len(download_any.seen) >= 50)
+    async with asyncio.timeout(PATIENCE_SECONDS):
+        assert await download_any("http://other.test:{port}/a") == IMAGE
+        assert await asyncio.get_running_loop().getaddrinfo("127.0.0.1", 1)  # as for the peers
+        assert len(download_any.seen) <= 50 + 1
+        for task in slow:
+            task.cancel()
+        await asyncio.wait(slow)  # a request ends, though its lookup cannot be stopped

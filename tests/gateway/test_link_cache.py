@@ -137,6 +137,20 @@ async def test_a_changed_file_is_noticed_and_namespaces_are_apart(origin, fetch)
     assert origin.statuses == [200, 200, 304, 200]
 
 
+async def test_a_304_about_another_file_confirms_nothing(origin, fetch):
+    """A file is rolled back to an older one, and its server compares only the dates."""
+    origin.headers = {"Last-Modified": date(60)}
+    assert await fetch() == sha256(CAT)
+    origin.file, origin.headers_of_304 = DOG, {"Last-Modified": date(600)}
+    assert await fetch() == sha256(DOG)
+
+    origin.headers, origin.headers_of_304 = ETAG, {"ETag": 'W/"1"'}  # the same, marked as weak
+    assert [await fetch(), await fetch()] == [sha256(DOG)] * 2
+    origin.file, origin.headers, origin.headers_of_304 = CAT, {"ETag": 'W/"1"'}, {"ETag": '"2"'}
+    assert await fetch() == sha256(CAT)
+    assert origin.statuses == [200, 304, 200, 200, 304, 304, 200]
+
+
 async def test_a_known_url_passes_the_host_checks_again(origin, fetch, monkeypatch):
     moved = f"http://{origin.host}/moved"
     assert [await fetch(moved), await fetch(moved)] == [sha256(CAT)] * 2

@@ -1,8 +1,9 @@
 """Fetches http(s) images, from the hosts that --allowed-image-hosts allows."""
 
 import asyncio
+import hashlib
 import socket
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
@@ -10,17 +11,20 @@ import httpx
 
 import mmstitch
 from mmstitch.errors import InvalidImageError
-from mmstitch.media.intake import check_limit, hash_file
+from mmstitch.media.intake import check_limit
+from mmstitch.runtime.priority import Priority, PrioritySemaphore
 from mmstitch.settings import DownloadSettings, Limits
 from mmstitch_gateway.frontends.http.allowed_hosts import DEFAULT_PORTS, AllowList, host_of
 from mmstitch_gateway.frontends.http.content_encoding import ContentEncodingError, unpacked
 from mmstitch_gateway.frontends.http.link_cache import KnownLink, LinkCache, is_reusable
-from mmstitch_gateway.frontends.http.public_addresses import resolve_public
+from mmstitch_gateway.frontends.http.public_addresses import PublicResolver
 from mmstitch_gateway.metrics import IMAGE_LINKS
 
 CountBytes = Callable[[int], None]  # is called with each chunk's length, and may raise
 
 _MAX_REDIRECTS = 5
+_DOWNLOADS = 256  # at a time
+_SPARE_DOWNLOADS = 32  # for namespaces that have none, while others have taken all
 # Images are compressed already. A store may send gzip all the same, if the object was saved so.
 _HEADERS = {
     "Accept": "image/*, */*",
@@ -46,11 +50,14 @@ class Downloader:
         self._limits = limits
         self._allowed = AllowList(settings.allowed_image_hosts)
         self._links = LinkCache()
+        self._resolver = PublicResolver()
+        self._slots = PrioritySemaphore(_DOWNLOADS, spare=_SPARE_DOWNLOADS)
+        connections = self._slots.max_holders
         # A bare transport follows no redirect, keeps no cookie between callers, and sends none of
         # the machine's credentials.
-        self._transport = httpx.AsyncHTTPTransport(limits=httpx.Limits(max_connections=256))
+        self._transport = httpx.AsyncHTTPTransport(limits=httpx.Limits(max_connections=connections))
         # These go to an address, and one that TLS checked for one name must not serve another.
-        one_use = httpx.Limits(max_connections=256, max_keepalive_connections=0)
+        one_use = httpx.Limits(max_connections=connections, max_keepalive_connections=0)
         self._public_transport = httpx.AsyncHTTPTransport(limits=one_use)
 
     async def close(self) -> None:
@@ -96,30 +103,48 @@ class Downloader:
             if known and known.is_fresh:
                 IMAGE_LINKS.labels("fresh").inc()
                 return known
-            response = await self._get(url, _HEADERS | (known.conditions if known else {}))
-            if response is None:
+            async with self._slots.take(Priority(namespace=fetch.namespace)):
+                outcome = await self._ask(url, fetch, known)
+            if outcome is None:
                 origin = f"{url.scheme}://{url.netloc.decode()[:100]}"
                 raise InvalidImageError(
                     f"it {'redirects to' if hop else 'is at'} {origin}, which is not allowed "
                     "(--allowed-image-hosts); send it as a data URL"
                 )
-            async with aclosing(response):
-                if known and response.status_code == httpx.codes.NOT_MODIFIED:
-                    return await self._renew(url, response, fetch, known)
-                self._links.forget(fetch.namespace, str(url))
-                if not response.has_redirect_location:
-                    return await self._read_and_record(url, response, fetch)
-                url = url.join(response.headers["location"])
+            if not isinstance(outcome, httpx.URL):
+                return outcome
+            url = outcome
         raise InvalidImageError(f"cannot download it: it redirects over {_MAX_REDIRECTS} times")
 
-    async def _get(self, url: httpx.URL, headers: dict[str, str]) -> httpx.Response | None:
+    async def _ask(
+        self, url: httpx.URL, fetch: _Fetch, known: KnownLink | None
+    ) -> bytes | KnownLink | httpx.URL | None:
+        """One request. Gives the file, its hash, or the URL to ask next. None if not allowed."""
+        headers = _HEADERS | (known.conditions if known else {})
+        response = await self._get(url, headers, fetch.namespace)
+        if response is None:
+            return None
+        async with aclosing(response):
+            if known and response.status_code == httpx.codes.NOT_MODIFIED:
+                if known.is_confirmed_by(response.headers):
+                    return await self._renew(url, response, fetch, known)
+                self._links.forget(fetch.namespace, str(url))
+                return url
+            self._links.forget(fetch.namespace, str(url))
+            if response.has_redirect_location:
+                return url.join(response.headers["location"])
+            return await self._read_and_record(url, response, fetch)
+
+    async def _get(
+        self, url: httpx.URL, headers: dict[str, str], namespace: str
+    ) -> httpx.Response | None:
         """The response, with its body unread. None if the URL is not allowed."""
         if self._allowed.allows(url):
             request = httpx.Request("GET", url, headers=headers)
             return await self._transport.handle_async_request(request)
         if not (self._allowed.allows_any_public and url.scheme in DEFAULT_PORTS and url.raw_host):
             return None
-        addresses = await resolve_public(url.raw_host.decode())
+        addresses = await self._resolver.resolve(url.raw_host.decode(), namespace)
         if not addresses:
             return None
         for address in addresses[:-1]:
@@ -153,27 +178,35 @@ class Downloader:
     async def _read_and_record(
         self, url: httpx.URL, response: httpx.Response, fetch: _Fetch
     ) -> bytes:
-        file = await self._read(response, fetch.count)
-        if is_reusable(response.headers):
-            sha256 = await asyncio.to_thread(hash_file, file, self._limits)
-            self._links.put(fetch.namespace, str(url), sha256, response.headers)
-        IMAGE_LINKS.labels("downloaded").inc()
-        return file
-
-    async def _read(self, response: httpx.Response, count: CountBytes) -> bytes:
         if response.status_code != httpx.codes.OK:
             raise InvalidImageError(
                 f"cannot download it: its server answered {response.status_code}"
             )
-        max_bytes = self._limits.max_image_bytes
-        announced = int(response.headers.get("content-length", 0))
-        check_limit(announced, "bytes", max_bytes, "--max-image-bytes")
+        is_recorded = is_reusable(response.headers)
         chunks = []
-        length = 0
-        encoding = response.headers.get("content-encoding", "")
-        async for chunk in unpacked(response.aiter_raw(), encoding):
-            length += len(chunk)
-            check_limit(length, "bytes", max_bytes, "--max-image-bytes")
-            count(len(chunk))
+        digest = hashlib.sha256()
+        async for chunk in _body(response, self._limits.max_image_bytes):
+            fetch.count(len(chunk))
             chunks.append(chunk)
+            if is_recorded:
+                digest.update(chunk)  # while the next chunk is on its way
+        if is_recorded:
+            self._links.put(fetch.namespace, str(url), digest.hexdigest(), response.headers)
+        IMAGE_LINKS.labels("downloaded").inc()
         return b"".join(chunks)
+
+
+def _body(response: httpx.Response, max_bytes: int) -> AsyncIterator[bytes]:
+    """A file's chunks. It is capped both packed and unpacked: gzip may also unpack to nothing."""
+    announced = int(response.headers.get("content-length", 0))
+    check_limit(announced, "bytes", max_bytes, "--max-image-bytes")
+    packed = _capped(response.aiter_raw(), max_bytes)
+    return _capped(unpacked(packed, response.headers.get("content-encoding", "")), max_bytes)
+
+
+async def _capped(chunks: AsyncIterator[bytes], max_bytes: int) -> AsyncIterator[bytes]:
+    length = 0
+    async for chunk in chunks:
+        length += len(chunk)
+        check_limit(length, "bytes", max_bytes, "--max-image-bytes")
+        yield chunk

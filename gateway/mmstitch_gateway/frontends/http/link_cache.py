@@ -23,6 +23,7 @@ _MAX_HEADER_CHARACTERS = 256
 _MAX_FRESH_SECONDS = 24 * 3600
 _KEPT_HEADERS = ("cache-control", "expires", "etag", "last-modified")
 _CONDITIONS = {"etag": "If-None-Match", "last-modified": "If-Modified-Since"}
+_WEAK_ETAG = "W/"
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,14 @@ class KnownLink:
         return {
             ask: self.headers[name] for name, ask in _CONDITIONS.items() if name in self.headers
         }
+
+    def is_confirmed_by(self, not_modified: Headers) -> bool:
+        """Whether a 304 is about this file. A server may send one for any file that is older."""
+        for name in _CONDITIONS:
+            if name in self.headers and name in not_modified:
+                ours = self.headers[name].removeprefix(_WEAK_ETAG)
+                return ours == not_modified[name].removeprefix(_WEAK_ETAG)
+        return True
 
 
 class LinkCache:
