@@ -127,11 +127,12 @@ class EncoderServicer(rpc.EncoderServiceServicer):
         return pb.EvictResponse(removed_sha256=dict.fromkeys(removed), tile_sha256=their_tiles)
 
     async def SetAlias(self, request: pb.SetAliasRequest, context: Context) -> pb.SetAliasResponse:
-        await self._encoder.cache.put_alias(self._alias_key(request), parse_sha256(request.sha256))
+        key = self._alias_key(request)
+        await self._encoder.cache.aliases.put(key, parse_sha256(request.sha256))
         return pb.SetAliasResponse()
 
     async def GetAlias(self, request: pb.GetAliasRequest, context: Context) -> pb.GetAliasResponse:
-        sha256 = await self._encoder.cache.get_alias(self._alias_key(request))
+        sha256 = await self._encoder.cache.aliases.get(self._alias_key(request))
         return pb.GetAliasResponse(sha256=sha256 or "")
 
     async def GetStats(self, request: pb.GetStatsRequest, context: Context) -> pb.GetStatsResponse:

@@ -59,12 +59,34 @@ async def test_with_redis_a_uuid_outlives_the_encoder_and_an_outage_fails_no_upl
     assert 0 < redis_server.client.ttl(key) <= 500
 
     redis_server.client.set(key, "not a hash")
-    with pytest.raises(errors.UnknownImageError):
-        await hashes(core, RequestImage(uuid=NAME))
+    assert await hashes(core, RequestImage(uuid=NAME)) == [sha256(CAT)]  # from memory
 
     redis_server.process.__exit__()
     assert await hashes(core, RequestImage(DOG, uuid="dog")) == [sha256(DOG)]
     assert await hashes(core, RequestImage(uuid="dog")) == [sha256(DOG)]
+
+
+async def test_a_uuid_does_not_go_back_to_its_earlier_image_when_a_tier_missed_the_change(
+    services, tiny, redis_server
+):
+    tokenizer = (await services.tokenizer(tiny)).address
+    encoders = [await services.encoder(tiny, redis_url=redis_server.url) for _ in range(2)]
+    one, two = [await services.core(tiny, tokenizer, [e.address], backend="none") for e in encoders]
+    redis, alone = redis_server.client, RequestImage(uuid="frame")
+    await hashes(one, RequestImage(DOG), RequestImage(CAT, uuid="frame"))
+    await hashes(two, RequestImage(DOG), RequestImage(CAT))
+
+    redis.config_set("maxmemory-policy", "noeviction")
+    redis.config_set("maxmemory", 1)  # it now answers reads, and refuses writes
+    await hashes(one, RequestImage(DOG, uuid="frame"))
+    assert await hashes(one, alone) == [sha256(DOG)]
+    redis.config_set("maxmemory", 0)
+    assert [await hashes(one, alone), await hashes(two, alone)] == [[sha256(DOG)]] * 2
+
+    await hashes(two, RequestImage(CAT, uuid="frame"))
+    assert await hashes(one, alone) == [sha256(CAT)]
+    redis.flushall()
+    assert await hashes(one, alone) == [sha256(CAT)]
 
 
 async def test_an_older_encoder_serves_the_bytes_and_is_sent_no_uuid(services, tiny, monkeypatch):

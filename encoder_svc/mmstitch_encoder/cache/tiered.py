@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from mmstitch.cache.entry import CorruptEntryError, Entry, EntryHeader
-from mmstitch.cache.keys import AliasKey, Key
+from mmstitch.cache.keys import Key
 from mmstitch.cache.tier import Tier, TierError
 from mmstitch.errors import UnavailableError, UnsupportedError
 from mmstitch.memory.arena import Allocate
 from mmstitch.types.results import EmbeddingHeader
+from mmstitch_encoder.cache.aliases import Aliases
 from mmstitch_encoder.cache.policy import WritePolicy
 from mmstitch_encoder.cache.warming import WarmingWriter
 from mmstitch_encoder.cache.writer import BackgroundWriter
@@ -38,6 +39,7 @@ class TieredCache:
         self._allocate = allocate
         self.memory = memory
         self.shared = shared
+        self.aliases = Aliases(memory, shared)
         self.corrupt_entries = 0
         self._writer = BackgroundWriter(shared, max_pending_write_bytes) if shared else None
         self._warming_writer = WarmingWriter(shared) if shared else None
@@ -93,21 +95,6 @@ class TieredCache:
     async def write_through(self, key: Key, entry: Entry) -> bool:
         """Write to the shared tier, and wait. Returns whether it took the entry."""
         return await self._writer.write(key, entry) if self._writer else False
-
-    async def get_alias(self, key: AliasKey) -> str | None:
-        """The shared tier's word comes first: the alias may have been set at another encoder."""
-        sha256 = None
-        if self.shared:
-            with suppress(TierError):
-                sha256 = await self.shared.get_alias(key)
-        return sha256 or await self.memory.get_alias(key)
-
-    async def put_alias(self, key: AliasKey, sha256: str) -> None:
-        """Into both tiers, or into memory alone while the shared tier fails."""
-        await self.memory.put_alias(key, sha256)
-        if self.shared:
-            with suppress(TierError):
-                await self.shared.put_alias(key, sha256)
 
     async def evict(self, keys: Iterable[Key]) -> tuple[list[str], list[str]]:
         """Remove entries and their tiles. Returns the hashes of the images found, and of the tiles.
