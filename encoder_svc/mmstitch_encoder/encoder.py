@@ -154,7 +154,7 @@ class Encoder:
         for key in keys:
             if image := self._in_flight.get(key):
                 image.encoded = None
-        return await self.cache.evict(keys)
+        return await self.cache.evict(keys, self.pipeline.fingerprint)
 
     async def stats(self) -> ReplicaStats:
         return await self._counters.report(self.cache, self._queue.used)

@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Iterable
-from functools import partial
 
 from cachetools import LRUCache
 
@@ -120,9 +119,9 @@ class EncoderServicer(rpc.EncoderServiceServicer):
         namespace = self._namespace(request)
         keys = []
         for fingerprint in self._fingerprints_in(namespace):
-            key_of = partial(Key, namespace, fingerprint)
-            keys += [key_of(parse_sha256(sha256)) for sha256 in request.sha256]
-            keys += [key_of(parse_sha256(sha256), is_tile=True) for sha256 in request.tile_sha256]
+            keys += [Key(namespace, fingerprint, parse_sha256(image)) for image in request.sha256]
+        for tile in request.tile_sha256:
+            keys.append(Key(namespace, self._fingerprint, parse_sha256(tile), is_tile=True))
         removed, their_tiles = await self._encoder.evict(keys)
         return pb.EvictResponse(removed_sha256=dict.fromkeys(removed), tile_sha256=their_tiles)
 

@@ -50,7 +50,7 @@ class TileEncoder:
         if not self._enabled or len(pieces) == 1:  # a lone piece would repeat the image's entry
             return EncodedPieces(await batcher.encode(pieces, priority, watch), len(pieces))
 
-        keys = [image.tile(str(piece.sha256)) for piece in pieces]
+        keys = [image.tile(self._pipeline.fingerprint, str(piece.sha256)) for piece in pieces]
         distinct = dict(zip(keys, pieces, strict=True))  # blank margins are equal tiles
         with watch.stage("cache"):
             lookups = [self._find(key, piece) for key, piece in distinct.items()]

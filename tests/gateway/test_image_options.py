@@ -7,7 +7,7 @@ from mmstitch.runtime.stopwatch import Stopwatch
 from mmstitch_encoder import servicer as encoder_servicer
 from mmstitch_gateway.core.request_images import RequestImage
 from mmstitch_tokenizer import servicer as tokenizer_servicer
-from tests.support.pictures import png, sha256
+from tests.support.pictures import as_file, opened, png, sha256
 from tests.support.reference import FLOAT32_PARITY, Reference, relative_error
 from tests.support.services import as_caller, eventually, prepare
 
@@ -65,6 +65,26 @@ async def test_options_are_part_of_the_key_and_the_fleets_own_hit_the_ordinary_e
         assert (await core.cache.evict([sha256(WIDE)])).removed == (sha256(WIDE),)
     assert redis_server.client.dbsize() == 0
     assert await source(whole, SMALLER) == "miss"
+
+
+async def test_all_options_share_one_set_of_tiles_which_leave_with_their_images(
+    services, tiny, redis_server, reference
+):
+    encoder = await services.encoder(tiny, redis_url=redis_server.url)
+    core = await services.core(tiny, encoders=[encoder.address], **ALLOWING)
+    # At these sizes neither is resized, and the second's two tiles are two of the first's three.
+    whole = png(96, 32)
+    part = as_file(opened(whole).crop((0, 0, 64, 32)))
+    await prepare(core, [RequestImage(whole)])
+    prepared = await prepare(core, [RequestImage(part)], SMALLER)
+    assert (prepared.images[0].pieces, prepared.images[0].pieces_encoded) == (3, 1)
+    expected = reference.embedding(part, **SMALLER)
+    assert relative_error(prepared.embeddings[0].numpy(), expected) < FLOAT32_PARITY
+
+    await eventually(lambda: redis_server.client.dbsize() == 2 + 5)
+    with as_caller():
+        await core.cache.evict([sha256(part)])
+    assert redis_server.client.dbsize() == 1 + 2
 
 
 async def test_bad_and_costly_options_are_refused_by_name_before_any_encode(

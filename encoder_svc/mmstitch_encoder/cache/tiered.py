@@ -96,7 +96,9 @@ class TieredCache:
         """Write to the shared tier, and wait. Returns whether it took the entry."""
         return await self._writer.write(key, entry) if self._writer else False
 
-    async def evict(self, keys: Iterable[Key]) -> tuple[list[str], list[str]]:
+    async def evict(
+        self, keys: Iterable[Key], fleet_fingerprint: str
+    ) -> tuple[list[str], list[str]]:
         """Remove entries and their tiles. Returns the hashes of the images found, and of the tiles.
 
         Memory is cleared even if the shared tier fails, which then raises.
@@ -123,7 +125,7 @@ class TieredCache:
                 tiles = set[str]().union(*copies)
                 removed_images.append(key.sha256)
                 removed_tiles += tiles
-                queue.extend(map(key.tile, tiles))
+                queue.extend(key.tile(fleet_fingerprint, tile) for tile in tiles)
         await self._report_memory()
         if failure:
             raise UnavailableError(f"its memory is cleared, but {failure}")

@@ -28,8 +28,9 @@ class Key:
             raise ValueError(f"not a key of format {FORMAT_VERSION}")
         return key
 
-    def tile(self, sha256: str) -> "Key":
-        return Key(self.namespace, self.fingerprint, sha256, is_tile=True)
+    def tile(self, fleet_fingerprint: str, sha256: str) -> "Key":
+        """The key of one of its tiles. Its rows are the same under any request's image options."""
+        return Key(self.namespace, fleet_fingerprint, sha256, is_tile=True)
 
 
 @dataclass(frozen=True)
