@@ -50,6 +50,7 @@ def served(request, checkpoint, plugin, redis, tmp_path_factory):
         flags = ["--reasoning-parser", "deepseek_r1"]
     elif name == "gemma3":
         model = as_released(model, folder / name)
+        flags = ["--trust-request-mm-kwargs"]
     elif name == "mistral3":
         # vLLM's projector has the released checkpoints' epsilon written into it.
         released = {"rms_norm_eps": 1e-5}
@@ -173,3 +174,25 @@ async def test_messages_as_they_are_really_written_give_vllms_prompt(in_front, s
         else:
             refused_by_vllm.add(shape)
     assert len(refused_by_vllm) < len(SHAPES) / 2, refused_by_vllm
+
+
+@only("gemma3")
+async def test_a_requests_image_options_and_uuid_give_the_answer_of_vllms_own(
+    in_front, served, transport
+):
+    """vLLM caches by our keys, so each choice follows another of the same image."""
+    both = await in_front(served, served.model, transport, allow_request_image_options=True)
+    named, alone = user(WIDE, "What?"), user(WIDE, "What?")
+    named["content"][0]["uuid"] = "wide"
+    alone["content"][0] |= {"uuid": "wide", "image_url": None}
+    crops = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 20}
+    prompts = []
+    for options in (None, crops, crops | {"pan_and_scan_max_num_crops": 1}):
+        fields = {"mm_processor_kwargs": options}
+        reply = await both.agree([user(WIDE, "What?")], **fields)
+        prompts.append(reply["usage"]["prompt_tokens"])
+        for message in (named, alone):
+            body = {"messages": [message], "temperature": 0, "max_tokens": 12, **fields}
+            (choice,) = (await both.ours(body | {"return_token_ids": True}))["choices"]
+            assert said(choice) == said(reply["choices"][0])
+    assert len(set(prompts)) == 3
