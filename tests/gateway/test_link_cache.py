@@ -176,9 +176,9 @@ async def test_a_later_turn_costs_no_download_unless_the_embedding_is_gone(
 ):
     gateway = await services.gateway(tiny, allowed_image_hosts=origin.host)
 
-    async def ask():
+    async def ask(second=origin.url):
         origin.statuses.clear()
-        content = [{"type": "image_url", "image_url": {"url": origin.url}}] * 2
+        content = [{"type": "image_url", "image_url": {"url": url}} for url in (origin.url, second)]
         body = {"messages": [{"role": "user", "content": content}], "max_tokens": 1}
         reply = (await gateway.http.post("/v1/chat/completions", json=body)).json()
         if "error" in reply:
@@ -190,6 +190,8 @@ async def test_a_later_turn_costs_no_download_unless_the_embedding_is_gone(
     assert await ask() == (sha256(CAT), "memory", [304])
     await gateway.client.evict([CAT])
     assert await ask() == (sha256(CAT), "miss", [304, 200])
+    await gateway.client.evict([CAT])
+    assert await ask(f"sha256:{sha256(CAT)}") == (sha256(CAT), "miss", [304, 200])
 
     lookup = FleetCache.lookup
 

@@ -100,10 +100,15 @@ class ImageIdentifier:
 
         files = await gather_or_cancel(map(download, first_index))
         by_link = dict(zip(first_index, files, strict=True))
-        return [
-            by_link.get(image.download, found) if image.download else found
-            for image, found in zip(images, inspected, strict=True)
-        ]
+        by_hash = {file.sha256: file for file in files}
+        completed = []
+        for image, found in zip(images, inspected, strict=True):
+            if image.download in by_link:
+                found = by_link[image.download]
+            elif not found.size:  # a bare hash may name one of these files
+                found = by_hash.get(found.sha256, found)
+            completed.append(found)
+        return completed
 
     async def _download(self, link: Download) -> InspectedImage:
         return await self._inspector.inspect(Image(await link()), self._cache.namespace)
