@@ -1,22 +1,25 @@
 import psutil
 import pytest
 
-from mmstitch import Client
+from mmstitch import Chat, Client
 from mmstitch.errors import SetupError
 from tests.support.checkpoints import altered
 from tests.support.pictures import png
 from tests.support.processes import up
+from tests.support.reference import Reference
 from tests.support.services import Tokenizing
 
 
-def test_a_tokenizer_in_this_mode_gives_transformers_ids_and_loads_no_torch(tiny, reference):
-    image, text = png(90, 40), "Say <image>\n\n1"
-    with up(tiny, "--backend", "none", "--tokenizer-mode", "transformers") as stack:
+def test_a_tokenizer_in_this_mode_gives_transformers_ids_and_loads_no_torch(checkpoint):
+    model, image, text = checkpoint("qwen3_5"), png(90, 40), "Steps:\n\n1. Look."
+    expected = Reference(model).token_ids(text, [image])
+    assert Tokenizing(model)(Chat.question(text, 1), [image]).token_ids != expected
+    with up(model, "--backend", "none", "--tokenizer-mode", "transformers") as stack:
         with Client(stack.gateway) as client:
-            assert client.tokenize("What?", [image]).token_ids == reference.token_ids(
-                "What?", [image]
-            )
-            assert 3 not in client.tokenize(text).token_ids  # a typed image token stays text
+            prompt = client.tokenize(text, [image])
+            assert prompt.token_ids == expected
+            image_token = expected[prompt.runs[0][1].offset]
+            assert image_token not in client.tokenize("<|image_pad|>").token_ids  # it stays text
         (child,) = (c for c in psutil.Process(stack.pid).children() if "tokenizer" in c.cmdline())
         assert child.environ()["MMSTITCH_TOKENIZER_MODE"] == "transformers"
         if psutil.LINUX:
