@@ -60,5 +60,12 @@ def from_pillow(image: Image.Image) -> Pixels:
 
 
 def to_rgb(pixels: Pixels) -> npt.NDArray[np.uint8]:
-    """(height, width, 4) -> (height, width, 3), contiguous. numpy's own copy is far slower."""
-    return np.array(as_pillow(np.ascontiguousarray(pixels)))
+    """(height, width, 4) -> (height, width, 3), contiguous.
+
+    A copy of all three channels at once is far slower, and Pillow's would hold the GIL.
+    """
+    in_order = np.ascontiguousarray(pixels.view(np.uint32)).view(np.uint8)  # a pixel at a time
+    rgb = np.empty((*pixels.shape[:2], 3), np.uint8)
+    for channel in range(3):
+        rgb[..., channel] = in_order[..., channel]
+    return rgb
