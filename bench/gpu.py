@@ -7,7 +7,10 @@ import argparse
 import gc
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 from unittest.mock import patch
 
@@ -17,10 +20,11 @@ import transformers
 from bench.arithmetic import counting_operations, matrix_rate
 from bench.measure import interleaved
 from bench.report import verdict
+from mmstitch.memory.allocator import keep_freed_memory
 from mmstitch_cli.bench.photos import photo
 from mmstitch_encoder.scheduling import batcher
 from tests.support.real_sizes import TOWERS
-from tests.support.towers import DEVICE, FLOAT32_PARITY, RandomTower, error
+from tests.support.towers import DEVICE, FLOAT32_PARITY, Ours, RandomTower, Theirs, error
 
 SIZES = [(640, 480), (480, 854), (1280, 720), (1024, 1024), (800, 600), (1920, 1080), (1080, 1440)]
 SIZES = [*SIZES, (2048, 1536), *SIZES, (4000, 3000)]
@@ -29,33 +33,54 @@ TARGET = 2
 
 
 def measure(tower: RandomTower, files: list[bytes], dtype: str, rate: float, rounds: int) -> str:
+    """One tower's line of the report."""
     ours = tower.ours(dtype)
     with counting_operations() as counts:
         ours(files)  # this also warms it up
-    sides = {"ours": ours}
-    parity = ""
-    if tower.has_reference:
-        exact, theirs = tower.theirs("float32")(files[:2]), tower.theirs(dtype)
-        allowed = FLOAT32_PARITY if dtype == "float32" else 2 * error(theirs(files[:2]), exact)
-        if not (found := error(ours.in_one_batch(files[:2]), exact)) <= allowed:
-            raise ArithmeticError(f"no parity: an error of {found:.1e}, over {allowed:.1e}")
-        parity = f"error {found:.1e} of {allowed:.1e} allowed"
-        for batch in PEER_BATCHES:
-            try:
-                theirs.fastest(files[:16], batch)
-                sides[f"batches of {batch}"] = partial(theirs.fastest, batch=batch)
-            except torch.OutOfMemoryError:  # Pixtral's class builds a dense mask over the batch
-                continue
-    seconds = {name: ms / 1000 for name, ms in interleaved(sides, [files] * rounds).items()}
-    own = seconds.pop("ours")
-    line = f"{len(files) / own:7.1f} images/s, {sum(counts) / own / rate:4.0%} of the matrix rate; "
-    if not seconds:
-        return line + "transformers has no class for it"
-    how, best = min(seconds.items(), key=lambda item: item[1])
-    line += f"transformers {len(files) / best:6.1f} in {how}: {best / own:.2f}x"
+
+    def speed(milliseconds: float) -> str:
+        share = sum(counts) / (milliseconds / 1000) / rate
+        return f"{len(files) / milliseconds * 1000:7.1f} images/s, {share:4.0%} of the matrix rate"
+
+    if not tower.has_reference:
+        times = interleaved({"ours": ours}, [files] * rounds)
+        return f"{speed(times['ours'])}; transformers has no class for it"
+
+    theirs = tower.theirs(dtype)
+    parity = check_parity(tower, ours, theirs, files[:2], dtype)
+    batch = best_batch(theirs, files[: len(SIZES)])
+    sides = {"ours": ours, "theirs": partial(theirs.fastest, batch=batch)}
+    times = interleaved(sides, [files] * rounds)
+    their_speed = len(files) / times["theirs"] * 1000
+    ratio = times["theirs"] / times["ours"]
+    line = f"{speed(times['ours'])}; transformers {their_speed:6.1f} in batches of {batch}"
+    line += f": {ratio:.2f}x"
     if DEVICE == "cuda":
-        line += f", target {TARGET}x: {verdict(best / own >= TARGET)}"
+        line += f", target {TARGET}x: {verdict(ratio >= TARGET)}"
     return f"{line}; {parity}"
+
+
+def check_parity(
+    tower: RandomTower, ours: Ours, theirs: Theirs, files: list[bytes], dtype: str
+) -> str:
+    """In half precision, our error may be twice that of transformers in the same dtype."""
+    exact = tower.theirs("float32")(files)
+    allowed = FLOAT32_PARITY if dtype == "float32" else 2 * error(theirs(files), exact)
+    found = error(ours.in_one_batch(files), exact)
+    if not found <= allowed:
+        raise ArithmeticError(f"no parity: an error of {found:.1e}, over {allowed:.1e}")
+    return f"error {found:.1e} of {allowed:.1e} allowed"
+
+
+def best_batch(theirs: Theirs, files: list[bytes]) -> int:
+    """The batch size with which transformers is fastest, once it has seen each shape."""
+    sides = {}
+    for batch in PEER_BATCHES:
+        with suppress(torch.OutOfMemoryError):  # Pixtral's class builds a dense mask over the batch
+            theirs.fastest(files, batch)
+            sides[str(batch)] = partial(theirs.fastest, batch=batch)
+    times = interleaved(sides, [files])
+    return int(min(times, key=times.__getitem__))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -66,7 +91,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--dtype", default="bfloat16" if DEVICE == "cuda" else "float32")
     given = parser.parse_args(arguments)
 
-    files = [photo(seed, *SIZES[seed % len(SIZES)]) for seed in range(given.images)]
+    keep_freed_memory()  # as the encoder does. Both sides gain from it.
+    sizes = list(islice(cycle(SIZES), given.images))
+    with ThreadPoolExecutor() as pool:
+        files = list(pool.map(lambda seed: photo(seed, *sizes[seed]), range(given.images)))
     rate = matrix_rate(DEVICE, given.dtype)
     name = torch.cuda.get_device_name() if DEVICE == "cuda" else "No GPU: tiny towers on the CPU"
     print(
