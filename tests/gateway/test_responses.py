@@ -4,6 +4,7 @@ import json
 
 import openai
 import pytest
+from openai.types.responses import FunctionTool
 
 from mmstitch import Chat, ImagePart, Message, ToolCall
 from mmstitch_gateway.backends.vllm.backend import VllmBackend
@@ -20,6 +21,8 @@ from tests.support.api_requests import (
 from tests.support.stand_in import error
 
 ROUTE = "/v1/responses"
+HI = {"role": "user", "content": "Hi"}
+SEARCH = {"type": "tool_search", "execution": "client", "description": "Finds.", "parameters": {}}
 in_module_loop = pytest.mark.asyncio(loop_scope="module")
 
 
@@ -95,6 +98,89 @@ async def test_an_agents_history_is_the_chat_that_vllm_makes_of_it(before_vllm, 
         Message("user", "And?"),
     ]
     assert ids == reference.token_ids(Chat(expected, tools), [WIDE, TALL])
+
+
+@in_module_loop
+async def test_no_part_of_an_assistants_message_is_lost(before_vllm, reference):
+    answer = turn("assistant", text("One.", "output_text"), text("Two.", "output_text"))
+    ids = await before_vllm.prompt_of(ROUTE, {"input": [HI, answer, HI]})
+    expected = [Message(**HI), Message("assistant", ["One.", "Two."]), Message(**HI)]
+    assert ids == reference.token_ids(Chat(expected), [])
+
+
+def function(name, description=None):
+    return {"type": "function", "name": name, "description": description, "parameters": {}}
+
+
+def namespace(*tools):
+    return {"type": "namespace", "name": "files", "tools": list(tools)}
+
+
+def sent_tools(server):
+    return [tool["function"] for tool in server.rendered[-1].get("tools", ())]
+
+
+@in_module_loop
+async def test_tools_may_be_declared_among_the_items(before_vllm):
+    declared = [namespace(function("read")), function("paint", "Old.")]
+    added = [function("new"), function("paint", "New."), namespace(function("write"))]
+    item = {"type": "additional_tools", "role": "developer", "tools": added}
+    merged = [namespace(function("read"), function("write")), added[1], added[0]]
+    expected = await before_vllm.prompt_of(ROUTE, {"input": [HI], "tools": merged})
+    assert await before_vllm.prompt_of(ROUTE, {"input": [HI, item], "tools": declared}) == expected
+
+
+@in_module_loop
+@pytest.mark.parametrize(("version", "shown"), [("0.34.0", []), ("0.35.0", ["tool_search"])])
+async def test_a_clients_tool_search_is_shown_as_on_that_vllm(
+    before_vllm, monkeypatch, version, shown
+):
+    monkeypatch.setattr(VllmBackend, "engine_version", version)
+    await before_vllm.prompt_of(ROUTE, {"input": "Hi", "tools": [SEARCH]})
+    assert [tool["name"] for tool in sent_tools(before_vllm.server)] == shown
+    await before_vllm.prompt_of(ROUTE, {"input": "Hi", "tools": [{"type": "tool_search"}]})
+    assert sent_tools(before_vllm.server) == []
+
+
+@in_module_loop
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_tool_that_a_search_loaded_is_shown_in_its_result_and_can_be_called(
+    before_vllm, reference, monkeypatch, stream
+):
+    monkeypatch.setattr(VllmBackend, "engine_version", "0.35.0")
+    server = before_vllm.server
+    server.parse_context = {"tools": []}
+    made = {"tool_search": '{"query": "b"}', "files__read": "{}"}
+    calls = [
+        {"index": index, "id": name, "function": {"name": name, "arguments": arguments}}
+        for index, (name, arguments) in enumerate(made.items())
+    ]
+    server.answer = lambda _: [parsed("tool_calls", tool_calls=calls)]
+    read = function("read", "Lit é.")
+    history = [
+        HI,
+        {"type": "tool_search_call", "call_id": "1", "arguments": {"query": "a"}},
+        {"type": "tool_search_output", "call_id": "1", "tools": [namespace(read)]},
+    ]
+    reply = await before_vllm.openai.responses.create(
+        model="served", input=history, tools=[SEARCH], stream=stream
+    )
+    response = [event async for event in reply][-1].response if stream else reply
+    search, call_of_read = response.output
+    assert (search.type, search.execution) == ("tool_search_call", "client")
+    assert search.arguments == {"query": "b"}
+    assert (call_of_read.namespace, call_of_read.name) == ("files", "read")
+
+    assert [tool["name"] for tool in sent_tools(server)] == list(made)
+    # vLLM prints a loaded tool as the openai package dumps it.
+    loaded = FunctionTool(**read | {"name": "files__read"}).model_dump(exclude_none=True)
+    expected = [
+        Message(**HI),
+        Message("assistant", "", [ToolCall("", "tool_search", {"query": "a"})]),
+        Message("tool", json.dumps(loaded, ensure_ascii=False)),
+    ]
+    chat = Chat(expected, server.rendered[-1]["tools"][:1])
+    assert server.generated[-1]["token_ids"] == reference.token_ids(chat, [])
 
 
 @in_module_loop

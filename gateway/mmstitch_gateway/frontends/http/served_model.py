@@ -24,6 +24,10 @@ class ServedModel:
             engine_version=gateway.engine_version,
         )
 
+    def runs_on_vllm(self, *releases: str) -> bool:
+        """Whether the backend is one of these releases of vLLM, such as "0.32"."""
+        return any((self.engine_version or "").startswith(f"{release}.") for release in releases)
+
     def name_in_reply(self, requested: str | None) -> str:
         """A backend that knows several names answers under the one that was asked for."""
         return (requested if self.capabilities.model_names else None) or self.name

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from fastapi import FastAPI
 
+from mmstitch.types.prompt import Chat
 from mmstitch_gateway.frontends.http.endpoint import RequestParser
 from mmstitch_gateway.frontends.http.errors import NotFoundError
 from mmstitch_gateway.frontends.http.generation import GenerationEndpoint, ParsedGeneration
@@ -26,7 +27,7 @@ def _parse(body: bytes, model: ServedModel) -> ParsedGeneration:
     request = parse_body(schema.ResponsesRequest, body)
     if request.previous_response_id is not None:
         raise _not_stored("previous_response_id")
-    tools = ToolSet(request.tools or ())
+    tools = ToolSet(request, shows_search=not model.runs_on_vllm("0.32", "0.33", "0.34"))
     fields = translation.chat_request(request, tools)
     # On this route alone, vLLM adds a BOS even to a prompt whose template has written one.
     fields["add_special_tokens"] = model.capabilities.passthrough_fields
@@ -34,7 +35,9 @@ def _parse(body: bytes, model: ServedModel) -> ParsedGeneration:
     parsed = parse_translated(fields, translation.FIELD_NAMES, model, reply)
     # It also takes tools without a parser. A forced call needs one here, or it would not be made.
     options = replace(parsed.options, needs_tool_parser="tool_choice" in fields)
-    return replace(parsed, options=options)
+    assert isinstance(parsed.prompt, Chat)
+    prompt = replace(parsed.prompt, tools=parsed.prompt.tools[: tools.listed_count])
+    return replace(parsed, prompt=prompt, options=options)
 
 
 def add_stored_response_routes(app: FastAPI) -> None:

@@ -191,13 +191,42 @@ class CustomCallItem(OutputItem):
         return text if isinstance(text, str) else None
 
 
+class SearchCallItem(OutputItem):
+    """A call of the client's tool search. The API has no event for its pieces."""
+
+    id_prefix = "tsc"
+
+    def body(self, status: str) -> JsonObject:
+        return {
+            "id": self._id,
+            "type": "tool_search_call",
+            "status": status,
+            "call_id": self._block.call_id,
+            "execution": "client",
+            "arguments": self._arguments(),
+        }
+
+    def piece_events(self, piece: str, logprobs: Logprobs) -> Iterator[JsonObject]:
+        return iter(())
+
+    def _arguments(self) -> object:
+        try:
+            return from_json(self._block.text or "{}")
+        except ValueError:  # they were cut off
+            return self._block.text
+
+
 def output_item(block: Block, tools: ToolSet) -> OutputItem:
     if block.kind is BlockKind.TEXT:
         return MessageItem(block)
     if block.kind is BlockKind.REASONING:
         return ReasoningItem(block)
     tool = tools.called(block.tool_name)
-    return CustomCallItem(block) if tool.is_custom else FunctionCallItem(block, tool)
+    if tool.type == "custom":
+        return CustomCallItem(block)
+    if tool.type == "tool_search":
+        return SearchCallItem(block)
+    return FunctionCallItem(block, tool)
 
 
 def _without_bytes(token: JsonObject) -> JsonObject:

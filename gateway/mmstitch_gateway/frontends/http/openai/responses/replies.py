@@ -54,7 +54,7 @@ class ResponsesReply(BlockReply):
             **_ECHOED,
             **without_none(given),
         }
-        if not request.tools:
+        if not (request.tools or tools.chat_tools):
             self._head["tool_choice"] = "none"
         elif isinstance(request.tool_choice, schema.NamedToolChoice):
             self._head["tool_choice"]["name"] = tools.chosen_function(request.tool_choice.name)
@@ -63,7 +63,7 @@ class ResponsesReply(BlockReply):
         self._sequence_numbers = itertools.count()
         # Of an answer that reaches its limit, vLLM 0.32 marks only the response as incomplete.
         # Later versions also mark its last item and its last event, as OpenAI does.
-        self._marks_cut_off = not (model.engine_version or "").startswith("0.32.")
+        self._marks_cut_off = not model.runs_on_vllm("0.32")
 
     def error_events(self, error: MmstitchError) -> bytes:
         """The API has the error's fields in the event. OpenAI's clients raise if it has `error`."""

@@ -9,6 +9,26 @@ from mmstitch_gateway.frontends.http.openai.sampling import NEVER_FORWARDED
 from mmstitch_gateway.frontends.http.schema import CheckedObject, RefusedFields, StringOrList
 
 
+class _Echoed(BaseModel):
+    """An object that the reply repeats, with any keys that we do not read."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class Tool(_Echoed):
+    """A tool of any type: a function, a custom tool, a namespace of tools, or a built-in one."""
+
+    type: str
+    name: str | None = None
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+    defer_loading: bool | None = None
+    format: dict[str, Any] | None = None  # of a custom tool's input
+    tools: "list[Tool] | None" = None  # in a namespace
+    execution: str | None = None  # who runs a tool search: "client" or "server"
+
+
 class MessageItem(ChatMessage):
     """A message. vLLM reads it as one of a chat request."""
 
@@ -60,6 +80,32 @@ class CallOutputItem(BaseModel):
     output: MessageContent | None = None
 
 
+class SearchCallItem(BaseModel):
+    """An earlier call of the tool search."""
+
+    type: Literal["tool_search_call"]
+    call_id: str | None = None
+    arguments: Any = None
+
+
+class SearchOutputItem(BaseModel):
+    """The tools that a search has loaded."""
+
+    type: Literal["tool_search_output"]
+    call_id: str | None = None
+    tools: list[Tool]
+
+
+class AdditionalToolsItem(BaseModel):
+    """Tools that are declared among the items, as Codex does."""
+
+    type: Literal["additional_tools"]
+    tools: list[Tool]
+
+
+CallItem = FunctionCallItem | CustomCallItem | SearchCallItem
+
+
 def _message_by_default(item: Any) -> Any:
     if isinstance(item, dict) and item.get("type") is None:
         return item | {"type": "message"}
@@ -67,29 +113,15 @@ def _message_by_default(item: Any) -> Any:
 
 
 InputItem = Annotated[
-    MessageItem | ReasoningItem | FunctionCallItem | CustomCallItem | CallOutputItem,
+    MessageItem
+    | ReasoningItem
+    | CallItem
+    | CallOutputItem
+    | SearchOutputItem
+    | AdditionalToolsItem,
     Field(discriminator="type"),
     BeforeValidator(_message_by_default),
 ]
-
-
-class _Echoed(BaseModel):
-    """An object that the reply repeats, with any keys that we do not read."""
-
-    model_config = ConfigDict(extra="allow")
-
-
-class Tool(_Echoed):
-    """A tool of any type: a function, a custom tool, a namespace of tools, or a built-in one."""
-
-    type: str
-    name: str | None = None
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-    defer_loading: bool | None = None
-    format: dict[str, Any] | None = None  # of a custom tool's input
-    tools: "list[Tool] | None" = None  # in a namespace
 
 
 class NamedToolChoice(_Echoed):
@@ -142,6 +174,12 @@ class ResponsesRequest(CheckedObject):
     include: list[str] | None = None
     top_logprobs: int | None = None
     request_id: str | None = None
+
+    @property
+    def items(self) -> list[InputItem]:
+        if isinstance(self.input, str):
+            return [MessageItem(type="message", role="user", content=self.input)]
+        return self.input
 
     @property
     def includes_logprobs(self) -> bool:

@@ -8,11 +8,14 @@ from mmstitch_gateway.frontends.http.openai.chat_schema import (
     ChatMessage,
     ChatToolCall,
     ImageUrlPart,
+    MessageContent,
 )
 from mmstitch_gateway.frontends.http.openai.responses import schema
 from mmstitch_gateway.frontends.http.openai.responses.tools import (
     CUSTOM_INPUT,
+    SEARCH_FUNCTION,
     ToolSet,
+    describe_tools,
     function_name,
 )
 from mmstitch_gateway.json_object import JsonObject, without_none
@@ -54,9 +57,7 @@ _SAME_IN_CHAT = (
 
 
 def chat_request(request: schema.ResponsesRequest, tools: ToolSet) -> JsonObject:
-    items = request.input
-    if isinstance(items, str):
-        items = [schema.MessageItem(type="message", role="user", content=items)]
+    items = [item for item in request.items if not isinstance(item, schema.AdditionalToolsItem)]
     fields = {
         **request.given(*_SAME_IN_CHAT),
         "messages": _messages(request.instructions, items),
@@ -87,7 +88,7 @@ def _messages(instructions: str | None, items: Sequence[schema.InputItem]) -> li
     for item in items:
         match item:
             case schema.MessageItem(role="assistant") if item.content:
-                assistant_turn(lacking="content").content = _first_text(item)
+                assistant_turn(lacking="content").content = _assistant_content(item.content)
             case schema.MessageItem(role="assistant", content=""):
                 assistant_turn(lacking="content").content = ""
             case schema.MessageItem():
@@ -98,27 +99,31 @@ def _messages(instructions: str | None, items: Sequence[schema.InputItem]) -> li
             case schema.CallOutputItem():
                 result = ChatMessage(role="tool", tool_call_id=item.call_id, content=item.output)
                 messages.append(result)
-            case schema.FunctionCallItem() | schema.CustomCallItem():
+            case schema.SearchOutputItem():
+                loaded = describe_tools(item.tools)
+                messages.append(ChatMessage(role="tool", tool_call_id=item.call_id, content=loaded))
+            case schema.FunctionCallItem() | schema.CustomCallItem() | schema.SearchCallItem():
                 turn = assistant_turn()
                 turn.tool_calls = turn.tool_calls or []
                 turn.tool_calls.append(_tool_call(item))
     return messages
 
 
-def _first_text(message: schema.MessageItem) -> str:
-    """Of an assistant's message vLLM reads only the first part, which is all that a reply has."""
-    parts = message.content or ""
+def _assistant_content(parts: MessageContent) -> MessageContent:
+    """One part becomes a string, as in vLLM. Several are all kept, where vLLM keeps the first."""
     if isinstance(parts, str):
         return parts
     texts = [part.text or "" for part in parts if not isinstance(part, ImageUrlPart)]
     if len(texts) < len(parts):
         raise InvalidRequestError("input: an assistant's message cannot hold an image", "input")
-    return texts[0]
+    return texts[0] if len(texts) == 1 else parts
 
 
-def _tool_call(item: schema.FunctionCallItem | schema.CustomCallItem) -> ChatToolCall:
+def _tool_call(item: schema.CallItem) -> ChatToolCall:
     if isinstance(item, schema.CustomCallItem):
         function = ChatFunctionCall(name=item.name, arguments={CUSTOM_INPUT: item.input or ""})
+    elif isinstance(item, schema.SearchCallItem):
+        function = ChatFunctionCall(name=SEARCH_FUNCTION, arguments=item.arguments)
     else:
         name = function_name(item.namespace, item.name)
         function = ChatFunctionCall(name=name, arguments=item.arguments)
