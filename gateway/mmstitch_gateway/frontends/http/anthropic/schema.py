@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
 
 from mmstitch_gateway.frontends.http.openai.sampling import NEVER_FORWARDED
 from mmstitch_gateway.frontends.http.schema import CheckedObject, StringOrList
@@ -64,7 +64,14 @@ class ToolUseBlock(BaseModel):
     input: dict[str, Any] | None = None
 
 
-ResultPart = Annotated[TextBlock | ImageBlock, Field(discriminator="type")]
+class FoundToolBlock(BaseModel):
+    """A tool that the caller's tool search has found."""
+
+    type: Literal["tool_reference"]
+    name: str = Field(validation_alias=AliasChoices("tool_name", "name"))
+
+
+ResultPart = Annotated[TextBlock | ImageBlock | FoundToolBlock, Field(discriminator="type")]
 
 
 class ToolResultBlock(BaseModel):

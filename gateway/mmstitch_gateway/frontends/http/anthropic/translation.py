@@ -112,16 +112,20 @@ def _turn_messages(turn: schema.Turn) -> Iterator[JsonObject]:
 
 
 def _result_messages(result: schema.ToolResultBlock) -> Iterator[JsonObject]:
-    """A tool message with the text. Images follow as the user's, where templates take them."""
+    """A message each for the result's text, its images and the tools that it names."""
+    tool_message = {"role": "tool", "tool_call_id": result.tool_use_id}
     content = result.content or ""
-    images = []
-    if not isinstance(content, str):
-        images = [_image_part(part) for part in content if isinstance(part, schema.ImageBlock)]
-        texts = [part.text or "" for part in content if isinstance(part, schema.TextBlock)]
-        content = "\n".join(texts)
-    yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
+    if isinstance(content, str):
+        yield {**tool_message, "content": content}
+        return
+    texts = [part.text or "" for part in content if isinstance(part, schema.TextBlock)]
+    images = [_image_part(part) for part in content if isinstance(part, schema.ImageBlock)]
+    tool_names = [part.name for part in content if isinstance(part, schema.FoundToolBlock)]
+    yield {**tool_message, "content": "\n".join(texts)}
     if images:
-        yield {"role": "user", "content": images}
+        yield {"role": "user", "content": images}  # few templates take them from a tool
+    if tool_names:
+        yield {**tool_message, "content": "\n".join(tool_names)}
 
 
 def _result_as_text(result: schema.ToolResultBlock) -> str:
