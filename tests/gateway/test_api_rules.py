@@ -41,11 +41,11 @@ def error_type(route, response):
     return body["error"]["type"]
 
 
-async def test_keys_overload_and_the_drain_answer_in_each_apis_shape(services, tiny):
+async def test_keys_tenants_overload_and_the_drain_hold_on_each_api(services, tiny):
     server = await services.enter_async_context(StandIn(tiny).running())
     limits = {"max_open_requests": 1, "drain_seconds": 0.1}
     gateway = await services.gateway(
-        tiny, backend="vllm", backend_url=[server.url], api_keys="a:key", **limits
+        tiny, backend="vllm", backend_url=[server.url], api_keys="a:key,b:other", **limits
     )
 
     def post(route, headers, **fields):
@@ -60,6 +60,11 @@ async def test_keys_overload_and_the_drain_answer_in_each_apis_shape(services, t
             refused = await post(route, headers)
             expected = "authentication_error" if "messages" in route else "invalid_request_error"
             assert (refused.status_code, error_type(route, refused)) == (401, expected)
+
+    for route in GENERATING:  # tenants share no prefix cache, even with one salt
+        for tenant in ("key", "other"):
+            await post(route, {"x-api-key": tenant}, cache_salt="same")
+        assert len({request["cache_salt"] for request in server.generated[-2:]}) == 2
 
     server.generated.clear()
     server.answer = lambda _: ["An", asyncio.Event()]
@@ -105,6 +110,28 @@ async def test_embeddings_and_transfer_parameters_never_reach_vllm(before_vllm, 
         assert response.status_code == 400
         assert response.json()["error"]["message"] == f"{name}: not supported"
     assert len(before_vllm.server.rendered) == before
+
+
+@in_module_loop
+@pytest.mark.parametrize("route", GENERATING)
+async def test_a_routers_headers_count_as_they_do_in_vllm(before_vllm, route):
+    headers = {"X-Vllm-Priority": "-3", "X-Session-ID": "a", "X-Data-Parallel-Rank": "1"}
+    await before_vllm.http.post(route, json=GENERATING[route] | {"priority": 1}, headers=headers)
+    rendered = before_vllm.server.rendered[-1]
+    assert (rendered["priority"], rendered["session_id"]) == (-3, "a")
+    assert before_vllm.server.headers[-1]["x-data-parallel-rank"] == "1"
+
+
+@in_module_loop
+async def test_a_chat_is_refused_only_if_it_would_have_to_be_truncated(before_vllm):
+    route = "/v1/chat/completions"
+    whole = await before_vllm.prompt_of(route, GENERATING[route])
+    for limit in (-1, len(whole)):
+        body = GENERATING[route] | {"truncate_prompt_tokens": limit}
+        assert await before_vllm.prompt_of(route, body) == whole
+    body = GENERATING[route] | {"truncate_prompt_tokens": len(whole) - 1}
+    refused = await before_vllm.http.post(route, json=body)
+    assert refused.json()["error"]["param"] == "truncate_prompt_tokens"
 
 
 @in_module_loop

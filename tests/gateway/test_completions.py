@@ -1,10 +1,13 @@
 """The routes of plain text: /v1/completions, /tokenize and /detokenize."""
 
+import asyncio
+
 import openai
 import pytest
 import torch
 
 from tests.support.pictures import png
+from tests.support.services import eventually
 from tests.support.stand_in import error
 from tests.support.vllm import user
 
@@ -118,3 +121,42 @@ def test_a_chat_is_tokenized_with_its_images_even_past_the_context(local, refere
 def test_a_wrong_request_for_tokens_is_named(local, route, body, named):
     response = local.http.post(route, json=body)
     assert (response.status_code, named in response.json()["error"]["message"]) == (400, True)
+
+
+@in_module_loop
+async def test_a_batch_leaves_room_for_other_requests(before_vllm):
+    server = before_vllm.server
+    finish = asyncio.Event()
+    server.answer = lambda request: [finish, "Late"] if request["token_ids"] == [20] else ["Soon"]
+    before = len(server.generated)
+    batch = asyncio.create_task(before_vllm.http.post(ROUTE, json={"prompt": [[20]] * 9}))
+    await eventually(lambda: len(server.generated) >= before + 2)
+    other = await before_vllm.http.post(ROUTE, json={"prompt": [21]})
+    finish.set()
+    assert (other.status_code, (await batch).status_code) == (200, 200)
+
+
+@in_module_loop
+async def test_a_batch_with_a_prompt_that_is_too_long_is_refused_before_its_stream(before_vllm):
+    body = {"prompt": [[20]] * 9 + [[20] * 2048], "stream": True}
+    response = await before_vllm.http.post(ROUTE, json=body)
+    assert (response.status_code, "prompt 10 " in response.text) == (400, True)
+
+
+@in_module_loop
+@pytest.mark.parametrize(
+    ("fields", "kept"),
+    [
+        ({"truncate_prompt_tokens": 2}, slice(-2, None)),
+        ({"truncate_prompt_tokens": 2, "truncation_side": "right"}, slice(2)),
+        ({"truncate_prompt_tokens": -1}, slice(-2047, None)),
+    ],
+)
+async def test_a_prompt_is_truncated_if_asked(before_vllm, fields, kept):
+    prompt = [20 + index % 7 for index in range(3000)]
+    assert await before_vllm.prompt_of(ROUTE, {"prompt": prompt} | fields) == prompt[kept]
+
+
+@in_module_loop
+async def test_a_chats_limit_is_no_field_of_a_completion(before_vllm):
+    await before_vllm.prompt_of(ROUTE, {"prompt": "Hi", "max_completion_tokens": "many"})

@@ -64,6 +64,10 @@ SHAPES = {
         ],
         [*asking(WHAT), turn("assistant", text("Hm."), text("No.")), *asking(WHAT)],
     ),
+    "a reference to a tool": (
+        [*after_call("{}")[:2], turn("tool", {"type": "tool_reference", "name": "read"})],
+        [*after_call("{}")[:2], turn("tool", text("read"))],
+    ),
     "null text": (asking(text(None), WHAT), asking(WHAT)),
     "a later developer turn": (
         [system("One."), *asking(IMAGE, WHAT), turn("developer", text("Two."), text("Three."))],

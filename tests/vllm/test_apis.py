@@ -202,6 +202,24 @@ async def test_chat_with_tools(agree, stream):
     assert reply["choices"][0]["finish_reason"] == "tool_calls"
 
 
+@only("scripted")
+async def test_a_message_counts_only_the_keys_of_its_role(agree):
+    stray = user("Hi") | {"reasoning": "No.", "tool_call_id": "1"}
+    twice = {"role": "assistant", "content": "So.", "reasoning": "New.", "reasoning_content": "Old"}
+    fields = {"messages": [stray, twice, user("And?")], "temperature": 0, "max_tokens": 8}
+    await agree(openai, "chat.completions.create", {"truncate_prompt_tokens": -1}, **fields)
+
+
+@STREAM
+async def test_logprobs_of_given_tokens(agree, stream):
+    wanted = {"logprob_token_ids": [50, 51], "allowed_token_ids": [50, 52, 53]}
+    await complete(agree, "Once", wanted, logprobs=1, max_tokens=4, stream=stream)
+    fields = {"messages": [user("Hi")], "temperature": 0, "max_tokens": 4, "logprobs": True}
+    extra = wanted | NO_THINKING
+    reply = await agree(openai, "chat.completions.create", extra, **fields, stream=stream)
+    assert len(reply["choices"][0]["logprobs"]["content"]) == 4
+
+
 @STREAM
 async def test_messages_with_images(agree, stream):
     asked = [turn("user", image_block(WIDE), text("Compare"), image_block(TALL))]
@@ -372,6 +390,15 @@ async def test_completions(agree, stream):
     sampled = {"temperature": 2, "seed": 1, "n": 2}
     for logprobs in (0, 2):
         await complete(agree, ["Once", "Twice"], logprobs=logprobs, stream=stream, **sampled)
+
+
+async def test_completions_of_a_truncated_prompt(agree):
+    for side in (None, "left", "right"):
+        extra = {"truncate_prompt_tokens": 3, "truncation_side": side}
+        await complete(agree, "Once upon a time", extra | {"return_token_ids": True}, max_tokens=2)
+        await complete(agree, ["Once upon a time", "A"], extra, echo=True, max_tokens=2)
+        await complete(agree, [20, 21, 22, 23], extra, echo=True, max_tokens=2)
+    await complete(agree, [20, 21] * 2000, {"truncate_prompt_tokens": -1}, max_tokens=2)
 
 
 @pytest.mark.parametrize("max_tokens", [0, 2])

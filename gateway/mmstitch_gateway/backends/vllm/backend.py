@@ -37,7 +37,9 @@ _POLL_SECONDS = 0.02
 class VllmBackend(Backend):
     """A backend of stock vLLM servers. A conversation stays on one, for its prefix cache."""
 
-    capabilities = BackendCapabilities(passthrough_fields=True, tool_calls=True, model_names=True)
+    capabilities = BackendCapabilities(
+        passthrough_fields=True, tool_calls=True, model_names=True, batch_size=256
+    )
     default_max_generations = 1024
 
     def __init__(self, model: Model, settings: BackendSettings) -> None:

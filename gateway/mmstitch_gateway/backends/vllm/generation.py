@@ -95,6 +95,7 @@ class VllmGeneration:
         rendered["token_ids"] = self._prompt.token_ids  # equal, and so held only once
         self.sampling_params = rendered["sampling_params"]
         self.sampling_params.setdefault("max_tokens", _DEFAULT_MAX_TOKENS)
+        _list_requested_logprobs(self.sampling_params)
         if self._options.stream:
             stream_options = rendered["stream_options"] or {}
             rendered["stream_options"] = stream_options | {"include_usage": True}
@@ -116,7 +117,8 @@ class VllmGeneration:
         if context_length is None:
             return {}
         room = context_length - len(self._prompt.token_ids)
-        return {name: room for name in _ANSWER_LIMITS if (fields.get(name) or 0) > room}
+        names = ("max_tokens",) if self._is_completion else _ANSWER_LIMITS
+        return {name: room for name in names if (fields.get(name) or 0) > room}
 
     def _choose_parsing(
         self, server: VllmServer, fields: JsonObject, rendered: JsonObject
@@ -221,3 +223,15 @@ class VllmGeneration:
             if reaches_engine and isinstance(error, BrokenConnectionError | EngineDiedError):
                 raise TryNextReplica(ReplicaDiedError(str(error))) from None
             raise TryNextReplica(error) from None
+
+
+def _list_requested_logprobs(sampling_params: JsonObject) -> None:
+    """Make the generate route answer `logprob_token_ids`.
+
+    It lists only `logprobs` entries, the chosen token's first, and `logprobs` must equal the number
+    of IDs. Repeating one ID makes room for the chosen token.
+    """
+    ids = sampling_params.get("logprob_token_ids")
+    if ids:
+        sampling_params["logprob_token_ids"] = [*ids, ids[-1]]
+        sampling_params["logprobs"] = len(ids) + 1

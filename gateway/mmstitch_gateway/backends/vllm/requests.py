@@ -3,11 +3,13 @@
 import hashlib
 import json
 
+from mmstitch.errors import InvalidRequestError
 from mmstitch.types.prompt import Chat, ImagePart, Message, Sampling
 from mmstitch_gateway.backends.request import GenerationRequest
 from mmstitch_gateway.json_object import JsonObject
 
 _OPENING_TOKENS = 1024
+_TRUNCATION_FIELD = "truncate_prompt_tokens"
 
 
 def is_completion(request: GenerationRequest) -> bool:
@@ -26,6 +28,7 @@ def render_request(request: GenerationRequest) -> JsonObject:
         fields = _sampling_fields(options.sampling)
     else:
         fields = dict(options.passthrough)
+    _refuse_truncation(fields.pop(_TRUNCATION_FIELD, None), len(request.tokenized.token_ids))
     if isinstance(request.prompt, Chat):
         fields["messages"] = [_without_content(message) for message in request.prompt.messages]
     elif not is_completion(request):
@@ -34,6 +37,15 @@ def render_request(request: GenerationRequest) -> JsonObject:
     # The salt keeps tenants' prefix caches apart. It is hashed as vLLM refuses some characters.
     fields["cache_salt"] = _digest(request.namespace, fields.get("cache_salt"))
     return fields
+
+
+def _refuse_truncation(limit: int | None, prompt_tokens: int) -> None:
+    """A cut could go through an image. The limit -1 stands for the context, which it fits."""
+    if limit is not None and 0 <= limit < prompt_tokens:
+        raise InvalidRequestError(
+            f"{_TRUNCATION_FIELD}: the prompt has {prompt_tokens} tokens, and a chat is never cut",
+            _TRUNCATION_FIELD,
+        )
 
 
 def _sampling_fields(sampling: Sampling) -> JsonObject:

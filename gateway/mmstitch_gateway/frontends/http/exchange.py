@@ -1,13 +1,15 @@
 """Sends one request's reply: a JSON object, or a stream of server-sent events."""
 
 from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import replace
 
 from pydantic_core import to_json
 from starlette.datastructures import Headers
 from starlette.types import Scope, Send
 
 from mmstitch.errors import MmstitchError
-from mmstitch_gateway.json_object import JsonObject
+from mmstitch_gateway.backends.request import GenerationOptions
+from mmstitch_gateway.json_object import JsonObject, without_none
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -37,11 +39,21 @@ class Exchange:
         self._error_events: Callable[[MmstitchError], bytes] | None = None
         self.is_streaming = False
 
-    @property
-    def data_parallel_rank(self) -> int | None:
+    def with_routing_headers(self, options: GenerationOptions) -> GenerationOptions:
+        """The options, with what a router in front of vLLM may say in headers."""
+        fields = options.passthrough
+        if fields is not None:
+            # As in vLLM, the body's session wins, and the header's priority does.
+            session = without_none({"session_id": self._headers.get("x-session-id")})
+            priority = without_none({"priority": self._number("x-vllm-priority")})
+            fields = {**session, **fields, **priority}
+        rank = self._number("x-data-parallel-rank")
+        return replace(options, passthrough=fields, data_parallel_rank=rank)
+
+    def _number(self, header: str) -> int | None:
         """As in vLLM, a value that is no number is ignored."""
         try:
-            return int(self._headers.get("x-data-parallel-rank", ""))
+            return int(self._headers.get(header, ""))
         except ValueError:
             return None
 

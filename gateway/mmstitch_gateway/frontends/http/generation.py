@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from contextlib import aclosing
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 
 from mmstitch.errors import MmstitchError
 from mmstitch.types.prompt import Prompt
@@ -48,7 +48,7 @@ class GenerationEndpoint(Endpoint[ParsedGeneration]):
     ) -> None:
         gateway = self._context.gateway
         reply = request.reply
-        options = replace(request.options, data_parallel_rank=exchange.data_parallel_rank)
+        options = exchange.with_routing_headers(request.options)
         generation = gateway.generate(request.prompt, images, options, request.images.options)
         async with aclosing(generation) as events:
             if options.stream:

@@ -9,7 +9,7 @@ from mmstitch_gateway.core.gateway import GenerationEvent, GenerationReport
 from mmstitch_gateway.frontends.http.exchange import server_sent_event
 from mmstitch_gateway.frontends.http.generation import ReplyFormat, mmstitch_field
 from mmstitch_gateway.frontends.http.openai.chunks import END_OF_STREAM, error_chunk, usage_fields
-from mmstitch_gateway.json_object import JsonObject
+from mmstitch_gateway.json_object import JsonObject, without_none
 
 
 class ChatReply(ReplyFormat):
@@ -117,7 +117,7 @@ def _opening_choice(index: int) -> JsonObject:
 
 
 def _message(choice: ChoiceDelta) -> JsonObject:
-    message = _without_none(content=choice.text, reasoning=choice.reasoning)
+    message = without_none({"content": choice.text, "reasoning": choice.reasoning})
     if choice.tool_calls:
         message["tool_calls"] = [_tool_call(call) for call in choice.tool_calls]
     message.update(choice.message_extra)
@@ -125,9 +125,9 @@ def _message(choice: ChoiceDelta) -> JsonObject:
 
 
 def _tool_call(call: ToolCallDelta) -> JsonObject:
-    body = _without_none(index=call.index, id=call.id)
+    body = without_none({"index": call.index, "id": call.id})
     body.update(call.extra)
-    function = _without_none(name=call.name, arguments=call.arguments)
+    function = without_none({"name": call.name, "arguments": call.arguments})
     function.update(call.function_extra)
     if function:
         body["function"] = function
@@ -139,7 +139,3 @@ def _usage_and_extra(step: GenerationStep) -> JsonObject:
     if step.usage:
         fields["usage"] = usage_fields(step.usage)
     return fields
-
-
-def _without_none(**fields: object) -> JsonObject:
-    return {name: value for name, value in fields.items() if value is not None}

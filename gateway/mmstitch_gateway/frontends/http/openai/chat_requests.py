@@ -102,13 +102,14 @@ def chat_and_images(
 
 
 def _message(message: schema.ChatMessage, images: ImageFields) -> Message:
+    reasoning = message.reasoning or message.reasoning_content
     return Message(
         role=message.role,
         content=_content(message, images),
         tool_calls=[_tool_call(call) for call in message.tool_calls or ()],
-        tool_call_id=message.tool_call_id,
+        tool_call_id=message.tool_call_id if message.role == "tool" else None,
         name=message.name,
-        reasoning=message.reasoning_content or message.reasoning,
+        reasoning=reasoning if message.role == "assistant" else None,
     )
 
 

@@ -57,6 +57,13 @@ class ThinkingPart(_Part):
     text: str = Field(alias="thinking")
 
 
+class ToolReferencePart(_Part):
+    """A tool that a search has found. The template gets its name as ordinary text."""
+
+    type: Literal["tool_reference"]
+    text: str = Field(alias="name")
+
+
 class ImageUrl(_Part):
     """Where an image is: a data URL, an http(s) URL, or sha256:<hex>."""
 
@@ -98,7 +105,7 @@ def _with_type(part: Any) -> Any:
 
 
 ContentPart = Annotated[
-    TextPart | RefusalPart | ThinkingPart | ImageUrlPart,
+    TextPart | RefusalPart | ThinkingPart | ToolReferencePart | ImageUrlPart,
     Field(discriminator="type"),
     BeforeValidator(_with_type),
 ]
@@ -163,7 +170,7 @@ Tool = Annotated[dict[str, Any], AfterValidator(_require_function)]
 # vLLM's fields that shape the prompt, which we render ourselves.
 SHAPES_THE_PROMPT: RefusedFields = {
     "chat_template": (),
-    "documents": (),
+    "documents": ([],),
     "media_io_kwargs": ({},),
 }
 
@@ -208,6 +215,7 @@ class PlainChatRequest(ChatRequest):
         "logprobs": (False,),
         "modalities": (["text"],),
         "top_logprobs": (0,),
+        "truncate_prompt_tokens": (-1,),
     }
 
     tools: list[Annotated[Tool, AfterValidator(_refuse_strict)]] | None = None

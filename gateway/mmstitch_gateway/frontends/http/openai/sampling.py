@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from mmstitch.types.prompt import Sampling
 from mmstitch_gateway.frontends.http.schema import CheckedObject, RefusedFields, unsupported
@@ -14,7 +14,6 @@ _TRANSFER_FIELDS = ("ec_transfer_params", "kv_transfer_params")
 NEVER_FORWARDED: RefusedFields = {
     **dict.fromkeys(_TRANSFER_FIELDS, ()),
     "prompt_embeds": (),
-    "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
 }
 
@@ -68,6 +67,7 @@ class SamplingFields(CheckedObject):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     cache_salt: str | None = None
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)  # -1: as many as the context takes
 
     @model_validator(mode="after")
     def _refuse_hidden_transfer_params(self) -> Self:

@@ -1,6 +1,6 @@
 """The schema of a completion request."""
 
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     Field,
@@ -21,7 +21,6 @@ from mmstitch_gateway.frontends.http.schema import RefusedFields
 _MAX_PROMPTS = 1024  # vLLM's own limit
 
 _Ids = Annotated[list[Annotated[StrictInt, Field(ge=0, lt=2**32)]], Field(fail_fast=True)]
-CompletionPrompt = str | list[int]
 
 
 class CompletionRequest(SamplingFields):
@@ -37,6 +36,7 @@ class CompletionRequest(SamplingFields):
     n: int | None = None
     logprobs: int | None = None
     return_token_ids: bool | None = None
+    truncation_side: Literal["left", "right"] | None = None
 
     @field_validator("prompts", mode="wrap")
     @classmethod
