@@ -31,6 +31,13 @@ def test_developer_is_system_to_a_template_that_does_not_know_it():
     assert render(STRINGS_ONLY, Message("developer", "a")) == [TextSegment("[system]a")]
 
 
+@pytest.mark.parametrize("key", ["reasoning", "reasoning_content"])
+def test_earlier_thinking_reaches_a_template_under_either_name(key):
+    source = "{% for m in messages %}[{{ m." + key + " }}]{{ m.content }}{% endfor %}"
+    turns = Message("user", "a"), Message("assistant", "b", reasoning="Hm.")
+    assert render(source, *turns) == [TextSegment("[]a[Hm.]b")]
+
+
 def test_a_role_that_the_template_would_drop_is_refused():
     source = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
     with pytest.raises(InvalidRequestError, match="no place for system messages"):

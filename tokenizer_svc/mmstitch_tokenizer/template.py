@@ -105,6 +105,7 @@ class ChatTemplate:
         fields = {
             "name": message.name,
             "tool_call_id": message.tool_call_id,
+            "reasoning": message.reasoning,  # templates read either name
             "reasoning_content": message.reasoning,
             "tool_calls": [_openai_tool_call(call) for call in message.tool_calls],
         }
