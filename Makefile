@@ -2,7 +2,7 @@ PYTHON ?= python3
 SHELL := bash
 export PATH := $(CURDIR)/.venv/bin:$(PATH):$(CURDIR)/.tools/bin
 BIN := .venv/bin
-FROM_SOURCE := PYTHONPATH=src:cli:encoder_svc$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON)
+FROM_SOURCE := PYTHONPATH=src:cli:connector:encoder_svc$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON)
 
 .PHONY: install any-torch demo test test-deploy test-real-sizes test-vllm test-gpu lint format proto docs freeze lock
 .PHONY: bench bench-cpu bench-gpu bench-warm bench-limits bench-overload bench-streams bench-memory soak faults
