@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from mmstitch_encoder import kernels
 from mmstitch_encoder.towers.piece import Piece
 
 
@@ -27,13 +28,21 @@ class Rope:
     """One batch's rotations. Angle t rotates components t and t + half of a head, in float32."""
 
     def __init__(self, angles: torch.Tensor) -> None:
-        # (tokens, half) -> (tokens, 1, 1, 1 or 2, half), to broadcast over q and k, and the heads
-        angles = angles[:, None, None, None]
+        """`angles` is (tokens, half)."""
         self._cos = angles.cos()
-        self._signed_sin = torch.cat([-angles.sin(), angles.sin()], dim=3)
+        self._sin = angles.sin()
 
     def apply(self, qk: torch.Tensor) -> None:
-        """Rotate (tokens, 2, heads, head width) in place, with three kernels."""
+        """Rotate (tokens, 2, heads, head width) in place."""
+        if kernels.can_run(qk):
+            from mmstitch_encoder.kernels.rope import rotate
+
+            rotate(qk, self._cos, self._sin)
+            return
+        # (tokens, half) -> (tokens, 1, 1, 1 or 2, half), to broadcast over q and k, and the heads
+        cos = self._cos[:, None, None, None]
+        sin = self._sin[:, None, None, None]
+        signed_sin = torch.cat([-sin, sin], dim=3)
         halves = qk.unflatten(3, (2, -1))
         swapped = halves.flip(3)
-        torch.addcmul(halves * self._cos, swapped, self._signed_sin, out=halves)
+        torch.addcmul(halves * cos, swapped, signed_sin, out=halves)
