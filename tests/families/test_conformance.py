@@ -37,8 +37,11 @@ CHAT = Chat(
     ]
 )
 CHAT_AS_TEXT = {
-    "idefics3": "<s>User: <image>What is this?<end_of_utterance>\n"
-    "Assistant: A house.<end_of_utterance>\nUser: And<image><end_of_utterance>\nAssistant:",
+    **dict.fromkeys(
+        ["idefics3", "smolvlm"],
+        "<s>User: <image>What is this?<end_of_utterance>\n"
+        "Assistant: A house.<end_of_utterance>\nUser: And<image><end_of_utterance>\nAssistant:",
+    ),
     "pixtral": "<s>" + TURN.format("[IMG]"),
     "mistral3": "<s>" + TURN.format("[IMG]"),
     "llava_next": TURN.format("<image>\n"),

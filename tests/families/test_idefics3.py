@@ -30,8 +30,9 @@ async def test_splitting_can_be_switched_off(tiny):
     await assert_exact(tiny, reference, SIZES, do_image_splitting="false")
 
 
-async def test_a_tile_size_whose_positions_the_reference_rounds(tmp_path):
-    folder = checkpoints.idefics3(tmp_path, tile=50, patch=2, longest_edge=50)
+@pytest.mark.parametrize("classes", ["Idefics3", "SmolVLM"])
+async def test_a_tile_size_whose_positions_the_reference_rounds(tmp_path, classes):
+    folder = checkpoints.idefics3(tmp_path, tile=50, patch=2, longest_edge=50, classes=classes)
     await assert_exact(folder, Reference(folder), [(64, 48)])
 
 

@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import AddedToken
 
-from tests.support.reference import pixtral_processor
+from tests.support.reference import pixtral_processor, smolvlm_processor
 from tests.support.vocabularies import (
     byte_level_tokenizer,
     gemma_tokenizer,
@@ -67,7 +67,10 @@ def randomise(model, seed):
     return model
 
 
-def idefics3(folder, seed=0, tile=32, patch=4, longest_edge=96, text_width=32, merge=None):
+def idefics3(
+    folder, seed=0, tile=32, patch=4, longest_edge=96, text_width=32, merge=None, classes="Idefics3"
+):
+    """With `classes` "SmolVLM", SmolVLM2: transformers has classes of that name for it."""
     # Like the larger Idefics3 vocabularies, it lacks tokens for some of the tile markers.
     markers = ["<global-img>", "<row_1_col_1>", "<row_1_col_2>", "<row_2_col_1>"]
     special = ["<s>", "<end_of_utterance>", "<fake_token_around_image>", "<image>", *markers]
@@ -76,14 +79,15 @@ def idefics3(folder, seed=0, tile=32, patch=4, longest_edge=96, text_width=32, m
         bos_token="<s>",
         eos_token="<end_of_utterance>",
     )
-    images = transformers.Idefics3ImageProcessorPil(
+    images = getattr(transformers, f"{classes}ImageProcessorPil")(
         size={"longest_edge": longest_edge}, max_image_size={"longest_edge": tile}
     )
     merge = merge or (2 if tile // patch % 2 == 0 else 1)
-    transformers.Idefics3Processor(
-        images, tokenizer, (tile // patch // merge) ** 2, IDEFICS3_TEMPLATE
-    ).save_pretrained(folder)
-    config = transformers.Idefics3Config(
+    processor = smolvlm_processor() if classes == "SmolVLM" else transformers.Idefics3Processor
+    processor(images, tokenizer, (tile // patch // merge) ** 2, IDEFICS3_TEMPLATE).save_pretrained(
+        folder
+    )
+    config = getattr(transformers, f"{classes}Config")(
         vision_config=VISION | {"image_size": tile, "patch_size": patch},
         text_config=TEXT | {"vocab_size": len(tokenizer), "hidden_size": text_width},
         image_token_id=3,
@@ -310,6 +314,7 @@ def _save(config, folder, seed=0):
 
 BUILDERS = {
     "idefics3": idefics3,
+    "smolvlm": partial(idefics3, classes="SmolVLM"),
     "pixtral": pixtral,
     "mistral3": partial(pixtral, merge=2),
     "llava_next": llava_next,

@@ -3,6 +3,7 @@
 import sys
 from functools import cache, cached_property
 from importlib import import_module
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -35,6 +36,18 @@ def qwen_processor(model_type):
     return Processor
 
 
+def smolvlm_processor():
+    """Without its video processor, which would need torchvision."""
+
+    class SmolVLMProcessor(transformers.SmolVLMProcessor):
+        def __init__(self, image_processor, tokenizer, image_seq_len, chat_template=None, **_):
+            super().__init__(image_processor, tokenizer, None, image_seq_len, chat_template)
+            # It reads these for any chat.
+            self.video_processor = SimpleNamespace(num_frames=None, fps=None)
+
+    return SmolVLMProcessor
+
+
 def relative_error(actual, expected):
     actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
     assert actual.shape == expected.shape
@@ -50,6 +63,8 @@ class Reference:
             kind = pixtral_processor()
         elif model_type.startswith("qwen"):
             kind = qwen_processor(model_type)
+        elif model_type == "smolvlm":
+            kind = smolvlm_processor()
         self.processor = kind.from_pretrained(self.name)
         self.processor.image_processor = transformers.AutoImageProcessor.from_pretrained(
             self.name, backend="pil", **image_options

@@ -23,6 +23,7 @@ FAMILIES = {
     "qwen3_5_moe": "qwen3_vl",
     "qwen3_vl": "qwen3_vl",
     "qwen3_vl_moe": "qwen3_vl",
+    "smolvlm": "idefics3",
 }
 
 

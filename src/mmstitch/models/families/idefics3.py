@@ -1,4 +1,4 @@
-"""The geometry of Idefics3 and SmolVLM: square tiles, then a view of the whole image."""
+"""The geometry of Idefics3, SmolVLM and SmolVLM2: square tiles, then a view of the whole image."""
 
 import math
 from collections.abc import Mapping
