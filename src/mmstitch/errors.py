@@ -34,6 +34,12 @@ class InvalidImageError(InvalidRequestError):
     reason = "INVALID_IMAGE"
 
 
+class InvalidVideoError(InvalidRequestError):
+    """A video is broken, or has a length or shape that the model cannot take."""
+
+    reason = "INVALID_VIDEO"
+
+
 class LimitExceededError(InvalidRequestError):
     """The request is past a size limit."""
 

@@ -16,6 +16,7 @@ _MAX_HASHES = 64
 _CODES: dict[type[errors.MmstitchError], grpc.StatusCode] = {
     errors.InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
     errors.InvalidImageError: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.InvalidVideoError: grpc.StatusCode.INVALID_ARGUMENT,
     errors.LimitExceededError: grpc.StatusCode.INVALID_ARGUMENT,
     errors.ContextLengthError: grpc.StatusCode.INVALID_ARGUMENT,
     errors.UnauthenticatedError: grpc.StatusCode.UNAUTHENTICATED,
