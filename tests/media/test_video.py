@@ -1,0 +1,213 @@
+"""The scan and the decoder, on each kind of file. test_video_workers.py runs them in workers."""
+
+import random
+from dataclasses import replace
+from fractions import Fraction
+from functools import cache
+
+import numpy as np
+import pytest
+
+from mmstitch.errors import InvalidVideoError
+from mmstitch.media.video import decode as decoding
+from mmstitch.media.video import demuxer
+from mmstitch.media.video.decode import decode
+from mmstitch.media.video.frames import upright
+from mmstitch.media.video.scan import scan
+from tests.support import clips
+from tests.support.clips import clip, index_shown, played
+from tests.support.pictures import png
+
+NTSC = Fraction(30000, 1001)
+OPEN_GOP = {"x264-params": "open-gop=1:bframes=3:b-adapt=0:scenecut=0"}
+INTRA_REFRESH = {"x264-params": "intra-refresh=1:bframes=0:scenecut=0"}
+SIXTY = range(60)
+
+# How to write each kind, the indices that its frames show, and its length in seconds.
+KINDS = {
+    "index last": (clip, SIXTY, 2),
+    "index first": (lambda: clips.index_first(clip()), SIXTY, 2),
+    "fragments": (lambda: clip(muxer={"movflags": "frag_keyframe+empty_moov"}), SIXTY, 2),
+    "one fragment in the header": (lambda: clip(muxer={"movflags": "frag_keyframe"}), SIXTY, 2),
+    "edit list": (lambda: clips.trimmed(clip(), 15), range(15, 60), 1.5),
+    "data after the last box": (lambda: clip() + b"\xff" * 40, SIXTY, 2),
+    "NTSC rate": (lambda: clip(fps=NTSC), SIXTY, 2.002),
+    "one keyframe": (lambda: clip(gop=250), SIXTY, 2),
+    "open GOP": (lambda: clip(encoder=OPEN_GOP), SIXTY, 2),
+    "intra refresh": (lambda: clip(encoder=INTRA_REFRESH), SIXTY, 2),
+    "rotated by 90": (lambda: clip(format="mov", rotation=90), SIXTY, 2),
+    "rotated by 180": (lambda: clip(format="mov", rotation=180), SIXTY, 2),
+    "rotated by 270": (lambda: clip(format="mov", rotation=270), SIXTY, 2),
+    "HEVC": (lambda: clip(codec="libx265"), SIXTY, 2),
+    "phone": (
+        lambda: clip(60, "mov", "libx265", pixel_format="yuv420p10le", rotation=270),
+        SIXTY,
+        2,
+    ),
+    "live WebM": (lambda: clip(60, "webm", "libvpx", is_live=True), SIXTY, 2),
+    "VP9": (lambda: clip(60, "webm", "libvpx-vp9"), SIXTY, 2),
+    "AV1": (lambda: clip(codec="libsvtav1"), SIXTY, 2),
+    "MPEG-4": (lambda: clip(codec="mpeg4"), SIXTY, 2),
+    "Motion JPEG": (lambda: clip(6, "mov", "mjpeg", pixel_format="yuvj420p"), range(6), 0.2),
+    "ProRes": (lambda: clip(6, "mov", "prores", pixel_format="yuv422p10le"), range(6), 0.2),
+    "longer audio": (lambda: clip(format="matroska", audio_seconds=3), SIXTY, 2),
+    "variable rate": (
+        lambda: clip(format="matroska", ticks=[*range(54), *range(64, 120, 11)]),
+        SIXTY,
+        4,
+    ),
+    "one frame": (lambda: clip(1), range(1), 1 / 30),
+    "two frames": (lambda: clip(2), range(2), 2 / 30),
+    "three frames": (lambda: clip(3), range(3), 3 / 30),
+}
+
+
+@cache
+def file_of(kind):
+    return KINDS[kind][0]()
+
+
+def decoded(file, frames):
+    video = scan(file)
+    return {index: upright(pixels, video) for index, pixels in decode(file, video, frames)}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_scan_finds_what_was_written(kind):
+    _, shown, seconds = KINDS[kind]
+    video = scan(file_of(kind))
+    assert (video.frame_count, video.size) == (len(shown), (96, 64))
+    assert video.duration == pytest.approx(seconds, abs=1e-3)
+    assert video.fps == pytest.approx(len(shown) / seconds, rel=1e-3)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_any_choice_of_frames_has_the_pixels_of_a_whole_decode(kind):
+    file, shown = file_of(kind), KINDS[kind][1]
+    every, whole = range(len(shown)), played(file)
+    choose = random.Random(kind)
+    choices = [sorted(choose.sample(every, min(count, len(every)))) for count in (1, 2, 3, 5, 9)]
+    for frames in [every, every[-1:], every[11::24], *choices]:
+        found = decoded(file, frames)
+        assert [index_shown(pixels) for pixels in found.values()] == [shown[i] for i in frames]
+        assert all(np.array_equal(found[index], whole[index]) for index in frames)
+
+
+@pytest.mark.parametrize("kind", ["index last", "edit list", "open GOP", "HEVC", "live WebM"])
+def test_a_frame_costs_at_most_two_gops_of_decoding(kind, monkeypatch):
+    seen, pick = [], decoding._pick
+
+    def counting(frames, *rest):
+        return pick((seen.append(frame) or frame for frame in frames), *rest)
+
+    monkeypatch.setattr(decoding, "_pick", counting)
+    for index in range(30, 45):
+        seen.clear()
+        decoded(file_of(kind), [index])
+        assert 1 <= len(seen) <= 24, index
+
+
+def test_frames_that_nothing_refers_to_are_skipped():
+    file = bytearray(file_of("one keyframe"))
+    # In decoding order, a group of four is P, B, b, b. Nothing refers to the last two.
+    for span in clips.packet_spans(file)[3::4]:
+        file[span.start + 5 : span.stop] = b"\xff" * (span.stop - span.start - 5)
+    assert np.array_equal(decoded(bytes(file), [56])[56], played(file_of("one keyframe"))[56])
+    with pytest.raises(InvalidVideoError, match="damaged"):
+        decoded(bytes(file), range(60))
+
+
+def test_a_cut_in_an_open_gop_starts_at_its_first_whole_frame():
+    def from_second_keyframe(packets):
+        return packets[[i for i, packet in enumerate(packets) if packet.is_keyframe][1] :]
+
+    source = clip(gop=10, encoder=OPEN_GOP)
+    file = clips.remuxed(source, "matroska", from_second_keyframe)
+    assert scan(file).frame_count == len(played(file)) == 50
+    assert index_shown(decoded(file, [0])[0]) == 10
+
+
+@pytest.mark.parametrize("kind", ["index last", "index first", "fragments", "VP9", "live WebM"])
+def test_a_truncated_file_is_refused(kind):
+    file = file_of(kind)
+    for tenths in range(1, 10):
+        with pytest.raises(InvalidVideoError, match="cut short"):
+            scan(file[: len(file) * tenths // 10])
+
+
+def test_a_file_that_is_cut_between_two_packets_is_refused():
+    file = file_of("index first")
+    with pytest.raises(InvalidVideoError, match="the MP4 or MOV file is cut short"):
+        scan(file[: clips.packet_spans(file)[30].start])
+
+
+def test_damage_spoils_only_the_frames_that_depend_on_it():
+    file = bytearray(file_of("index last"))
+    span = clips.packet_spans(file)[13]  # the first after the second keyframe
+    file[span.start + 20 : span.stop] = bytes(span.stop - span.start - 20)
+    assert [index_shown(pixels) for pixels in decoded(bytes(file), [5, 30]).values()] == [5, 30]
+    with pytest.raises(InvalidVideoError, match="damaged"):
+        decoded(bytes(file), [20])
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: b"", "the file is empty"),
+        (lambda: png(8, 8), "not an MP4, MOV, WebM or MKV file"),
+        (lambda: clip(3, "h264"), "not an MP4"),
+        (lambda: clip(3, "mpegts"), "not an MP4"),
+        (clips.sound, "no video stream"),
+        (lambda: clip(3, "matroska", "ffv1"), "its codec is ffv1; supported: H.264, HEVC"),
+    ],
+)
+def test_what_is_no_supported_video_is_refused_with_the_cause(make, message):
+    with pytest.raises(InvalidVideoError, match=message):
+        scan(make())
+
+
+@pytest.mark.parametrize(
+    "playlist", ["ffconcat version 1.0\nfile {}\n", "#EXTM3U\n#EXTINF:2,\n{}\n#EXT-X-ENDLIST\n"]
+)
+def test_a_playlist_is_not_followed(playlist, tmp_path):
+    (named := tmp_path / "clip.mp4").write_bytes(file_of("index last"))
+    with pytest.raises(InvalidVideoError, match="not an MP4"):
+        scan(playlist.format(named).encode())
+
+
+def test_frames_past_the_largest_size_are_refused(monkeypatch):
+    monkeypatch.setattr(demuxer, "MAX_FRAME_PIXELS", 96 * 64 - 1)
+    with pytest.raises(InvalidVideoError, match="its frames are 96x64, which is larger"):
+        scan(file_of("index last"))
+
+
+def test_a_size_that_changes_is_refused_at_the_frame():
+    def join(packets):
+        for packet in (later := clips.packets(clip(6, "webm", "libvpx", size=(48, 32)))):
+            packet.pts = packet.dts = packet.pts + 200
+        return packets + later
+
+    file = clips.remuxed(clip(6, "webm", "libvpx"), "webm", join)
+    with pytest.raises(InvalidVideoError, match="frame 8 is 48x32, not 96x64"):
+        decoded(file, [0, 8])
+
+
+def test_another_files_scan_is_refused():
+    file = file_of("index last")
+    with pytest.raises(InvalidVideoError, match="it has 60 frames, not 59"):
+        next(decode(file, replace(scan(file), frame_count=59), [0]))
+
+
+@pytest.mark.parametrize("kind", ["index last", "fragments", "HEVC", "live WebM"])
+def test_a_file_with_wrong_bytes_gives_all_its_frames_or_a_client_error(kind):
+    choose, refusals = random.Random(kind), 0
+    for _ in range(25):
+        file = bytearray(file_of(kind))
+        for _ in range(6):
+            file[choose.randint(-900, 900)] = choose.randrange(256)  # the headers are at the ends
+        try:
+            frames = range(0, scan(bytes(file)).frame_count, 20)
+            assert list(decoded(bytes(file), frames)) == list(frames)
+        except (InvalidVideoError, MemoryError):  # a worker reports both as the file's fault
+            refusals += 1
+    assert refusals
