@@ -4,10 +4,11 @@ import os
 import socket
 import subprocess
 import sys
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 
 from mmstitch.media.workers.pixel_buffer import PixelBuffer
-from mmstitch.media.workers.protocol import STARTED, Job, Result, to_line
+from mmstitch.media.workers.protocol import RELEASED, STARTED, Job, Medium, Result, to_line
 
 _PROGRAM = "mmstitch.media.workers.child"
 _START_SECONDS = 10  # for a new worker to import its decoders, and take a file
@@ -28,7 +29,7 @@ class WorkerDiedError(Exception):
 class Worker:
     """A worker process and its pixel buffer. One thread uses it at a time."""
 
-    def __init__(self) -> None:
+    def __init__(self, medium: Medium) -> None:
         """Starts the process, and does not wait for it. Raises OSError if it cannot."""
         self.is_reusable = True
         with ExitStack() as opened:
@@ -39,7 +40,7 @@ class Worker:
             self._incoming = opened.enter_context(self._socket.makefile("rb"))
             descriptors = (theirs.fileno(), self.buffer.descriptor)
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", _PROGRAM, *map(str, descriptors)],
+                [sys.executable, "-P", "-m", _PROGRAM, medium, *map(str, descriptors)],
                 env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # numpy would start one a core
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -53,8 +54,12 @@ class Worker:
     def has_exited(self) -> bool:
         return self._process.poll() is not None
 
-    def run(self, job: Job, file: bytes) -> Result:
-        """Blocks until the job ends. Raises WorkerDiedError if the worker does."""
+    def run(self, job: Job, file: bytes) -> Iterator[Result]:
+        """A result for each frame, if any, and then the job's. The buffer holds until the next.
+
+        It blocks, and raises WorkerDiedError if the worker ends. A worker that is left in the
+        middle of a job is not reusable.
+        """
         self.is_reusable = False
         had_started = False
         with suppress(OSError, ValueError):  # a timeout, a closed socket, or no line of JSON
@@ -63,13 +68,19 @@ class Worker:
             self._socket.sendall(file)
             had_started = self._incoming.readline() == STARTED
             self._socket.settimeout(_WALL_SECONDS_PER_CPU_SECOND * job.cpu_seconds)
-            result = Result.model_validate_json(self._incoming.readline())
+            while (result := self._receive()).frame is not None:
+                yield result
+                self._socket.sendall(RELEASED)
             self.is_reusable = not result.is_last
-            return result
+            yield result
+            return
         with suppress(subprocess.TimeoutExpired):  # its socket closes just before it exits
             self._process.wait(_EXIT_SECONDS)
         self._process.kill()
         raise WorkerDiedError(self._process.wait(), had_started)
+
+    def _receive(self) -> Result:
+        return Result.model_validate_json(self._incoming.readline())
 
     def close(self) -> None:
         self._process.kill()
