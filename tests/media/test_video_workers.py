@@ -92,6 +92,15 @@ def test_frames_that_together_pass_the_limit_on_memory_fit_one_at_a_time(monkeyp
 
 
 @on_linux
+def test_a_worker_gives_back_the_memory_of_large_frames_and_stays():
+    file = clip(8, scale=24, encoder={"preset": "ultrafast"})
+    video = video_jobs.scan(file, 2)
+    before = workers("video")
+    assert indices_shown(file, video, [3, 7]) == [3, 7]
+    assert workers("video") == before != []
+
+
+@on_linux
 def test_a_decode_past_its_memory_is_refused(monkeypatch):
     file = clip(2, scale=30, encoder={"preset": "ultrafast"})
     video = video_jobs.scan(file, 2)

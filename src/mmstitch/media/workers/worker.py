@@ -16,6 +16,13 @@ _START_SECONDS = 10  # for a new worker to import its decoders, and take a file
 _WALL_SECONDS_PER_CPU_SECOND = 4
 _EXIT_SECONDS = 1
 
+_ONE_BLAS_THREAD = {"OPENBLAS_NUM_THREADS": "1"}  # numpy would start one a core
+_VARIABLES = {
+    "image": _ONE_BLAS_THREAD,
+    # glibc would keep the decoder's freed frames, and the worker be replaced after each video.
+    "video": _ONE_BLAS_THREAD | {"MALLOC_MMAP_THRESHOLD_": str(256 * 1024)},
+}
+
 
 class WorkerDiedError(Exception):
     """A worker ended without a result, or was killed because it gave none in time."""
@@ -41,7 +48,7 @@ class Worker:
             descriptors = (theirs.fileno(), self.buffer.descriptor)
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", _PROGRAM, medium, *map(str, descriptors)],
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # numpy would start one a core
+                env=os.environ | _VARIABLES[medium],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=descriptors,
