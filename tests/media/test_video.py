@@ -81,6 +81,20 @@ def test_the_scan_finds_what_was_written(kind):
     assert video.fps == pytest.approx(len(shown) / seconds, rel=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("written", "fps", "duration"),
+    [
+        ((69, "mp4", 25), 25, 2.76),
+        ((55, "mp4", Fraction(24000, 1001)), 23.976024, 2.293958),
+        ((13, "matroska", 30), 30.023095, 0.433),  # its timestamps are whole milliseconds
+    ],
+)
+def test_rate_and_duration_are_those_recorded_from_torchcodec(written, fps, duration):
+    frames, format, rate = written
+    video = scan(clip(frames, format, fps=rate))
+    assert (video.fps, video.duration) == (fps, duration)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_any_choice_of_frames_has_the_pixels_of_a_whole_decode(kind):
     file, shown = file_of(kind), KINDS[kind][1]
