@@ -64,6 +64,8 @@ class Rows:
     role: RowRole = RowRole.IMAGE
     position_grid: Grid | None = None  # as in Run
     bidirectional: bool = False  # as in Run
+    # For a video whose rows repeat the position grid: each repeat's offset on M-RoPE's time axis.
+    position_times: tuple[int, ...] = ()
 
 
 Part = Text | Token | Rows
