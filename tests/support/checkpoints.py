@@ -87,6 +87,11 @@ def idefics3(
     processor(images, tokenizer, (tile // patch // merge) ** 2, IDEFICS3_TEMPLATE).save_pretrained(
         folder
     )
+    if classes == "SmolVLM":
+        sizes = {"size": images.size, "max_image_size": images.max_image_size}
+        _save_video_config(
+            folder, classes, **{n: dict(s) for n, s in sizes.items()}, fps=1, num_frames=64
+        )
     config = getattr(transformers, f"{classes}Config")(
         vision_config=VISION | {"image_size": tile, "patch_size": patch},
         text_config=TEXT | {"vocab_size": len(tokenizer), "hidden_size": text_width},
@@ -217,6 +222,7 @@ QWEN_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role + '\\n' }}"
     "{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
     "{{ '<|vision_start|><|image_pad|><|vision_end|>' if p.type == 'image' else p.text }}"
+    "{{ '<|vision_start|><|video_pad|><|vision_end|>' if p.type == 'video' }}"
     "{% endfor %}{% endif %}{{ '<|im_end|>\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
@@ -262,6 +268,9 @@ def qwen(folder, model_type, width=64):
     transformers.Qwen2VLImageProcessorPil(
         size={"shortest_edge": 4 * 64, "longest_edge": 60 * 64}, patch_size=4
     ).save_pretrained(folder)
+    if model_type.startswith("qwen3"):  # whose budget is for a whole video
+        size = {"shortest_edge": 16 * 64, "longest_edge": 600 * 64}
+        _save_video_config(folder, "Qwen3VL", size=size, patch_size=4)
     vision, text = _qwen_settings(model_type, width)
     config = transformers.AutoConfig.for_model(
         model_type,
@@ -304,6 +313,11 @@ def gemma3(folder):
         **{f"{n}_token_index": tokenizer.convert_tokens_to_ids(t) for n, t in named.items()},
     )
     return _save(config, folder)
+
+
+def _save_video_config(folder, classes, **values):
+    values["video_processor_type"] = f"{classes}VideoProcessor"
+    Path(folder, "video_preprocessor_config.json").write_text(json.dumps(values))
 
 
 def _save(config, folder, seed=0):

@@ -24,6 +24,9 @@ _SMALL_FILES = (
     "chat_template.json",
     "chat_template.jinja",
 )
+# Fetched when a video needs it. Offline, the hub's client refuses a copy that lacks a file that is
+# asked for, and a copy that was made for images lacks this one.
+_VIDEO_FILE = "video_preprocessor_config.json"
 
 
 class ConfigSection(BaseModel):
@@ -111,6 +114,15 @@ class Checkpoint:
         nested: dict[str, Any] = self.read_json("processor_config.json").get("image_processor", {})
         return nested or self.read_json("preprocessor_config.json")
 
+    @cached_property
+    def video_config(self) -> dict[str, Any]:
+        """The video processor's settings. Older checkpoints have only the image processor's."""
+        if nested := self.read_json("processor_config.json").get("video_processor"):
+            return dict(nested)
+        if self.on_hub and not (self.folder / _VIDEO_FILE).exists():
+            _download(self.name, self.revision, [*_SMALL_FILES, _VIDEO_FILE])
+        return self.read_json(_VIDEO_FILE) or self.image_config
+
     def section(self, name: str) -> dict[str, Any]:
         """One object of config.json, such as vision_config. It is empty if it is absent."""
         values = self.config.get(name) or {}
@@ -144,6 +156,9 @@ class Checkpoint:
         if not self.image_config:
             raise SetupError(f"the model {self.name!r} has no preprocessor_config.json")
         return parse_config(kind, self.image_config, "preprocessor_config.json")
+
+    def parse_video_config(self, kind: type[_Section]) -> _Section:
+        return parse_config(kind, self.video_config, "the video preprocessor's config")
 
 
 def _download(name: str, revision: str | None, files: Sequence[str]) -> Path:

@@ -1,8 +1,9 @@
-"""What is known of a video before it is decoded."""
+"""What is known of a video before it is decoded: its scan, its plan and its layout."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from mmstitch.types.layout import Size
+from mmstitch.types.layout import Grid, Part, Rows, Size
 
 
 @dataclass(frozen=True)
@@ -21,3 +22,50 @@ class VideoInfo:
     def time_of(self, frame: int) -> float:
         """A frame's time in seconds, as the models count it: never by its own timestamp."""
         return frame / self.fps
+
+
+@dataclass(frozen=True)
+class VideoPlan:
+    """Which frames of a video a model sees, and at what size.
+
+    It is made once, from the scan. The prompt's layout and the decoding both follow it.
+    """
+
+    video: VideoInfo
+    frames: tuple[int, ...]  # their indices, ascending
+    frames_per_piece: int  # how many of them the tower fuses
+    canvas: Size  # what each is resized to, once it is upright
+    first_resize: Size | None = None  # where the reference reaches the canvas in two resizes
+
+    @property
+    def times(self) -> tuple[float, ...]:
+        """Each frame's time, in seconds."""
+        return tuple(map(self.video.time_of, self.frames))
+
+    @property
+    def pieces(self) -> list[tuple[int, ...]]:
+        """The frames of each piece. The last frame is repeated to fill the last piece."""
+        size = self.frames_per_piece
+        frames = self.frames + self.frames[-1:] * (-len(self.frames) % size)
+        return [frames[start : start + size] for start in range(0, len(frames), size)]
+
+    @property
+    def seconds_per_piece(self) -> float:
+        """The mean time between pieces, which Qwen2.5-VL calls `second_per_grid_ts`."""
+        sampled_fps = len(self.frames) / self.video.frame_count * self.video.fps
+        return self.frames_per_piece / sampled_fps
+
+
+@dataclass(frozen=True)
+class VideoLayout:
+    """What stands for a video in the prompt. It follows from the plan alone."""
+
+    plan: VideoPlan
+    grids: Mapping[str, Grid]  # of one piece, by the family's own names for them
+    parts: tuple[Part, ...]  # what replaces the placeholder, in order
+    patches: int  # the tower's tokens over all pieces
+
+    @property
+    def embedding_count(self) -> int:
+        """How many rows the video's embedding has: those of each piece, in order."""
+        return sum(part.count for part in self.parts if isinstance(part, Rows))

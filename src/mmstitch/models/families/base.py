@@ -108,14 +108,21 @@ def read_text_config(checkpoint: Checkpoint) -> TextConfig:
     return checkpoint.parse_with_defaults(TextConfig, "text_config", "llama")
 
 
-_Options = TypeVar("_Options", bound=DigestedConfig)
+_Options = TypeVar("_Options", bound=ConfigSection)
 
 
 def resolve_options(
     kind: type[_Options], overrides: Mapping[str, str], **defaults: Any
 ) -> _Options:
     """A family's image options: the user's `overrides`, or else the checkpoint's `defaults`."""
+    return parse_options(kind, overrides, defaults, "image option")
+
+
+def parse_options(
+    kind: type[_Options], overrides: Mapping[str, str], defaults: Mapping[str, Any], noun: str
+) -> _Options:
+    """Raises SetupError for an unknown name or a bad value, and calls the option a `noun`."""
     if unknown := sorted(overrides.keys() - kind.model_fields.keys()):
         known = ", ".join(kind.model_fields) or "none"
-        raise SetupError(f"unknown image option {unknown[0]!r}; this family has: {known}")
-    return parse_config(kind, {**defaults, **overrides}, "image option")
+        raise SetupError(f"unknown {noun} {unknown[0]!r}; this family has: {known}")
+    return parse_config(kind, {**defaults, **overrides}, noun)

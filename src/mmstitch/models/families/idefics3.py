@@ -20,7 +20,7 @@ from mmstitch.models.families.base import (
 )
 from mmstitch.types.layout import Grid, Layout, Part, Rows, Size, Text, Token
 
-_LONGEST_EDGE_CAP = 4096  # a constant of the reference's image processor
+LONGEST_EDGE_CAP = 4096  # a constant of the reference's image processor
 _BOUNDARY = Token("<fake_token_around_image>")
 
 
@@ -113,7 +113,7 @@ class _Idefics3Options(DigestedConfig):
     facts = Facts(always=("longest_edge", "do_image_splitting"))
 
     # Even, or rounding the short side up could make it the longer one.
-    longest_edge: int = Field(gt=0, le=_LONGEST_EDGE_CAP, multiple_of=2)
+    longest_edge: int = Field(gt=0, le=LONGEST_EDGE_CAP, multiple_of=2)
     do_image_splitting: bool
 
 

@@ -19,7 +19,7 @@ from mmstitch.models.families.base import (
 )
 from mmstitch.types.layout import Grid, Layout, Rows, Size
 
-_MAX_RATIO = 200  # of the long side to the short one: a constant of the reference
+MAX_RATIO = 200  # of the long side to the short one: a constant of the reference
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,9 @@ class QwenGeometry(Geometry):
         return self.patch * self.merge
 
     def layout(self, size: Size) -> Layout:
-        if max(size) / min(size) > _MAX_RATIO:
+        if max(size) / min(size) > MAX_RATIO:
             raise InvalidImageError(
-                f"{size} is too thin for this model: one side is over {_MAX_RATIO} times the other"
+                f"{size} is too thin for this model: one side is over {MAX_RATIO} times the other"
             )
         cells = self._cells(size)
         patches = Grid(cells.rows * self.merge, cells.columns * self.merge)
@@ -57,20 +57,10 @@ class QwenGeometry(Geometry):
         )
 
     def _cells(self, size: Size) -> Grid:
-        """The grid nearest to the image's size whose pixels are within the budget."""
-        cell = self._cell
-        sides = (size.height, size.width)
-        nearest = Grid(*(round(side / cell) for side in sides))
-        if nearest.area * cell**2 > self.max_pixels:
-            excess = math.sqrt(size.pixels / self.max_pixels)
-            return Grid(*(max(1, math.floor(side / excess / cell)) for side in sides))
-        if nearest.area * cell**2 < self.min_pixels:
-            growth = math.sqrt(self.min_pixels / size.pixels)
-            return Grid(*(math.ceil(side * growth / cell) for side in sides))
-        return nearest
+        return fit_cells(size, self._cell, self.min_pixels, self.max_pixels)
 
     def worst_case(self) -> Size:
-        sizes = (size for size in self._costly_sizes() if max(size) / min(size) <= _MAX_RATIO)
+        sizes = (size for size in self._costly_sizes() if max(size) / min(size) <= MAX_RATIO)
         return max(sizes, key=lambda size: self._cells(size).area)
 
     def _costly_sizes(self) -> Iterator[Size]:
@@ -81,19 +71,35 @@ class QwenGeometry(Geometry):
         for rows in range(math.isqrt(most), 0, -1):
             yield Size(most // rows * cell, rows * cell)
         # A shrunk image keeps one row of cells, however thin it is.
-        yield Size(_MAX_RATIO * cell, cell)
+        yield Size(MAX_RATIO * cell, cell)
         # A grown one has both sides rounded up: worst where the short side just starts a new row.
-        yield Size(_MAX_RATIO, 1)
+        yield Size(MAX_RATIO, 1)
         for rows in range(1, math.isqrt(int(least)) + 1):
             height = max(1, rows * cell // 2)
             yield Size(max(1, math.ceil(height * least / rows**2) - 1), height)
+
+
+def fit_cells(size: Size, cell: int, min_pixels: int, max_pixels: int, frames: int = 1) -> Grid:
+    """The grid nearest to a size at which so many frames together are within the budget."""
+    sides = (size.height, size.width)
+    nearest = Grid(*(round(side / cell) for side in sides))
+    nearest_pixels = frames * nearest.area * cell**2
+    if nearest_pixels > max_pixels:
+        excess = math.sqrt(frames * size.pixels / max_pixels)
+        return Grid(*(max(1, math.floor(side / excess / cell)) for side in sides))
+    if nearest_pixels < min_pixels:
+        growth = math.sqrt(min_pixels / (frames * size.pixels))
+        return Grid(*(math.ceil(side * growth / cell) for side in sides))
+    return nearest
 
 
 class _QwenModelConfig(ConfigSection):
     image_token_id: int = 151655
 
 
-class _QwenPatchConfig(ConfigSection):
+class QwenPatchConfig(ConfigSection):
+    """The tower's patches and cells."""
+
     patch_size: PositiveInt
     spatial_merge_size: PositiveInt = 2
 
@@ -112,8 +118,8 @@ class _QwenProcessorConfig(ConfigSection):
     max_pixels: PositiveInt | None = None
 
 
-class _QwenOptions(DigestedConfig):
-    facts = Facts(always=("min_pixels", "max_pixels"))
+class PixelBudgetOptions(ConfigSection):
+    """The two options that Qwen's images and videos both have."""
 
     min_pixels: PositiveInt
     max_pixels: PositiveInt
@@ -129,6 +135,15 @@ class _QwenOptions(DigestedConfig):
         return most
 
 
+class _QwenOptions(PixelBudgetOptions, DigestedConfig):
+    facts = Facts(always=("min_pixels", "max_pixels"))
+
+
+def read_patch_config(checkpoint: Checkpoint, default_patch: int) -> QwenPatchConfig:
+    values = {"patch_size": default_patch} | checkpoint.section("vision_config")
+    return parse_config(QwenPatchConfig, values, "config.json: vision_config")
+
+
 def load(
     checkpoint: Checkpoint,
     image_options: Mapping[str, str],
@@ -136,8 +151,7 @@ def load(
     levels: int = 1,
 ) -> Family:
     """Qwen3-VL calls it too, with its own `default_patch` and DeepStack's `levels`."""
-    values = {"patch_size": default_patch} | checkpoint.section("vision_config")
-    vision = parse_config(_QwenPatchConfig, values, "config.json: vision_config")
+    vision = read_patch_config(checkpoint, default_patch)
     processor = checkpoint.parse_image_config(_QwenProcessorConfig)
     patch, merge = vision.patch_size, vision.spatial_merge_size
     if (processor.patch_size, processor.merge_size) != (patch, merge):
