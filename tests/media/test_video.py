@@ -5,6 +5,7 @@ from dataclasses import replace
 from fractions import Fraction
 from functools import cache
 
+import av
 import numpy as np
 import pytest
 
@@ -187,6 +188,15 @@ def test_a_playlist_is_not_followed(playlist, tmp_path):
     (named := tmp_path / "clip.mp4").write_bytes(file_of("index last"))
     with pytest.raises(InvalidVideoError, match="not an MP4"):
         scan(playlist.format(named).encode())
+
+
+def test_a_file_that_a_movie_names_is_not_opened(tmp_path):
+    (media := tmp_path / "media.mov").write_bytes(clip(3, "mov"))
+    (movie := tmp_path / "movie.mov").write_bytes(clips.referring_to(media.read_bytes(), media))
+    with av.open(movie, options={"enable_drefs": "1", "use_absolute_path": "1"}) as trusting:
+        assert len(list(trusting.decode(video=0))) == 3
+    with pytest.raises(InvalidVideoError, match="no frames"):
+        scan(movie.read_bytes())
 
 
 def test_frames_past_the_largest_size_are_refused(monkeypatch):

@@ -1,6 +1,7 @@
 """Video files as cameras, browsers and editors save them. Each frame shows its own index."""
 
 import io
+import struct
 import tempfile
 from fractions import Fraction
 from pathlib import Path
@@ -128,6 +129,22 @@ def index_first(source):
         with av.open(file.name, "w", options={"movflags": "faststart"}) as container:
             _copy_packets(source, container, list)
         return Path(file.name).read_bytes()
+
+
+def referring_to(source, path):
+    """A QuickTime reference movie: the index of a MOV, which says that its media is in `path`."""
+    name = str(path).encode()
+    absolute_path = struct.pack(">hH", 2, len(name)) + name + bytes(len(name) % 2)
+    record = bytes(4 + 150) + absolute_path + struct.pack(">hH", -1, 0)  # a Mac OS alias
+    alias = struct.pack(">I4s", 8 + len(record), b"alis") + record
+    file = bytearray(source)
+    entry = file.rindex(b"dref") + 12  # it has one, of 12 bytes, which means "in this file"
+    for parent in (b"moov", b"trak", b"mdia", b"minf", b"dinf", b"dref"):
+        start = file.rindex(parent, 0, entry) - 4
+        (length,) = struct.unpack_from(">I", file, start)
+        struct.pack_into(">I", file, start, length + len(alias) - 12)
+    file[entry : entry + 12] = alias
+    return bytes(file)
 
 
 def packets(file):
