@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from mmstitch import Chat, ImagePart
+from mmstitch.types.prompt import VideoPart
 from tests.support.pictures import opened
 
 FLOAT32_PARITY = 1e-4
@@ -80,7 +81,7 @@ class Reference:
             chat = Chat.question(chat, len(images))
         images = [opened(image) if isinstance(image, bytes) else image for image in images]
         return self.processor.apply_chat_template(
-            [_message(message, images) for message in chat.messages],
+            [as_message(message, images) for message in chat.messages],
             tools=list(chat.tools) or None,
             add_generation_prompt=chat.add_generation_prompt,
             tokenize=True,
@@ -96,7 +97,7 @@ class Reference:
 
     def text(self, chat):
         return self.processor.apply_chat_template(
-            [_message(message, None) for message in chat.messages], add_generation_prompt=True
+            [as_message(message, None) for message in chat.messages], add_generation_prompt=True
         )
 
     @torch.inference_mode()
@@ -131,8 +132,10 @@ class Reference:
         return ids, self.processor.tokenizer.decode(ids, skip_special_tokens=True)
 
 
-def _message(message, images):
+def as_message(message, images):
     def part(part):
+        if isinstance(part, VideoPart):
+            return {"type": "video"}
         if not isinstance(part, ImagePart):
             return {"type": "text", "text": part}
         return {"type": "image"} | ({"image": images[part.index]} if images else {})

@@ -15,6 +15,7 @@ from transformers.video_processing_utils import BaseVideoProcessor
 from transformers.video_utils import VideoMetadata
 
 from tests.support.pictures import opened
+from tests.support.reference import as_message
 
 # By the start of model_type: the processor, and the module and class of its video processor.
 _CLASSES = {
@@ -88,7 +89,8 @@ class VideoReference:
             **{key: settings[key] for key in ("image_seq_len", "chat_template") if key in settings},
         )
 
-    def text(self, messages):
+    def text(self, chat):
+        messages = [as_message(message, None) for message in chat.messages]
         return self.processor.apply_chat_template(messages, add_generation_prompt=True)
 
     def inputs(self, text, videos, images=()):

@@ -7,7 +7,7 @@ templates take a system turn only at the start, so vLLM merges them all into one
 from collections.abc import Sequence
 from dataclasses import replace
 
-from mmstitch.types.prompt import Chat, ImagePart, Message
+from mmstitch.types.prompt import Chat, Message
 
 _INSTRUCTION_ROLES = ("system", "developer")
 
@@ -25,8 +25,8 @@ def without_developer_role(chat: Chat) -> Chat:
 
 
 def _merged(messages: Sequence[Message]) -> Message:
-    """One system turn: any images, and then the texts, with a blank line between turns."""
-    images = [part for m in messages for part in m.parts if isinstance(part, ImagePart)]
+    """One system turn: any media, and then the texts, with a blank line between turns."""
+    media = [part for m in messages for part in m.parts if not isinstance(part, str)]
     texts = ["\n".join(part for part in m.parts if isinstance(part, str)) for m in messages]
     text = "\n\n".join(filter(None, texts))
-    return Message("system", [*images, text] if images else text)
+    return Message("system", [*media, text] if media else text)

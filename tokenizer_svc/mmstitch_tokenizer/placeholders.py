@@ -14,7 +14,7 @@ from mmstitch_tokenizer.vocabulary import Vocabulary
 
 @dataclass(frozen=True)
 class Slot:
-    """Where an image goes, by its index in the request."""
+    """Where an image goes, by its index in the request. Videos are numbered after the images."""
 
     image: int
 

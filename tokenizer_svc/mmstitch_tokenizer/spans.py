@@ -6,6 +6,7 @@ from itertools import dropwhile, groupby
 
 from mmstitch.types.layout import Layout, Part, Rows, Text, Token
 from mmstitch.types.results import Placement, Run
+from mmstitch.types.video import VideoLayout
 from mmstitch_tokenizer.escaping import TextSegment
 from mmstitch_tokenizer.placeholders import Slot, Unexpanded
 from mmstitch_tokenizer.vocabulary import Vocabulary
@@ -19,8 +20,8 @@ class Span:
     runs: list[Run]
 
 
-def build_span(layout: Layout, vocabulary: Vocabulary, image_token_id: int) -> Span:
-    """Tokenize a layout. Each embedding row takes one position, which holds the image token."""
+def build_span(layout: Layout | VideoLayout, vocabulary: Vocabulary, row_token_id: int) -> Span:
+    """Tokenize a layout. Each embedding row takes one position, which holds `row_token_id`."""
     ids: list[int] = []
     runs: list[Run] = []
     next_row = 0
@@ -43,9 +44,10 @@ def build_span(layout: Layout, vocabulary: Vocabulary, image_token_id: int) -> S
                     role=part.role,
                     position_grid=part.position_grid,
                     bidirectional=part.bidirectional,
+                    position_times=part.position_times,
                 )
                 runs.append(run)
-                ids += [image_token_id] * part.count
+                ids += [row_token_id] * part.count
                 next_row += part.count
     return Span(ids, runs)
 

@@ -8,6 +8,7 @@ from itertools import chain, repeat
 from typing import NamedTuple
 
 from mmstitch.types.layout import Layout, Part, Text
+from mmstitch.types.video import VideoLayout
 from mmstitch_tokenizer.escaping import Escaper, TextSegment
 from mmstitch_tokenizer.vocabulary import Vocabulary
 
@@ -19,7 +20,7 @@ class SurroundingText(NamedTuple):
     after: str = ""
 
     @classmethod
-    def of(cls, layout: Layout) -> "SurroundingText":
+    def of(cls, layout: Layout | VideoLayout) -> "SurroundingText":
         before = _leading_texts(layout.parts)
         after = _leading_texts(layout.parts[::-1])
         return cls("".join(before), "".join(reversed(after)))

@@ -7,7 +7,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from mmstitch.errors import InvalidRequestError, SetupError
 from mmstitch.models.checkpoint import Checkpoint
-from mmstitch.types.prompt import Chat, ImagePart, Message, ToolCall
+from mmstitch.types.prompt import Chat, ImagePart, Message, MessagePart, ToolCall, VideoPart
 from mmstitch_tokenizer.content_forms import ContentForm, probe_forms
 from mmstitch_tokenizer.developer_role import without_developer_role
 from mmstitch_tokenizer.escaping import Escaper, TextSegment, mark_part_end, without_marks
@@ -121,18 +121,27 @@ class ChatTemplate:
         if form not in accepted:
             form = accepted
 
-        parts = [p if isinstance(p, ImagePart) else self._escaper.escape(p) for p in message.parts]
+        parts = [self._escaper.escape(p) if isinstance(p, str) else p for p in message.parts]
         text_indices = [index for index, part in enumerate(parts) if isinstance(part, str)]
         for index in text_indices[:-1]:
             parts[index] = mark_part_end(str(parts[index]))
         if form is ContentForm.STRING:
-            return self._part_separator.join(
-                self._spell_placeholder(p.index) if isinstance(p, ImagePart) else p for p in parts
-            )
-        return [
-            {"type": "image"} if isinstance(part, ImagePart) else {"type": "text", "text": part}
-            for part in parts
-        ]
+            return self._part_separator.join(map(self._as_text, parts))
+        return list(map(_as_typed_part, parts))
+
+    def _as_text(self, part: MessagePart) -> str:
+        if isinstance(part, VideoPart):
+            raise InvalidRequestError("the model's chat template has no place for a video there")
+        return self._spell_placeholder(part.index) if isinstance(part, ImagePart) else part
+
+
+def _as_typed_part(part: MessagePart) -> dict[str, str]:
+    match part:
+        case ImagePart():
+            return {"type": "image"}
+        case VideoPart():
+            return {"type": "video"}
+    return {"type": "text", "text": part}
 
 
 def _openai_tool_call(call: ToolCall) -> dict[str, Any]:

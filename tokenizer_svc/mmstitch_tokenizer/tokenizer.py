@@ -1,16 +1,20 @@
-"""From a prompt and its images' sizes to token IDs and placements."""
+"""From a prompt, its images' sizes and its videos' plans to token IDs and placements."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from mmstitch.errors import InvalidRequestError, LimitExceededError
 from mmstitch.media.intake import InspectedImage, image_label, prefix_errors
+from mmstitch.models.families.video import load_video_family
+from mmstitch.models.families.video.base import VideoFamily
 from mmstitch.models.model import Model
 from mmstitch.models.variants import ImageOptions, Variant
 from mmstitch.settings import Limits, TextSettings
 from mmstitch.types.layout import Layout
 from mmstitch.types.prompt import Chat, Prompt, RawText, TokenIds
-from mmstitch.types.results import PlacedImage, TokenizedPrompt
+from mmstitch.types.results import PlacedImage, Placement, TokenizedPrompt
+from mmstitch.types.video import PlannedVideo, VideoLayout
 from mmstitch_tokenizer.allowed_tokens import check_allowed_tokens
 from mmstitch_tokenizer.escaping import Escaper, TextSegment
 from mmstitch_tokenizer.placeholders import (
@@ -24,15 +28,17 @@ from mmstitch_tokenizer.placeholders import (
 from mmstitch_tokenizer.spans import Span, build_span, expand
 from mmstitch_tokenizer.surroundings import SurroundingText, SurroundingTextWriter
 from mmstitch_tokenizer.template import ChatTemplate, find_template
+from mmstitch_tokenizer.video_placeholders import VideoPlaceholders
 from mmstitch_tokenizer.vocabulary import Vocabulary
 
 
 class PromptTokenizer:
-    """Tokenizes prompts for one model, and expands their image placeholders. Thread-safe."""
+    """Tokenizes prompts for one model, and expands their placeholders. Thread-safe."""
 
     def __init__(self, model: Model, limits: Limits, text: TextSettings) -> None:
         family = model.family
         vocabulary = Vocabulary(model.checkpoint, text.tokenizer_mode)
+        self._checkpoint = model.checkpoint
         self._family = family
         self._variants = model.variants
         self.vocabulary = vocabulary
@@ -43,6 +49,7 @@ class PromptTokenizer:
         self._image_token = find_image_token(family.placeholder, vocabulary)
         marker = family.placeholder.marker
         placeholder_token = vocabulary.added_id(marker) if marker else self._image_token
+        self._placeholder_token = placeholder_token
         self._placeholders: Placeholders
         if tag := family.placeholder.numbered_tag:
             self._placeholders = NumberedTags(vocabulary, *tag)
@@ -62,50 +69,63 @@ class PromptTokenizer:
         worst_case = replace(model.info.worst_case, token_count=self._token_count(worst))
         self.info = replace(model.info, worst_case=worst_case)
 
+        allowed = text.allowed_control_tokens
+        self._escaped_tokens = control_tokens.difference(allowed)
+        self._template_source = source
         self._template = None
         if source:
-            allowed = text.allowed_control_tokens
-            self._template = self._load_template(source, control_tokens.difference(allowed))
+            self._template = self._load_template(source, self._placeholders.pattern)
             if allowed:
                 image_ids = {placeholder_token, *self._span(worst).ids}
                 family_tokens = {*map(vocabulary.spelling, image_ids), *family.control_tokens}
                 check_allowed_tokens(allowed, vocabulary, self._template, family_tokens)
 
-    def _load_template(self, source: str, escaped_tokens: set[str]) -> ChatTemplate:
+    def _load_template(self, source: str, placeholder_pattern: str) -> ChatTemplate:
         return ChatTemplate(
             source,
             named_tokens=self.vocabulary.named_tokens,
-            escaper=Escaper(escaped_tokens, self._placeholders.pattern),
+            escaper=Escaper(self._escaped_tokens, placeholder_pattern),
             spell_placeholder=self._placeholders.spell,
             part_separator=self._family.part_separator,
         )
 
+    # The video side is loaded on first use. It raises for a model that takes no video.
+
+    @cached_property
+    def _video_family(self) -> VideoFamily:
+        return load_video_family(self._checkpoint, {})  # a plan has all that options decide
+
+    @cached_property
+    def _video_placeholders(self) -> VideoPlaceholders:
+        spellings = self._video_family.placeholders
+        return VideoPlaceholders(spellings, self.vocabulary, self._placeholder_token)
+
+    @cached_property
+    def _video_template(self) -> ChatTemplate | None:
+        source = self._video_family.chat_template or self._template_source
+        return self._load_template(source, self._video_placeholders.pattern) if source else None
+
     def tokenize(
-        self, prompt: Prompt, images: Sequence[InspectedImage], options: ImageOptions | None = None
+        self,
+        prompt: Prompt,
+        images: Sequence[InspectedImage],
+        options: ImageOptions | None = None,
+        videos: Sequence[PlannedVideo] = (),
     ) -> TokenizedPrompt:
-        """The prompt's token IDs, and where each image's rows go. It needs only images' sizes."""
+        """The prompt's token IDs, and where each image's and video's rows go. It needs no files."""
         variant = self._variants.of(options or {})
-        layouts = [_layout(variant, index, image) for index, image in enumerate(images)]
-        surroundings = [SurroundingText.of(layout) for layout in layouts]
-        unexpanded = self._find_slots(prompt, surroundings)
+        image_layouts = [_layout(variant, index, image) for index, image in enumerate(images)]
+        video_layouts = [self._video_family.geometry.layout(video.plan) for video in videos]
+        surroundings = [SurroundingText.of(layout) for layout in image_layouts]
+        surroundings += map(SurroundingText.of, video_layouts)
+        unexpanded = self._find_slots(prompt, surroundings, len(images))
         self._check_slots(unexpanded)
-        spans = [self._span(layout) for layout in layouts]
+        spans = [*map(self._span, image_layouts), *map(self._video_span, video_layouts)]
         ids, placements = expand(unexpanded, spans)
-        placed = tuple(
-            PlacedImage(
-                sha256=image.sha256,
-                size=layout.size,
-                canvas=layout.canvas,
-                grids=layout.grids,
-                embedding_count=layout.embedding_count,
-                placements=tuple(places),
-                has_more_frames=image.has_more_frames,
-            )
-            for image, layout, places in zip(images, layouts, placements, strict=True)
-        )
         return TokenizedPrompt(
             token_ids=ids,
-            images=placed,
+            images=tuple(map(_placed_image, images, image_layouts, placements)),
+            videos=tuple(map(_placed_video, videos, video_layouts, placements[len(images) :])),
             embedding_width=self._family.embedding_width,
             embedding_levels=self._family.embedding_levels,
         )
@@ -134,27 +154,44 @@ class PromptTokenizer:
     def _span(self, layout: Layout) -> Span:
         return build_span(layout, self.vocabulary, self._image_token)
 
-    def _find_slots(self, prompt: Prompt, surroundings: Sequence[SurroundingText]) -> Unexpanded:
-        """Tokenize a prompt of any form, with a slot for each image and the text around it."""
-        order: Sequence[int] = range(len(surroundings))
+    def _video_span(self, layout: VideoLayout) -> Span:
+        row_token = self.vocabulary.added_id(self._video_family.row_token)
+        return build_span(layout, self.vocabulary, row_token)
+
+    def _find_slots(
+        self, prompt: Prompt, surroundings: Sequence[SurroundingText], image_count: int
+    ) -> Unexpanded:
+        """Tokenize a prompt of any form, with slots and their surrounding text for placeholders."""
+        # Both list slots in the prompt's order. The videos' are merged into `order` below.
+        order: Sequence[int] = range(image_count)
+        videos: Sequence[int] = range(image_count, len(surroundings))
         match prompt:
             case TokenIds():
-                self.vocabulary.check_ids(prompt.ids)
-                ids = self._surroundings.in_ids(prompt.ids, surroundings)
+                ids = prompt.ids
+                self.vocabulary.check_ids(ids)
+                if videos:
+                    ids, order = self._video_placeholders.in_ids(ids, order, videos)
+                ids = self._surroundings.in_ids(ids, [surroundings[slot] for slot in order])
                 return self._placeholders.in_ids(ids, order)
             case RawText():
                 text = [TextSegment(prompt.text)]
             case Chat():
-                if self._template is None:
+                template = self._video_template if videos else self._template
+                if template is None:
                     raise InvalidRequestError(
                         "the model has no chat template; send text in its own format"
                     )
-                chat = self._template.adapt(prompt)
-                order = _image_order(chat, len(surroundings))
-                text = self._template.render(chat)
+                chat = template.adapt(prompt)
+                _check_indices(chat.image_indices, image_count, "image")
+                _check_indices(chat.video_indices, len(videos), "video")
+                order = chat.image_indices
+                videos = [image_count + index for index in chat.video_indices]
+                text = template.render(chat)
                 if chat.add_special_tokens:
                     text = self.vocabulary.double_bos(text)
-        text = self._surroundings.in_text(text, [surroundings[image] for image in order])
+        if videos:
+            text, order = self._video_placeholders.in_text(text, order, videos)
+        text = self._surroundings.in_text(text, [surroundings[slot] for slot in order])
         return self._placeholders.in_text(text, order)
 
 
@@ -165,15 +202,37 @@ def _layout(variant: Variant, index: int, image: InspectedImage) -> Layout:
         return variant.layout(image.size)
 
 
-def _image_order(chat: Chat, image_count: int) -> list[int]:
-    """The images' indices as the chat shows them. Each image must be in some message."""
-    order = chat.image_indices
-    if stray := set(order).difference(range(image_count)):
+def _check_indices(shown: Sequence[int], count: int, noun: str) -> None:
+    """A chat must show each of the request's images, or videos, and no others."""
+    if stray := set(shown).difference(range(count)):
         raise InvalidRequestError(
-            f"a message names image index {min(stray)}, but the request has {image_count} image(s)"
+            f"a message names {noun} index {min(stray)}, but the request has {count} {noun}(s)"
         )
-    if unused := set(range(image_count)).difference(order):
-        raise InvalidRequestError(
-            f"{image_label(min(unused))} (index {min(unused)}) is in no message"
-        )
-    return order
+    if unused := set(range(count)).difference(shown):
+        index = min(unused)
+        raise InvalidRequestError(f"{noun} {index + 1} (index {index}) is in no message")
+
+
+def _placed_image(image: InspectedImage, layout: Layout, places: list[Placement]) -> PlacedImage:
+    return PlacedImage(
+        sha256=image.sha256,
+        size=layout.size,
+        canvas=layout.canvas,
+        grids=layout.grids,
+        embedding_count=layout.embedding_count,
+        placements=tuple(places),
+        has_more_frames=image.has_more_frames,
+    )
+
+
+def _placed_video(video: PlannedVideo, layout: VideoLayout, places: list[Placement]) -> PlacedImage:
+    plan = video.plan
+    return PlacedImage(
+        sha256=video.sha256,
+        size=plan.video.size,
+        canvas=plan.canvas,
+        grids=layout.grids,
+        embedding_count=layout.embedding_count,
+        placements=tuple(places),
+        has_more_frames=len(set(plan.frames)) < plan.video.frame_count,
+    )

@@ -29,6 +29,8 @@ from mmstitch.settings.groups import (
     RedisSettings,
     ServerSettings,
     TextSettings,
+    VideoLimits,
+    VideoSettings,
 )
 
 __all__ = [
@@ -57,6 +59,8 @@ __all__ = [
     "TokenizeSettings",
     "TokenizerSettings",
     "UpSettings",
+    "VideoLimits",
+    "VideoSettings",
     "WarmSettings",
     "flag",
     "variable",

@@ -68,6 +68,25 @@ class Limits(Settings):
     )
 
 
+class VideoSettings(Settings):
+    """How videos are sampled and resized."""
+
+    video_options: NamedValues = Field(
+        {}, description="Overrides of the family's video options, as NAME=VALUE,NAME=VALUE."
+    )
+
+
+class VideoLimits(Settings):
+    """The largest video that is accepted."""
+
+    max_video_bytes: PositiveInt = Field(GIB, description="Largest video file.")
+    max_video_seconds: PositiveInt = Field(4 * 3600, description="Longest video.")
+    max_video_pixels: PositiveInt = Field(
+        8192 * 4352, description="Most pixels in a video's frame. More than 8K are never read."
+    )
+    max_video_rows: PositiveInt = Field(262_144, description="Most embedding rows for a video.")
+
+
 class PromptLimits(Settings):
     """The largest prompt that is accepted."""
 

@@ -64,8 +64,7 @@ class Rows:
     role: RowRole = RowRole.IMAGE
     position_grid: Grid | None = None  # as in Run
     bidirectional: bool = False  # as in Run
-    # For a video whose rows repeat the position grid: each repeat's offset on M-RoPE's time axis.
-    position_times: tuple[int, ...] = ()
+    position_times: tuple[int, ...] = ()  # as in Run
 
 
 Part = Text | Token | Rows

@@ -38,6 +38,16 @@ class ImagePart:
 
 
 @dataclass(frozen=True)
+class VideoPart:
+    """A video inside a message, by its index in the request's videos."""
+
+    index: int
+
+
+MessagePart = str | ImagePart | VideoPart
+
+
+@dataclass(frozen=True)
 class ToolCall:
     """A function call that the assistant made in an earlier turn."""
 
@@ -48,10 +58,10 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Message:
-    """One turn of a conversation. Its content is text, or a list of texts and images."""
+    """One turn of a conversation. Its content is text, or a list of texts and media."""
 
     role: str
-    content: str | Sequence[str | ImagePart] = ""
+    content: str | Sequence[MessagePart] = ""
     tool_calls: Sequence[ToolCall] = ()
     tool_call_id: str | None = None  # the call that a tool message answers
     name: str | None = None
@@ -65,7 +75,7 @@ class Message:
             )
 
     @property
-    def parts(self) -> Sequence[str | ImagePart]:
+    def parts(self) -> Sequence[MessagePart]:
         return [self.content] if isinstance(self.content, str) else self.content
 
 
@@ -81,16 +91,23 @@ class Chat:
     add_special_tokens: bool = False  # add the tokenizer's BOS even if the template wrote one
 
     @classmethod
-    def question(cls, text: str, image_count: int = 0) -> "Chat":
-        """One user turn: the images, then the text."""
+    def question(cls, text: str, image_count: int = 0, video_count: int = 0) -> "Chat":
+        """One user turn: the images, the videos, then the text."""
         images = [ImagePart(index) for index in range(image_count)]
-        return cls([Message("user", [*images, text])])
+        videos = [VideoPart(index) for index in range(video_count)]
+        return cls([Message("user", [*images, *videos, text])])
 
     @property
     def image_indices(self) -> list[int]:
         """The index of each image part, in the conversation's order."""
         parts = (part for message in self.messages for part in message.parts)
         return [part.index for part in parts if isinstance(part, ImagePart)]
+
+    @property
+    def video_indices(self) -> list[int]:
+        """The index of each video part, in the conversation's order."""
+        parts = (part for message in self.messages for part in message.parts)
+        return [part.index for part in parts if isinstance(part, VideoPart)]
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,8 @@ class Run:
     role: RowRole
     position_grid: Grid | None = None  # the model numbers them by row and column (M-RoPE)
     bidirectional: bool = False  # each of them attends to all of them, the later ones too
+    # For a video whose rows repeat the position grid: each repeat's offset on M-RoPE's time axis.
+    position_times: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -57,10 +59,12 @@ class TokenizedPrompt:
     # A row is this many vectors side by side. The first is the language model's input, and
     # level n is added to what its layer n, counted from 1, puts out at that position (DeepStack).
     embedding_levels: int = 1
+    # A video's canvas and grids are one frame's. It has more frames if not all are sampled.
+    videos: tuple[PlacedImage, ...] = ()
 
     @property
     def runs(self) -> list[tuple[int, Run]]:
-        """Every run in the prompt's order, each with the index of its image."""
+        """The images' runs in the prompt's order, each with the index of its image."""
         runs: list[tuple[int, Run]] = []
         for index, image in enumerate(self.images):
             for placement in image.placements:
@@ -71,13 +75,16 @@ class TokenizedPrompt:
         """(3, tokens): each token's time, row and column, which differ only in a position grid."""
         steps = np.ones(len(self.token_ids), np.int64)  # from each token to the next
         positions = np.zeros((3, len(steps)), np.int64)
-        for _, run in self.runs:
+        placements = [place for media in self.images + self.videos for place in media.placements]
+        for run in (run for placement in placements for run in placement.runs):
             if grid := run.position_grid:
-                # A grid's tokens share one start, and the next token follows its longer side.
+                # A grid's tokens share one start, and the next token follows its longest axis.
+                times = run.position_times or (0,)
+                axes = np.meshgrid(times, range(grid.rows), range(grid.columns), indexing="ij")
                 end = run.offset + run.length
+                positions[:, run.offset : end] = np.reshape(axes, (3, run.length))
                 steps[run.offset : end] = 0
-                steps[end - 1] = max(grid)
-                positions[1:, run.offset : end] = np.divmod(np.arange(run.length), grid.columns)
+                steps[end - 1] = max(*grid, times[-1] + 1)
         positions += steps.cumsum() - steps
         return positions
 

@@ -69,3 +69,11 @@ class VideoLayout:
     def embedding_count(self) -> int:
         """How many rows the video's embedding has: those of each piece, in order."""
         return sum(part.count for part in self.parts if isinstance(part, Rows))
+
+
+@dataclass(frozen=True)
+class PlannedVideo:
+    """A request's video that has passed the limits: all that the tokenizer needs of it."""
+
+    sha256: str
+    plan: VideoPlan

@@ -15,6 +15,7 @@ from mmstitch.types.prompt import (
     Sampling,
     TokenIds,
     ToolCall,
+    VideoPart,
 )
 from mmstitch.v1 import gateway_pb2, image_pb2, prompt_pb2
 
@@ -129,6 +130,8 @@ def _message_to_proto(message: Message) -> prompt_pb2.Message:
         for part in message.content:
             if isinstance(part, ImagePart):
                 proto.parts.add(image_index=part.index)
+            elif isinstance(part, VideoPart):
+                raise InvalidRequestError("a message has a video, and the services take no video")
             else:
                 proto.parts.add(text=part)
     for call in message.tool_calls:
