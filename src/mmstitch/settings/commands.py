@@ -22,6 +22,8 @@ from mmstitch.settings.groups import (
     RedisSettings,
     ServerSettings,
     TextSettings,
+    VideoLimits,
+    VideoSettings,
 )
 
 Concurrency = Annotated[
@@ -33,8 +35,10 @@ class TokenizeSettings(Settings):
     """The settings of `mmstitch tokenize`."""
 
     checkpoint: ModelSettings
+    video: VideoSettings
     text: TextSettings
     limits: Limits
+    video_limits: VideoLimits
 
 
 class EmbedSettings(Settings):
