@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
-from transformers import AutoModelForImageTextToText, StoppingCriteriaList
+from transformers import StoppingCriteriaList
 
 from mmstitch.errors import UnknownModelError
 from mmstitch.models.model import Model
@@ -24,8 +24,8 @@ from mmstitch_gateway.backends.events import GenerationStep, SamplingInEffect
 from mmstitch_gateway.backends.local import adapters
 from mmstitch_gateway.backends.local.detokenizer import Detokenizer
 from mmstitch_gateway.backends.local.placing import placed
-from mmstitch_gateway.backends.local.pretrained import from_pretrained
 from mmstitch_gateway.backends.local.steps import Ending, streamed_steps, whole_step
+from mmstitch_gateway.backends.local.towerless import load_without_tower
 from mmstitch_gateway.backends.request import GenerationRequest
 
 # Below this, dividing by the temperature overflows, and the choice is the greedy one anyway.
@@ -158,6 +158,8 @@ class LocalBackend(Backend):
             "max_new_tokens": sampling.max_tokens,
             "num_beams": 1,
             "prefill_chunk_size": None,
+            # Training turns the KV cache off, and fine-tunes are often saved that way.
+            "use_cache": True,
         }
         if sampling.temperature is None:
             do_sample = bool(self._defaults.do_sample) or sampling.top_p is not None
@@ -179,4 +181,4 @@ def _load(model: Model, dtype: torch.dtype) -> Any:
     adapter = f"{adapters.__name__}.{model.family_name}"
     if find_spec(adapter):
         return import_module(adapter).load(model, dtype)
-    return from_pretrained(AutoModelForImageTextToText, model.checkpoint, dtype=dtype)
+    return load_without_tower(model.checkpoint, dtype)

@@ -1,5 +1,7 @@
 """Loads a model with transformers' `from_pretrained`, and refuses one with missing weights."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from transformers.utils import logging as transformers_logging
@@ -8,21 +10,34 @@ from mmstitch.errors import SetupError
 from mmstitch.models.checkpoint import Checkpoint
 
 
+def location(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The arguments that tell transformers where a checkpoint is."""
+    if checkpoint.on_hub:
+        return {"pretrained_model_name_or_path": checkpoint.name, "revision": checkpoint.revision}
+    return {"pretrained_model_name_or_path": checkpoint.folder}
+
+
+@contextmanager
+def load_errors(checkpoint: Checkpoint) -> Iterator[None]:
+    """Turn whatever transformers raises into a SetupError."""
+    try:
+        yield
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise SetupError(f"transformers cannot load {checkpoint.name!r}: {cause}") from error
+
+
 def from_pretrained(model_class: Any, checkpoint: Checkpoint, **options: Any) -> Any:
     transformers_logging.disable_progress_bar()
-    try:
+    with load_errors(checkpoint):
         loaded, report = model_class.from_pretrained(
-            checkpoint.name if checkpoint.on_hub else checkpoint.folder,
-            revision=checkpoint.revision if checkpoint.on_hub else None,
+            **location(checkpoint),
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that the report names them
             **options,
         )
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise SetupError(f"transformers cannot load {checkpoint.name!r}: {cause}") from error
     # transformers has filled these with random numbers.
     missing = sorted(report["missing_keys"])
     if missing:
