@@ -12,6 +12,8 @@ from mmstitch.types.layout import Size
 from mmstitch_encoder.resizing.base import Resize
 from mmstitch_encoder.resizing.pillow import resize_with_pillow
 
+Colour = tuple[int, int, int]  # red, green and blue, from 0 to 255
+
 
 @dataclass(frozen=True, eq=False)
 class Picture:
@@ -33,13 +35,14 @@ class Picture:
     def transpose(self) -> Self:
         return replace(self, pixels=self.pixels.swapaxes(0, 1))
 
-    def centre_on(self, canvas: Size, shade: int, round_to_even: bool = False) -> Self:
-        """Pad it to `canvas` with one `shade` of grey. Half a pixel rounds down, or to even."""
+    def centre_on(self, canvas: Size, fill: int | Colour, round_to_even: bool = False) -> Self:
+        """Pad it to `canvas` with a grey or a colour. Half a pixel rounds down, or to even."""
         width, height = self.size
         to_pixels = round if round_to_even else int
         left = to_pixels((canvas.width - width) / 2)
         top = to_pixels((canvas.height - height) / 2)
-        padded = np.full((canvas.height, canvas.width, BYTES_PER_PIXEL), shade, np.uint8)
+        pixel = fill if isinstance(fill, int) else (*fill, 0)
+        padded = np.full((canvas.height, canvas.width, BYTES_PER_PIXEL), pixel, np.uint8)
         padded[top : top + height, left : left + width] = self.pixels
         return replace(self, pixels=padded)
 
