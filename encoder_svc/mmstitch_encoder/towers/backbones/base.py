@@ -1,17 +1,29 @@
 """What the backbones have in common."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Literal, Protocol
 
 import torch
-from pydantic import AliasChoices, AliasPath, PositiveInt
+from pydantic import AliasChoices, AliasPath, Field, PositiveInt
 
 from mmstitch.errors import SetupError
+from mmstitch.models.checkpoint import Checkpoint, ConfigSection
 from mmstitch.models.facts import DigestedConfig, Facts
 from mmstitch_encoder.towers.piece import Piece
 
 # transformers 5 saves it under the first, and transformers 4 under the second.
 ROPE_THETA_KEYS = AliasChoices(AliasPath("rope_parameters", "rope_theta"), "rope_theta")
+
+
+class _RopeKind(ConfigSection):
+    rope_type: Literal["axial", "default"] = Field(
+        "axial", validation_alias=AliasPath("rope_parameters", "rope_type")
+    )
+
+
+def require_plain_rope(checkpoint: Checkpoint) -> None:
+    """Raise SetupError if vision_config asks for a scaled kind of RoPE. No tower has one."""
+    checkpoint.parse(_RopeKind, "vision_config")
 
 
 class Backbone(Protocol):

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import torch
 
-from mmstitch_encoder.towers.nn.attention import Segments, SelfAttention
-from mmstitch_encoder.towers.nn.mlp import GatedMlp, Mlp
+from mmstitch_encoder.towers.nn.attention import Segments
 from mmstitch_encoder.towers.nn.norms import Norm
 from mmstitch_encoder.towers.nn.rope import Rope
 from mmstitch_encoder.transfers import to_device
+
+Attention = Callable[[torch.Tensor, Segments, Rope | None], torch.Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,8 +30,8 @@ class Block:
         *,
         attention_norm: Norm,
         mlp_norm: Norm,
-        attention: SelfAttention,
-        mlp: Mlp | GatedMlp,
+        attention: Attention,
+        mlp: Callable[[torch.Tensor], torch.Tensor],
     ) -> None:
         self._attention_norm = attention_norm
         self._mlp_norm = mlp_norm
@@ -43,9 +44,16 @@ class Block:
 
     def __call__(self, x: torch.Tensor, batch: PackedBatch) -> torch.Tensor:
         """(tokens, width) -> (tokens, width). It leaves `x` as it is: that may be a feature."""
-        attended = self._attention(self._attention_norm(x), self.segments(batch), batch.rope)
-        x = attended.add_(x)
-        return self._mlp(self._mlp_norm(x)).add_(x)
+        x = self.attend(x, batch).add_(x)
+        return self.feed_forward(x).add_(x)
+
+    def attend(self, x: torch.Tensor, batch: PackedBatch) -> torch.Tensor:
+        """What attention adds to `x`, as a new tensor."""
+        return self._attention(self._attention_norm(x), self.segments(batch), batch.rope)
+
+    def feed_forward(self, x: torch.Tensor) -> torch.Tensor:
+        """What the MLP adds to `x`, as a new tensor."""
+        return self._mlp(self._mlp_norm(x))
 
 
 class BlockStack:
