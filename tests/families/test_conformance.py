@@ -19,6 +19,7 @@ from mmstitch.models.families import FAMILIES
 from mmstitch.settings import Limits
 from mmstitch_encoder.picture import Picture
 from tests.support.checkpoints import BUILDERS, QWEN, altered, with_tensors
+from tests.support.parity import seeded_sizes
 from tests.support.pictures import picture, png
 from tests.support.reference import FLOAT32_PARITY, relative_error
 from tests.support.services import Embedder, Tokenizing, eventually, open_model
@@ -84,11 +85,6 @@ def options(name):
 @pytest.fixture(scope="module")
 def tokenize(folder, options):
     return Tokenizing(folder, **options)
-
-
-def seeded_sizes(count):
-    choose = random.Random(0)
-    return [Size(*(int(6 * 50 ** choose.random()) for _ in range(2))) for _ in range(count)]
 
 
 def test_every_family_is_covered(checkpoint):
@@ -214,7 +210,7 @@ def test_shards_without_tokenizer_files_load_as_the_one_file_does(folder, tmp_pa
 
 def test_a_missing_or_misshapen_tensor_is_named(folder, tmp_path):
     names = sorted(load_file(folder / "model.safetensors"))
-    tensor = next(n for n in names if re.search(r"vis(ion|ual).*(layers|blocks)\.1\.", n))
+    tensor = next(n for n in names if re.search(r"vis(ion|ual).*(layers?|blocks)\.1\.", n))
     for index, edit in enumerate(
         [lambda t: t.pop(tensor), lambda t: t.update({tensor: torch.zeros(3)})]
     ):

@@ -6,8 +6,8 @@ import re
 import pytest
 
 from tests.support.pictures import png
-from tests.support.real_sizes import RandomTensors, vision_shapes, write_configs
-from tests.support.services import Embedder
+from tests.support.real_sizes import RandomTensors, has_class, vision_shapes, write_configs
+from tests.support.towers import FLOAT32_PARITY, Ours, Theirs, error
 
 pytestmark = pytest.mark.real_sizes
 
@@ -29,11 +29,13 @@ pytestmark = pytest.mark.real_sizes
         ("gemma3_4b", (320, 240), (256, 2560), 419.8e6, None),
     ],
 )
-async def test_a_tower_reads_the_released_tensors_and_encodes_an_image(
+def test_a_tower_reads_the_released_tensors_and_gives_the_references_rows(
     tmp_path, preset, size, shape, parameters, unused
 ):
     tensors = RandomTensors(vision_shapes(write_configs(preset, tmp_path)))
     assert sum(map(math.prod, tensors.shapes.values())) == pytest.approx(parameters, rel=2e-3)
-    rows = await Embedder(tmp_path, source=tensors)(png(*size))
+    (rows,) = Ours(tmp_path, tensors, "float32")([png(*size)])
     assert rows.shape == shape
     assert tensors.were_read == {n for n in tensors.names if not (unused and re.search(unused, n))}
+    if has_class(tmp_path):
+        assert error([rows], Theirs(tmp_path, tensors, "float32")([png(*size)])) < FLOAT32_PARITY

@@ -49,6 +49,32 @@ def smolvlm_processor():
     return SmolVLMProcessor
 
 
+def without_video(name):
+    """A processor that takes an image processor, a tokenizer and a video processor, in this order.
+
+    The last would need torchvision.
+    """
+
+    def init(self, image_processor, tokenizer, chat_template=None, **settings):
+        settings.pop("video_processor", None)
+        parent.__init__(
+            self, image_processor, tokenizer, None, chat_template=chat_template, **settings
+        )
+
+    parent = getattr(transformers, name)
+    return type(name, (parent,), {"__init__": init})
+
+
+def processor_class(config):
+    if config.vision_config.model_type == "pixtral" and config.model_type != "llava_next":
+        return pixtral_processor()
+    if config.model_type.startswith("qwen"):
+        return qwen_processor(config.model_type)
+    if config.model_type == "smolvlm":
+        return smolvlm_processor()
+    return transformers.AutoProcessor
+
+
 def relative_error(actual, expected):
     actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
     assert actual.shape == expected.shape
@@ -58,14 +84,7 @@ def relative_error(actual, expected):
 class Reference:
     def __init__(self, model, dtype=torch.float32, **image_options):
         self.name, self.dtype = str(model), dtype
-        model_type = transformers.AutoConfig.from_pretrained(self.name).model_type
-        kind = transformers.AutoProcessor
-        if model_type in ("llava", "mistral3"):
-            kind = pixtral_processor()
-        elif model_type.startswith("qwen"):
-            kind = qwen_processor(model_type)
-        elif model_type == "smolvlm":
-            kind = smolvlm_processor()
+        kind = processor_class(transformers.AutoConfig.from_pretrained(self.name))
         self.processor = kind.from_pretrained(self.name)
         self.processor.image_processor = transformers.AutoImageProcessor.from_pretrained(
             self.name, backend="pil", **image_options

@@ -101,7 +101,8 @@ class Theirs:
     @torch.inference_mode()
     def _encode(self, processor, pictures, **options):
         inputs = processor(pictures, return_tensors="pt", **options).to(DEVICE, self._dtype)
-        inputs.pop("num_crops", None)
+        for count in ("num_crops", "num_patches", "num_soft_tokens_per_image"):
+            inputs.pop(count, None)  # they are for the prompt
         output = self._model.get_image_features(**inputs, return_dict=True)
         levels = [output.pooler_output, *(output.get("deepstack_features") or ())]
         return torch.cat([torch.cat([p.view(-1, p.shape[-1]) for p in x]) for x in levels], 1).cpu()
