@@ -45,6 +45,7 @@ CHAT_AS_TEXT = {
     ),
     "pixtral": "<s>" + TURN.format("[IMG]"),
     "mistral3": "<s>" + TURN.format("[IMG]"),
+    "llava": TURN.format("<image>\n"),
     "llava_next": TURN.format("<image>\n"),
     "granite": TURN.format("<image>\n"),
     "phi3v": "<|user|>\n<|image_1|>\nWhat is this?<|end|>\n<|assistant|>\nA house.<|end|>\n"
@@ -65,6 +66,7 @@ CHAT_AS_TEXT = {
 }
 TOO_THIN = {"pixtral": (65, 1), "mistral3": (1, 65), "phi3v": (1345, 1), "deepseek_v41": (1, 4000)}
 TOO_THIN["qwen2_vl"] = (201, 1)
+TOO_THIN["llava"] = (140_000, 1)
 
 
 @pytest.fixture(scope="module", params=BUILDERS)
@@ -160,7 +162,7 @@ def test_any_options_of_a_request_are_refused_or_give_no_larger_piece(folder):
 def test_the_three_prompt_forms_agree(name, folder, tokenize):
     text, sizes = CHAT_AS_TEXT[name], seeded_sizes(2)
     ids = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
-    if name in ("llava_next", "granite"):
+    if name in ("llava", "llava_next", "granite"):
         # Their template writes BOS, and their tokenizer would add another.
         assert tokenize(RawText("<s>" + text), sizes) == tokenize(RawText(text), sizes)
     chat = Chat(CHAT.messages, template_arguments={"thinking": False})

@@ -77,9 +77,9 @@ def test_ministrals_own_template_gives_the_references_ids(checkpoint, tmp_path):
     assert Tokenizing(folder)(chat, images).token_ids == Reference(folder).token_ids(chat, images)
 
 
-def test_llava_with_another_tower_is_unsupported(checkpoint, tmp_path):
+def test_pixtrals_image_processor_before_another_tower_is_refused(checkpoint, tmp_path):
     def clip(config):
         config["vision_config"]["model_type"] = "clip_vision_model"
 
-    with pytest.raises(SetupError, match=r"unsupported type 'llava'; supported: .*llava\+pixtral"):
+    with pytest.raises(SetupError, match="image_processor_type"):
         open_model(checkpoints.altered(checkpoint("pixtral"), tmp_path / "m", config=clip))

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.real_sizes
         ("mistral3", (320, 240), (108, 5120), 439e6, None),
         ("num_crops_4", (672, 336), (457, 3072), 325.5e6, r"layers\.23\.|post_layernorm"),
         ("granite_vision_3", (384, 384), (1485, 2048), 442e6, r"\.head\.|post_layernorm"),
+        ("llava_1_5", (640, 480), (576, 4096), 324.5e6, r"layers\.23\.|post_layernorm"),
         ("llava_1_6", (672, 336), (1752, 4096), 324.5e6, r"layers\.23\.|post_layernorm"),
         ("v41_flash", (640, 480), (206, 5120), 970_536_960 / 2, None),
         ("smolvlm_256m", (640, 480), (832, 576), 93.5e6, None),

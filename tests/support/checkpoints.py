@@ -145,6 +145,33 @@ def pixtral(folder, merge=None, patch=4, longest_edge=64, layer=-1, added_tokens
     return _save(config, folder)
 
 
+def llava(folder, tower="clip_vision_model", layer=-2):
+    """The tile is 16 pixels a side, and has 16 rows."""
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=sentencepiece_tokenizer(["<image>"]), bos_token="<s>", eos_token="</s>"
+    )
+    images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=16)
+    has_class_token = tower == "clip_vision_model"
+    strategy = "default" if has_class_token else "full"
+    transformers.LlavaProcessor(
+        images,
+        tokenizer,
+        4,
+        strategy,
+        _turns_template("<image>{{ '\\n' }}"),
+        num_additional_image_tokens=int(has_class_token),
+    ).save_pretrained(folder)
+    config = transformers.LlavaConfig(
+        vision_config=VISION
+        | {"model_type": tower, "image_size": 16, "patch_size": 4, "num_hidden_layers": 3},
+        text_config=TEXT | {"model_type": "llama", "vocab_size": len(tokenizer)},
+        image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
+        vision_feature_layer=layer,
+        vision_feature_select_strategy=strategy,
+    )
+    return _save(config, folder)
+
+
 def llava_next(folder, tower="clip_vision_model", layer=-2, tile=16, text="llama"):
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=sentencepiece_tokenizer(["<image>"]), bos_token="<s>", eos_token="</s>"
@@ -331,6 +358,7 @@ BUILDERS = {
     "smolvlm": partial(idefics3, classes="SmolVLM"),
     "pixtral": pixtral,
     "mistral3": partial(pixtral, merge=2),
+    "llava": llava,
     "llava_next": llava_next,
     # As in the real one, a tile has an odd number of patches a side, and some pixels to spare.
     "granite": partial(

@@ -23,6 +23,15 @@ _SIGLIP_400M = {
     "num_hidden_layers": 27,
     "num_attention_heads": 16,
 }
+_CLIP_LARGE = {
+    "model_type": "clip_vision_model",
+    "hidden_size": 1024,
+    "intermediate_size": 4096,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 16,
+    "image_size": 336,
+    "patch_size": 14,
+}
 _GRANITE_PINPOINTS = [[384 * r, 384 * c] for r in range(1, 11) for c in range(1, 10 // r + 1)]
 
 
@@ -155,19 +164,19 @@ PRESETS = {
     "granite_vision_3": _granite(14),
     # Granite Vision 4 is another family, but its geometry is this one's with 12 cells a side.
     "granite_vision_4": _granite(32),
+    "llava_1_5": (
+        {
+            "model_type": "llava",
+            "text_config": _TEXT | {"model_type": "llama", "hidden_size": 4096},
+            "vision_config": _CLIP_LARGE,
+        },
+        {"image_processor_type": "CLIPImageProcessor", "size": 336, "crop_size": 336},
+    ),
     "llava_1_6": (
         {
             "model_type": "llava_next",
             "text_config": _TEXT | {"model_type": "mistral", "hidden_size": 4096},
-            "vision_config": {
-                "model_type": "clip_vision_model",
-                "hidden_size": 1024,
-                "intermediate_size": 4096,
-                "num_hidden_layers": 24,
-                "num_attention_heads": 16,
-                "image_size": 336,
-                "patch_size": 14,
-            },
+            "vision_config": _CLIP_LARGE,
         },
         {
             "size": {"shortest_edge": 336},
