@@ -10,10 +10,11 @@ import typer
 from mmstitch.client.inputs import as_image
 from mmstitch.errors import InvalidRequestError
 from mmstitch.media.intake import prefix_errors
-from mmstitch.models.families.video import load_video_family
 from mmstitch.models.model import Model
+from mmstitch.models.video_variants import VideoVariants
 from mmstitch.runtime.inspector import inspect_files
-from mmstitch.runtime.video_planner import check_video_bytes, plan_video
+from mmstitch.runtime.video_inspector import check_video_bytes, inspect_video_file
+from mmstitch.runtime.video_planner import lay_out_video
 from mmstitch.settings import TokenizeSettings, VideoLimits
 from mmstitch.types.prompt import Chat, Image, Prompt, RawText, TokenIds
 from mmstitch.types.results import PlacedImage, Run
@@ -84,13 +85,15 @@ def _plan_videos(names: list[str], model: Model, settings: TokenizeSettings) -> 
     options = settings.video.video_options
     if not (names or options):
         return []
-    geometry = load_video_family(model.checkpoint, options).geometry
-    scan_seconds = settings.limits.max_header_seconds
+    variant = VideoVariants(model.checkpoint, options).of({})
     videos = []
     for name in names:
         file = _read_video(name, settings.video_limits)
         with prefix_errors(name):
-            videos.append(plan_video(file, geometry, settings.video_limits, scan_seconds))
+            video = inspect_video_file(file, settings.limits, settings.video_limits)
+            assert video.info is not None
+            layout = lay_out_video(video.info, variant, settings.video_limits)
+        videos.append(PlannedVideo(video.sha256, layout.plan))
     return videos
 
 

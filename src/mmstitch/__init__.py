@@ -23,6 +23,8 @@ from mmstitch.types.prompt import (
     Sampling,
     TokenIds,
     ToolCall,
+    Video,
+    VideoPart,
 )
 from mmstitch.types.results import (
     Answer,
@@ -39,6 +41,7 @@ from mmstitch.types.results import (
     TextDelta,
     TokenizedPrompt,
 )
+from mmstitch.types.video import VideoInfo, VideoPlan
 
 if TYPE_CHECKING:
     from mmstitch.client.asynchronous import AsyncClient
@@ -90,4 +93,8 @@ __all__ = [
     "TokenIds",
     "TokenizedPrompt",
     "ToolCall",
+    "Video",
+    "VideoInfo",
+    "VideoPart",
+    "VideoPlan",
 ]

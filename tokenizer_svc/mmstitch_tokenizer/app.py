@@ -13,14 +13,16 @@ from mmstitch.v1 import tokenizer_pb2 as pb
 from mmstitch.v1 import tokenizer_pb2_grpc as rpc
 from mmstitch_tokenizer.servicer import TokenizerServicer
 from mmstitch_tokenizer.tokenizer import PromptTokenizer
+from mmstitch_tokenizer.video_intake import VideoIntake
 
 
 @asynccontextmanager
 async def running(settings: TokenizerSettings) -> AsyncIterator[None]:
     """Load the tokenizer, and serve it for as long as the context is open."""
     check_can_serve(settings.server)
-    tokenizer = PromptTokenizer(Model.open(settings.checkpoint), settings.limits, settings.text)
-    servicer = TokenizerServicer(tokenizer, settings.limits)
+    model = Model.open(settings.checkpoint)
+    tokenizer = PromptTokenizer(model, settings.limits, settings.text)
+    servicer = TokenizerServicer(tokenizer, settings.limits, VideoIntake(model, settings))
     service = Service(
         descriptor=pb.DESCRIPTOR.services_by_name["TokenizerService"],
         register=partial(rpc.add_TokenizerServiceServicer_to_server, servicer),

@@ -11,16 +11,19 @@ from mmstitch.runtime.priority import FairThreads
 from mmstitch.runtime.rpc.interceptor import Context
 from mmstitch.runtime.stopwatch import Stopwatch
 from mmstitch.settings import Limits
+from mmstitch.types.video import PlannedVideo
 from mmstitch.v1 import tokenizer_pb2 as pb
 from mmstitch.v1 import tokenizer_pb2_grpc as rpc
-from mmstitch.wire.features import ADD_SPECIAL_TOKENS, IMAGE_OPTIONS, PLAIN_TEXT
+from mmstitch.wire.features import ADD_SPECIAL_TOKENS, IMAGE_OPTIONS, PLAIN_TEXT, VIDEO
 from mmstitch.wire.models import info_to_proto, require_expected
 from mmstitch.wire.prompts import image_from_proto, prompt_from_proto
 from mmstitch.wire.results import tokenized_to_proto
+from mmstitch.wire.videos import plan_of, video_from_proto
 from mmstitch_tokenizer.tokenizer import PromptTokenizer
+from mmstitch_tokenizer.video_intake import VideoIntake
 
 # What this service supports beyond release 0.1: names from mmstitch.wire.features.
-FEATURES = (IMAGE_OPTIONS, PLAIN_TEXT, ADD_SPECIAL_TOKENS)
+FEATURES = (IMAGE_OPTIONS, PLAIN_TEXT, ADD_SPECIAL_TOKENS, VIDEO)
 
 _THREADS = 4  # each may take 200 times its prompt's bytes
 
@@ -28,7 +31,8 @@ _THREADS = 4  # each may take 200 times its prompt's bytes
 class TokenizerServicer(rpc.TokenizerServiceServicer):
     """Converts gRPC requests for a PromptTokenizer, and runs it on a thread."""
 
-    def __init__(self, tokenizer: PromptTokenizer, limits: Limits) -> None:
+    def __init__(self, tokenizer: PromptTokenizer, limits: Limits, videos: VideoIntake) -> None:
+        self._videos = videos
         self._tokenizer = tokenizer
         self._inspector = Inspector(limits, Quarantine())
         self._threads = FairThreads(_THREADS, "tokenize")
@@ -40,7 +44,13 @@ class TokenizerServicer(rpc.TokenizerServiceServicer):
         with watch.stage("inspect"):
             given = [image_from_proto(image) for image in request.images]
             images = await self._inspector.inspect_all(given, namespace)
-        return await self._threads.run(namespace, self._tokenize, request, images, watch)
+            videos = await self._videos.plan(
+                [video_from_proto(video) for video in request.videos],
+                [plan_of(video) for video in request.videos],
+                request.video_options,
+                namespace,
+            )
+        return await self._threads.run(namespace, self._tokenize, request, images, videos, watch)
 
     async def EncodeText(
         self, request: pb.EncodeTextRequest, context: Context
@@ -64,11 +74,11 @@ class TokenizerServicer(rpc.TokenizerServiceServicer):
         )
 
     def _tokenize(
-        self, request: pb.TokenizeRequest, images: Sequence[InspectedImage], watch: Stopwatch
+        self, request: pb.TokenizeRequest, images: Sequence[InspectedImage], videos: Sequence[PlannedVideo], watch: Stopwatch
     ) -> pb.TokenizeResponse:
         with watch.stage("tokenize"):
             prompt = self._tokenizer.tokenize(
-                prompt_from_proto(request.prompt), images, request.image_options
+                prompt_from_proto(request.prompt), images, request.image_options, videos
             )
         return pb.TokenizeResponse(prompt=tokenized_to_proto(prompt), timings_ms=watch.timings_ms)
 

@@ -234,5 +234,6 @@ def _placed_video(video: PlannedVideo, layout: VideoLayout, places: list[Placeme
         grids=layout.grids,
         embedding_count=layout.embedding_count,
         placements=tuple(places),
-        has_more_frames=len(set(plan.frames)) < plan.video.frame_count,
+        has_more_frames=plan.skips_frames,
+        plan=plan,
     )

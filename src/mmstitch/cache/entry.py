@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from mmstitch.errors import MmstitchError
 from mmstitch.types.results import EmbeddingHeader
+from mmstitch.types.video import VideoInfo
 
 
 class CorruptEntryError(MmstitchError):
@@ -17,11 +18,12 @@ class EntryHeader:
     embedding: EmbeddingHeader
     has_more_frames: bool = False
     tiles: tuple[str, ...] = ()  # the hashes of its tiles, so that removing it can remove them
+    video: VideoInfo | None = None  # for a video: enough to plan it again without its file
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A cached embedding, of one image or tile. Tiers and callers share `data`; none writes it."""
+    """A cached embedding, of one image, video or tile. All share `data`, and none writes it."""
 
     header: EntryHeader
     data: memoryview = field(repr=False)  # row-major, little-endian values

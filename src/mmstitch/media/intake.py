@@ -11,6 +11,7 @@ from mmstitch.media.workers import jobs
 from mmstitch.settings import Limits
 from mmstitch.types.layout import Size
 from mmstitch.types.prompt import Image, parse_sha256
+from mmstitch.types.video import VideoInfo
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,22 @@ class InspectedImage:
         return Header(self.size, self.orientation, self.has_more_frames)
 
 
+@dataclass(frozen=True)
+class InspectedVideo:
+    """A video that has passed the limit on bytes. Without `data`, the cache has told its `info`."""
+
+    sha256: str
+    info: VideoInfo | None
+    data: bytes | None = field(default=None, repr=False)
+
+    @property
+    def size(self) -> Size | None:
+        return self.info.size if self.info else None
+
+
+InspectedFile = InspectedImage | InspectedVideo
+
+
 @contextmanager
 def prefix_errors(label: str) -> Iterator[None]:
     """Prefix `label` to an InvalidRequestError from the block, to say which image it is about."""
@@ -45,6 +62,15 @@ def prefix_errors(label: str) -> Iterator[None]:
 
 def image_label(index: int) -> str:
     return f"image {index + 1}"
+
+
+def video_label(index: int) -> str:
+    return f"video {index + 1}"
+
+
+def media_labels(image_count: int, video_count: int) -> list[str]:
+    """What an error calls each of a request's images, and then each of its videos."""
+    return [*map(image_label, range(image_count)), *map(video_label, range(video_count))]
 
 
 def inspect(image: Image, limits: Limits) -> InspectedImage:
@@ -87,7 +113,7 @@ def inspect_upload(image: Image, sha256: str, header: Header, limits: Limits) ->
     )
 
 
-def require_hash(image: InspectedImage) -> str:
+def require_hash(image: InspectedFile) -> str:
     """The image's hash. Raises InvalidRequestError for an image given by size alone."""
     if image.sha256 is None:
         raise InvalidRequestError("a size alone names no image: give its bytes or its hash")

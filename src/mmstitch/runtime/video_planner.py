@@ -1,33 +1,43 @@
-"""From a video's file to its plan, within the limits."""
+"""From a video's scan to its plan, within the limits."""
 
-import hashlib
 import math
 
+from mmstitch.errors import IncompatibleError, LimitExceededError
 from mmstitch.media.intake import check_limit
-from mmstitch.media.workers import video_jobs
-from mmstitch.models.families.video.base import VideoGeometry
+from mmstitch.models.video_fitting import advice_to_fit
+from mmstitch.models.video_variants import VideoVariant
 from mmstitch.settings import VideoLimits
-from mmstitch.types.video import PlannedVideo
+from mmstitch.types.video import VideoInfo, VideoLayout, VideoPlan
 
 
-def plan_video(
-    file: bytes, geometry: VideoGeometry, limits: VideoLimits, scan_seconds: float
-) -> PlannedVideo:
-    """Scan a video, and choose its frames. It blocks, and decodes no frame but the first.
+def lay_out_video(video: VideoInfo, variant: VideoVariant, limits: VideoLimits) -> VideoLayout:
+    """Choose a video's frames and their size.
 
     Raises InvalidVideoError, or LimitExceededError with the flag that sets the limit.
     """
-    check_video_bytes(len(file), limits)
-    video = video_jobs.scan(file, scan_seconds)
     seconds = math.ceil(video.duration)
     check_limit(seconds, "seconds", limits.max_video_seconds, "--max-video-seconds")
     check_limit(video.size.pixels, "pixels a frame", limits.max_video_pixels, "--max-video-pixels")
-    plan = geometry.plan(video)
-    rows = geometry.layout(plan).embedding_count
-    flags = "--max-video-rows; --video-options can ask for fewer"
-    check_limit(rows, "embedding rows", limits.max_video_rows, flags)
-    return PlannedVideo(hashlib.sha256(file).hexdigest(), plan)
+    layout = variant.layout(video)
+    try:
+        rows = layout.embedding_count
+        check_limit(rows, "embedding rows", limits.max_video_rows, "--max-video-rows")
+    except LimitExceededError as error:
+        advice = advice_to_fit(variant.geometry, [video], limits.max_video_rows)
+        raise LimitExceededError(f"{error}{advice}") from None
+    return layout
 
 
-def check_video_bytes(size: int, limits: VideoLimits) -> None:
-    check_limit(size, "bytes", limits.max_video_bytes, "--max-video-bytes")
+def check_plan(plan: VideoPlan, variant: VideoVariant, limits: VideoLimits) -> None:
+    """Check a gateway's plan. Following another than our own would put other rows under its key."""
+    if lay_out_video(plan.video, variant, limits).plan != plan:
+        raise IncompatibleError("this service would sample other frames than its caller's plan has")
+
+
+def check_scan(plan: VideoPlan | None, found: VideoInfo | None) -> None:
+    """Check that a gateway's plan, if there is one, is for the video that we have found."""
+    if plan and plan.video != found:
+        raise IncompatibleError(
+            f"its caller planned for {plan.video}, but this service finds {found}; "
+            "give all services one version of PyAV"
+        )

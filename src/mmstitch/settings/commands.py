@@ -45,17 +45,21 @@ class EmbedSettings(Settings):
     """The settings of `mmstitch embed`."""
 
     checkpoint: ModelSettings
+    video: VideoSettings
     pipeline: PipelineSettings
     limits: Limits
+    video_limits: VideoLimits
 
 
 class TokenizerSettings(Settings):
     """The settings of `mmstitch serve tokenizer`."""
 
     checkpoint: ModelSettings
+    video: VideoSettings
     text: TextSettings
     server: ServerSettings
     limits: Limits
+    video_limits: VideoLimits
     prompt: PromptLimits
 
 
@@ -63,6 +67,7 @@ class EncoderSettings(Settings):
     """The settings of `mmstitch serve encoder`."""
 
     checkpoint: ModelSettings
+    video: VideoSettings
     server: ServerSettings
     connector_port: int | None = Field(
         None,
@@ -75,6 +80,7 @@ class EncoderSettings(Settings):
     queue: QueueSettings
     cache: CacheSettings
     limits: Limits
+    video_limits: VideoLimits
 
 
 class _GatewayServerSettings(ServerSettings):
@@ -87,12 +93,14 @@ class GatewaySettings(Settings):
     """The settings of `mmstitch serve gateway`."""
 
     checkpoint: ModelSettings
+    video: VideoSettings
     server: _GatewayServerSettings
     peers: PeerSettings
     llm: BackendSettings
     access: AccessSettings
     downloads: DownloadSettings
     limits: Limits
+    video_limits: VideoLimits
     prompt: PromptLimits
 
 
@@ -119,6 +127,7 @@ class UpSettings(Settings):
     """The settings of `mmstitch up`: the three services', less the addresses that join them."""
 
     checkpoint: ModelSettings
+    video: VideoSettings
     text: TextSettings
     server: _UpServerSettings
     llm: BackendSettings
@@ -128,6 +137,7 @@ class UpSettings(Settings):
     queue: QueueSettings
     cache: CacheSettings
     limits: Limits
+    video_limits: VideoLimits
     prompt: PromptLimits
 
 

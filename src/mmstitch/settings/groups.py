@@ -60,7 +60,7 @@ class Limits(Settings):
     max_image_bytes: PositiveInt = Field(64 * MIB, description="Largest image file.")
     max_image_pixels: PositiveInt = Field(256_000_000, description="Most pixels in an image.")
     max_image_side: PositiveInt = Field(200_000, description="Most pixels along an image's side.")
-    max_request_images: PositiveInt = Field(64, description="Most images in a request.")
+    max_request_images: PositiveInt = Field(64, description="Most images and videos in a request.")
     max_request_pixels: PositiveInt = Field(512_000_000, description="Most pixels in a request.")
     max_request_bytes: int = Field(256 * MIB, gt=0, lt=2 * GIB, description="Largest request.")
     max_header_seconds: float = Field(
@@ -72,7 +72,9 @@ class VideoSettings(Settings):
     """How videos are sampled and resized."""
 
     video_options: NamedValues = Field(
-        {}, description="Overrides of the family's video options, as NAME=VALUE,NAME=VALUE."
+        {},
+        description="Overrides of the family's video options, as NAME=VALUE,NAME=VALUE. "
+        "For a gateway's requests, the gateway's apply.",
     )
 
 
@@ -268,7 +270,7 @@ class AccessSettings(Settings):
         [], description="The web pages that may call the HTTP port (CORS): ORIGIN,ORIGIN or *."
     )
     allow_request_image_options: bool = Field(
-        False, description="Let a request's mm_processor_kwargs set the family's image options."
+        False, description="Let a request's mm_processor_kwargs set image and video options."
     )
 
 

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from mmstitch.types.layout import Size
+from mmstitch.types.video import VideoInfo
 
 
 @dataclass(frozen=True)
 class CacheStatus:
-    """Which cache tiers hold one image."""
+    """Which cache tiers hold one image or video."""
 
     sha256: str
     size: Size | None = None  # None if the image is neither cached nor being encoded
@@ -16,6 +17,7 @@ class CacheStatus:
     in_memory: bool = False
     in_redis: bool | None = None  # None if Redis was not asked, or did not answer
     redis_bytes: int = 0
+    video: VideoInfo | None = None  # for a video that has a size
 
 
 @dataclass

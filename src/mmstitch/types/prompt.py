@@ -1,4 +1,4 @@
-"""What a caller sends: a prompt in one of three forms, images, and sampling settings."""
+"""What a caller sends: a prompt in one of three forms, images, videos, and sampling settings."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -28,6 +28,14 @@ class Image:
     data: bytes | None = field(default=None, repr=False)
     sha256: str | None = None
     size: Size | None = None
+
+
+@dataclass(frozen=True)
+class Video:
+    """A video file's bytes, or the hash of a cached one."""
+
+    data: bytes | None = field(default=None, repr=False)
+    sha256: str | None = None
 
 
 @dataclass(frozen=True)

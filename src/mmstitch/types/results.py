@@ -9,6 +9,7 @@ import numpy.typing as npt
 from mmstitch.errors import IncompatibleError
 from mmstitch.types.enums import ReplyEnum
 from mmstitch.types.layout import Grid, RowRole, Size
+from mmstitch.types.video import VideoPlan
 
 Timings = Mapping[str, float]  # milliseconds by stage
 
@@ -38,7 +39,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class PlacedImage:
-    """One image of a request: its geometry, and each place where it stands in the prompt."""
+    """One image or video of a request: its geometry, and each place where it is in the prompt."""
 
     sha256: str | None  # None for an image given by size alone
     size: Size  # as displayed
@@ -47,6 +48,7 @@ class PlacedImage:
     embedding_count: int  # the rows of its embedding
     placements: tuple[Placement, ...]
     has_more_frames: bool = False  # the file is animated or has pages; only the first is used
+    plan: VideoPlan | None = None  # for a video: the frames that its rows show
 
 
 @dataclass(frozen=True)
@@ -63,11 +65,16 @@ class TokenizedPrompt:
     videos: tuple[PlacedImage, ...] = ()
 
     @property
+    def media(self) -> tuple[PlacedImage, ...]:
+        """The images, and then the videos."""
+        return self.images + self.videos
+
+    @property
     def runs(self) -> list[tuple[int, Run]]:
-        """The images' runs in the prompt's order, each with the index of its image."""
+        """All runs in the prompt's order, each with the index of its image or video in `media`."""
         runs: list[tuple[int, Run]] = []
-        for index, image in enumerate(self.images):
-            for placement in image.placements:
+        for index, placed in enumerate(self.media):
+            for placement in placed.placements:
                 runs += [(index, run) for run in placement.runs]
         return sorted(runs, key=lambda pair: pair[1].offset)
 
@@ -75,8 +82,7 @@ class TokenizedPrompt:
         """(3, tokens): each token's time, row and column, which differ only in a position grid."""
         steps = np.ones(len(self.token_ids), np.int64)  # from each token to the next
         positions = np.zeros((3, len(steps)), np.int64)
-        placements = [place for media in self.images + self.videos for place in media.placements]
-        for run in (run for placement in placements for run in placement.runs):
+        for _, run in self.runs:
             if grid := run.position_grid:
                 # A grid's tokens share one start, and the next token follows its longest axis.
                 times = run.position_times or (0,)
@@ -172,11 +178,11 @@ class CacheResult(ReplyEnum):
 
 @dataclass(frozen=True)
 class ImageReport:
-    """What it took to get one image's embedding."""
+    """What it took to get the embedding of one image or video."""
 
     sha256: str
     cache: CacheResult
-    pieces: int  # the image's tiles or views
+    pieces: int  # an image's tiles or views; a video's frames, or pairs of them
     pieces_encoded: int  # those that the tower ran on for this request
     timings_ms: Timings
     has_more_frames: bool = False
@@ -184,15 +190,16 @@ class ImageReport:
 
 @dataclass(frozen=True)
 class PreparedPrompt:
-    """A tokenized prompt with its images' embeddings: all that an inference engine needs.
+    """A tokenized prompt with its embeddings: all that an inference engine needs.
 
-    `embeddings` and `images` follow the order of `prompt.images`.
+    `embeddings` follows `prompt.media`. The reports follow `prompt.images` and `prompt.videos`.
     """
 
     prompt: TokenizedPrompt
     embeddings: tuple[Embedding, ...]
     images: tuple[ImageReport, ...]
     timings_ms: Timings
+    videos: tuple[ImageReport, ...] = ()
 
 
 class FinishReason(ReplyEnum):
@@ -219,6 +226,7 @@ class Summary:
     completion_tokens: int
     images: tuple[ImageReport, ...]
     timings_ms: Timings
+    videos: tuple[ImageReport, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """What is known of a video before it is decoded: its scan, its plan and its layout."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -18,6 +19,14 @@ class VideoInfo:
     duration: float  # in seconds
     size: Size  # as displayed
     rotation: int = 0  # 0, 90, 180 or 270 degrees counterclockwise, from stored to displayed
+    # For a list of frames that a client has sampled itself: their numbers. The model sees them all.
+    listed_frames: tuple[int, ...] = ()
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether a plan can be made from it. Check one that comes from a peer or from Redis."""
+        amounts = (self.frame_count, self.fps, self.duration, *self.size)
+        return all(0 < amount < math.inf for amount in amounts)
 
     def time_of(self, frame: int) -> float:
         """A frame's time in seconds, as the models count it: never by its own timestamp."""
@@ -50,6 +59,10 @@ class VideoPlan:
         return [frames[start : start + size] for start in range(0, len(frames), size)]
 
     @property
+    def skips_frames(self) -> bool:
+        return len(set(self.frames)) < self.video.frame_count
+
+    @property
     def seconds_per_piece(self) -> float:
         """The mean time between pieces, which Qwen2.5-VL calls `second_per_grid_ts`."""
         sampled_fps = len(self.frames) / self.video.frame_count * self.video.fps
@@ -64,6 +77,16 @@ class VideoLayout:
     grids: Mapping[str, Grid]  # of one piece, by the family's own names for them
     parts: tuple[Part, ...]  # what replaces the placeholder, in order
     patches: int  # the tower's tokens over all pieces
+
+    @property
+    def size(self) -> Size:
+        """A frame as displayed."""
+        return self.plan.video.size
+
+    @property
+    def pieces(self) -> int:
+        """How many frames, or pairs of them, the tower encodes."""
+        return len(self.plan.pieces)
 
     @property
     def embedding_count(self) -> int:

@@ -6,6 +6,7 @@ isort:skip_file
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from mmstitch.v1 import image_pb2 as _image_pb2
+from mmstitch.v1 import video_pb2 as _video_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -19,7 +20,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class CacheStatus(_message.Message):
-    """Where one image is cached."""
+    """Where one image or video is cached."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -29,6 +30,7 @@ class CacheStatus(_message.Message):
     IN_MEMORY_FIELD_NUMBER: _builtins.int
     IN_REDIS_FIELD_NUMBER: _builtins.int
     REDIS_BYTES_FIELD_NUMBER: _builtins.int
+    VIDEO_FIELD_NUMBER: _builtins.int
     sha256: _builtins.str
     """SHA-256 of the file's bytes."""
     has_more_frames: _builtins.bool
@@ -43,6 +45,10 @@ class CacheStatus(_message.Message):
     def size(self) -> _image_pb2.Size:
         """The size as displayed. Absent if the image is not known."""
 
+    @_builtins.property
+    def video(self) -> _video_pb2.VideoInfo:
+        """For a video that is known: its length, rate and size."""
+
     def __init__(
         self,
         *,
@@ -52,10 +58,11 @@ class CacheStatus(_message.Message):
         in_memory: _builtins.bool = ...,
         in_redis: _builtins.bool | None = ...,
         redis_bytes: _builtins.int = ...,
+        video: _video_pb2.VideoInfo | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_in_redis", b"_in_redis", "in_redis", b"in_redis", "size", b"size"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_in_redis", b"_in_redis", "in_redis", b"in_redis", "size", b"size", "video", b"video"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_in_redis", b"_in_redis", "has_more_frames", b"has_more_frames", "in_memory", b"in_memory", "in_redis", b"in_redis", "redis_bytes", b"redis_bytes", "sha256", b"sha256", "size", b"size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_in_redis", b"_in_redis", "has_more_frames", b"has_more_frames", "in_memory", b"in_memory", "in_redis", b"in_redis", "redis_bytes", b"redis_bytes", "sha256", b"sha256", "size", b"size", "video", b"video"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__in_redis: _TypeAlias = _typing.Literal["in_redis"]  # noqa: Y015
     _WhichOneofArgType__in_redis: _TypeAlias = _typing.Literal["_in_redis", b"_in_redis"]  # noqa: Y015

@@ -82,7 +82,7 @@ Global___CacheResult: _TypeAlias = CacheResult  # noqa: Y015
 
 @_typing.final
 class ImageReport(_message.Message):
-    """One image's cache result, tower work and timings."""
+    """One image's or video's cache result, tower work and timings."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -117,7 +117,7 @@ class ImageReport(_message.Message):
     cache: Global___CacheResult.ValueType
     """Where the embedding came from."""
     pieces: _builtins.int
-    """How many pieces (tiles, or the whole picture) the image has."""
+    """How many pieces (tiles, the whole picture, frames or pairs of frames) it has."""
     pieces_encoded: _builtins.int
     """How many of them the tower ran for this request."""
     has_more_frames: _builtins.bool

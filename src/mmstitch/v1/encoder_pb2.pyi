@@ -11,6 +11,7 @@ from mmstitch.v1 import cache_pb2 as _cache_pb2
 from mmstitch.v1 import embedding_pb2 as _embedding_pb2
 from mmstitch.v1 import image_pb2 as _image_pb2
 from mmstitch.v1 import model_pb2 as _model_pb2
+from mmstitch.v1 import video_pb2 as _video_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -48,6 +49,26 @@ class GetOrEncodeRequest(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class VideoOptionsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     IMAGE_FIELD_NUMBER: _builtins.int
     NAMESPACE_FIELD_NUMBER: _builtins.int
     EXPECTED_MODEL_FIELD_NUMBER: _builtins.int
@@ -55,6 +76,8 @@ class GetOrEncodeRequest(_message.Message):
     LEAVE_IN_REDIS_FIELD_NUMBER: _builtins.int
     ALLOW_DIRECT_FETCH_FIELD_NUMBER: _builtins.int
     IMAGE_OPTIONS_FIELD_NUMBER: _builtins.int
+    VIDEO_PLAN_FIELD_NUMBER: _builtins.int
+    VIDEO_OPTIONS_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     """The part of the cache to use. Empty means "default"."""
     file_bytes: _builtins.int
@@ -77,6 +100,14 @@ class GetOrEncodeRequest(_message.Message):
         part of the cache key. Only for an encoder that lists "image_options" among its features.
         """
 
+    @_builtins.property
+    def video_plan(self) -> _video_pb2.VideoPlan:
+        """If set, the file in `image` is a video, and this is its plan, as in Video."""
+
+    @_builtins.property
+    def video_options(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Values in place of the service's own video options, as --video-options takes them."""
+
     def __init__(
         self,
         *,
@@ -87,10 +118,12 @@ class GetOrEncodeRequest(_message.Message):
         leave_in_redis: _builtins.bool = ...,
         allow_direct_fetch: _builtins.bool = ...,
         image_options: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        video_plan: _video_pb2.VideoPlan | None = ...,
+        video_options: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["expected_model", b"expected_model", "image", b"image"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["expected_model", b"expected_model", "image", b"image", "video_plan", b"video_plan"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_direct_fetch", b"allow_direct_fetch", "expected_model", b"expected_model", "file_bytes", b"file_bytes", "image", b"image", "image_options", b"image_options", "leave_in_redis", b"leave_in_redis", "namespace", b"namespace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_direct_fetch", b"allow_direct_fetch", "expected_model", b"expected_model", "file_bytes", b"file_bytes", "image", b"image", "image_options", b"image_options", "leave_in_redis", b"leave_in_redis", "namespace", b"namespace", "video_options", b"video_options", "video_plan", b"video_plan"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -174,9 +207,31 @@ class EncodeRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class VideoOptionsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     IMAGE_FIELD_NUMBER: _builtins.int
     NAMESPACE_FIELD_NUMBER: _builtins.int
     EXPECTED_MODEL_FIELD_NUMBER: _builtins.int
+    VIDEO_FIELD_NUMBER: _builtins.int
+    VIDEO_OPTIONS_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     """The part of the cache to use. Empty means "default"."""
     @_builtins.property
@@ -187,16 +242,26 @@ class EncodeRequest(_message.Message):
     def expected_model(self) -> _model_pb2.ModelIdentity:
         """If set, a service that runs another model answers FAILED_PRECONDITION."""
 
+    @_builtins.property
+    def video(self) -> _video_pb2.Video:
+        """A video in place of `image`, with `data` or `sha256`."""
+
+    @_builtins.property
+    def video_options(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Values in place of the service's own video options, as --video-options takes them."""
+
     def __init__(
         self,
         *,
         image: _image_pb2.Image | None = ...,
         namespace: _builtins.str = ...,
         expected_model: _model_pb2.ModelIdentity | None = ...,
+        video: _video_pb2.Video | None = ...,
+        video_options: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["expected_model", b"expected_model", "image", b"image"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["expected_model", b"expected_model", "image", b"image", "video", b"video"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["expected_model", b"expected_model", "image", b"image", "namespace", b"namespace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expected_model", b"expected_model", "image", b"image", "namespace", b"namespace", "video", b"video", "video_options", b"video_options"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -330,11 +395,33 @@ class LookupRequest(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class VideoOptionsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     IMAGES_FIELD_NUMBER: _builtins.int
     NAMESPACE_FIELD_NUMBER: _builtins.int
     EXPECTED_MODEL_FIELD_NUMBER: _builtins.int
     ALWAYS_ASK_REDIS_FIELD_NUMBER: _builtins.int
     IMAGE_OPTIONS_FIELD_NUMBER: _builtins.int
+    VIDEOS_FIELD_NUMBER: _builtins.int
+    VIDEO_OPTIONS_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     """The part of the cache to look in. Empty means "default"."""
     always_ask_redis: _builtins.bool
@@ -351,6 +438,14 @@ class LookupRequest(_message.Message):
     def image_options(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """As in GetOrEncodeRequest."""
 
+    @_builtins.property
+    def videos(self) -> _containers.RepeatedCompositeFieldContainer[_video_pb2.Video]:
+        """The videos to look for, each with `sha256`. With `plan` too, a missing one gets an estimate."""
+
+    @_builtins.property
+    def video_options(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Values in place of the service's own video options, as --video-options takes them."""
+
     def __init__(
         self,
         *,
@@ -359,10 +454,12 @@ class LookupRequest(_message.Message):
         expected_model: _model_pb2.ModelIdentity | None = ...,
         always_ask_redis: _builtins.bool = ...,
         image_options: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        videos: _abc.Iterable[_video_pb2.Video] | None = ...,
+        video_options: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expected_model", b"expected_model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["always_ask_redis", b"always_ask_redis", "expected_model", b"expected_model", "image_options", b"image_options", "images", b"images", "namespace", b"namespace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["always_ask_redis", b"always_ask_redis", "expected_model", b"expected_model", "image_options", b"image_options", "images", b"images", "namespace", b"namespace", "video_options", b"video_options", "videos", b"videos"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -375,18 +472,24 @@ class LookupResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     IMAGES_FIELD_NUMBER: _builtins.int
+    VIDEOS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[_cache_pb2.CacheStatus]:
         """One for each image, in the request's order."""
+
+    @_builtins.property
+    def videos(self) -> _containers.RepeatedCompositeFieldContainer[_cache_pb2.CacheStatus]:
+        """One for each video, in the request's order."""
 
     def __init__(
         self,
         *,
         images: _abc.Iterable[_cache_pb2.CacheStatus] | None = ...,
+        videos: _abc.Iterable[_cache_pb2.CacheStatus] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images", "videos", b"videos"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -398,10 +501,32 @@ class EncoderServiceWarmRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class VideoOptionsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     IMAGE_FIELD_NUMBER: _builtins.int
     NAMESPACE_FIELD_NUMBER: _builtins.int
     EXPECTED_MODEL_FIELD_NUMBER: _builtins.int
     ALLOW_EVICTION_FIELD_NUMBER: _builtins.int
+    VIDEO_FIELD_NUMBER: _builtins.int
+    VIDEO_OPTIONS_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     """The part of the cache to fill. Empty means "default"."""
     allow_eviction: _builtins.bool
@@ -414,6 +539,14 @@ class EncoderServiceWarmRequest(_message.Message):
     def expected_model(self) -> _model_pb2.ModelIdentity:
         """If set, a service that runs another model answers FAILED_PRECONDITION."""
 
+    @_builtins.property
+    def video(self) -> _video_pb2.Video:
+        """A video in place of `image`, with `data` or `sha256`."""
+
+    @_builtins.property
+    def video_options(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Values in place of the service's own video options, as --video-options takes them."""
+
     def __init__(
         self,
         *,
@@ -421,10 +554,12 @@ class EncoderServiceWarmRequest(_message.Message):
         namespace: _builtins.str = ...,
         expected_model: _model_pb2.ModelIdentity | None = ...,
         allow_eviction: _builtins.bool = ...,
+        video: _video_pb2.Video | None = ...,
+        video_options: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["expected_model", b"expected_model", "image", b"image"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["expected_model", b"expected_model", "image", b"image", "video", b"video"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_eviction", b"allow_eviction", "expected_model", b"expected_model", "image", b"image", "namespace", b"namespace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_eviction", b"allow_eviction", "expected_model", b"expected_model", "image", b"image", "namespace", b"namespace", "video", b"video", "video_options", b"video_options"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -460,15 +595,36 @@ class EvictRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class VideoOptionsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     SHA256_FIELD_NUMBER: _builtins.int
     NAMESPACE_FIELD_NUMBER: _builtins.int
     EXPECTED_MODEL_FIELD_NUMBER: _builtins.int
     TILE_SHA256_FIELD_NUMBER: _builtins.int
+    VIDEO_OPTIONS_FIELD_NUMBER: _builtins.int
     namespace: _builtins.str
     """The part of the cache to remove them from. Empty means "default"."""
     @_builtins.property
     def sha256(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The images to remove, by hash."""
+        """The images and videos to remove, by hash."""
 
     @_builtins.property
     def expected_model(self) -> _model_pb2.ModelIdentity:
@@ -478,6 +634,10 @@ class EvictRequest(_message.Message):
     def tile_sha256(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Tiles to remove as well, as another encoder's reply named them."""
 
+    @_builtins.property
+    def video_options(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Video options that a video may be cached under, beside the service's own."""
+
     def __init__(
         self,
         *,
@@ -485,10 +645,11 @@ class EvictRequest(_message.Message):
         namespace: _builtins.str = ...,
         expected_model: _model_pb2.ModelIdentity | None = ...,
         tile_sha256: _abc.Iterable[_builtins.str] | None = ...,
+        video_options: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expected_model", b"expected_model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["expected_model", b"expected_model", "namespace", b"namespace", "sha256", b"sha256", "tile_sha256", b"tile_sha256"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expected_model", b"expected_model", "namespace", b"namespace", "sha256", b"sha256", "tile_sha256", b"tile_sha256", "video_options", b"video_options"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class EncoderServiceStub:
-    """Runs the vision tower, once for each image, behind a cache.
+    """Runs the vision tower, once for each image or video, behind a cache.
 
     Errors carry a google.rpc.ErrorInfo with the domain "mmstitch".
     A request with a field that the service does not know gives INVALID_ARGUMENT, except in GetInfo.
@@ -91,7 +91,7 @@ class EncoderServiceStub:
 
 
 class EncoderServiceServicer:
-    """Runs the vision tower, once for each image, behind a cache.
+    """Runs the vision tower, once for each image or video, behind a cache.
 
     Errors carry a google.rpc.ErrorInfo with the domain "mmstitch".
     A request with a field that the service does not know gives INVALID_ARGUMENT, except in GetInfo.
@@ -235,7 +235,7 @@ def add_EncoderServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class EncoderService:
-    """Runs the vision tower, once for each image, behind a cache.
+    """Runs the vision tower, once for each image or video, behind a cache.
 
     Errors carry a google.rpc.ErrorInfo with the domain "mmstitch".
     A request with a field that the service does not know gives INVALID_ARGUMENT, except in GetInfo.

@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class EncoderServiceStub:
-    """Runs the vision tower, once for each image, behind a cache.
+    """Runs the vision tower, once for each image or video, behind a cache.
 
     Errors carry a google.rpc.ErrorInfo with the domain "mmstitch".
     A request with a field that the service does not know gives INVALID_ARGUMENT, except in GetInfo.
@@ -71,7 +71,7 @@ class EncoderServiceStub:
 
 @_typing.type_check_only
 class EncoderServiceAsyncStub(EncoderServiceStub):
-    """Runs the vision tower, once for each image, behind a cache.
+    """Runs the vision tower, once for each image or video, behind a cache.
 
     Errors carry a google.rpc.ErrorInfo with the domain "mmstitch".
     A request with a field that the service does not know gives INVALID_ARGUMENT, except in GetInfo.
@@ -111,7 +111,7 @@ class EncoderServiceAsyncStub(EncoderServiceStub):
     """Describes the model and the device."""
 
 class EncoderServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Runs the vision tower, once for each image, behind a cache.
+    """Runs the vision tower, once for each image or video, behind a cache.
 
     Errors carry a google.rpc.ErrorInfo with the domain "mmstitch".
     A request with a field that the service does not know gives INVALID_ARGUMENT, except in GetInfo.

@@ -27,9 +27,10 @@ from mmstitch.v1 import embedding_pb2 as mmstitch_dot_v1_dot_embedding__pb2
 from mmstitch.v1 import image_pb2 as mmstitch_dot_v1_dot_image__pb2
 from mmstitch.v1 import model_pb2 as mmstitch_dot_v1_dot_model__pb2
 from mmstitch.v1 import prompt_pb2 as mmstitch_dot_v1_dot_prompt__pb2
+from mmstitch.v1 import video_pb2 as mmstitch_dot_v1_dot_video__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19mmstitch/v1/gateway.proto\x12\x0bmmstitch.v1\x1a\x17mmstitch/v1/cache.proto\x1a\x1bmmstitch/v1/embedding.proto\x1a\x17mmstitch/v1/image.proto\x1a\x17mmstitch/v1/model.proto\x1a\x18mmstitch/v1/prompt.proto\"h\n\x1dGatewayServiceTokenizeRequest\x12#\n\x06prompt\x18\x01 \x01(\x0b\x32\x13.mmstitch.v1.Prompt\x12\"\n\x06images\x18\x02 \x03(\x0b\x32\x12.mmstitch.v1.Image\"\xd0\x01\n\x1eGatewayServiceTokenizeResponse\x12,\n\x06prompt\x18\x01 \x01(\x0b\x32\x1c.mmstitch.v1.TokenizedPrompt\x12N\n\ntimings_ms\x18\x02 \x03(\x0b\x32:.mmstitch.v1.GatewayServiceTokenizeResponse.TimingsMsEntry\x1a\x30\n\x0eTimingsMsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"Y\n\x0ePrepareRequest\x12#\n\x06prompt\x18\x01 \x01(\x0b\x32\x13.mmstitch.v1.Prompt\x12\"\n\x06images\x18\x02 \x03(\x0b\x32\x12.mmstitch.v1.Image\"\xd8\x01\n\x0fPrepareResponse\x12.\n\x06prompt\x18\x01 \x01(\x0b\x32\x1c.mmstitch.v1.TokenizedPromptH\x00\x12.\n\x06header\x18\x02 \x01(\x0b\x32\x1c.mmstitch.v1.EmbeddingHeaderH\x00\x12,\n\x05\x63hunk\x18\x03 \x01(\x0b\x32\x1b.mmstitch.v1.EmbeddingChunkH\x00\x12.\n\x07summary\x18\x04 \x01(\x0b\x32\x1b.mmstitch.v1.PrepareSummaryH\x00\x42\x07\n\x05\x65vent\"\xac\x01\n\x0ePrepareSummary\x12(\n\x06images\x18\x01 \x03(\x0b\x32\x18.mmstitch.v1.ImageReport\x12>\n\ntimings_ms\x18\x02 \x03(\x0b\x32*.mmstitch.v1.PrepareSummary.TimingsMsEntry\x1a\x30\n\x0eTimingsMsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x94\x01\n\x0fGenerateRequest\x12#\n\x06prompt\x18\x01 \x01(\x0b\x32\x13.mmstitch.v1.Prompt\x12\"\n\x06images\x18\x02 \x03(\x0b\x32\x12.mmstitch.v1.Image\x12\'\n\x08sampling\x18\x03 \x01(\x0b\x32\x15.mmstitch.v1.Sampling\x12\x0f\n\x07\x61\x64\x61pter\x18\x04 \x01(\t\"\xde\x01\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x11\n\x04seed\x18\x04 \x01(\x03H\x03\x88\x01\x01\x12\x0c\n\x04stop\x18\x05 \x03(\t\x12 \n\x13skip_special_tokens\x18\x06 \x01(\x08H\x04\x88\x01\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x07\n\x05_seedB\x16\n\x14_skip_special_tokens\"u\n\x10GenerateResponse\x12\'\n\x05\x64\x65lta\x18\x01 \x01(\x0b\x32\x16.mmstitch.v1.TextDeltaH\x00\x12/\n\x07summary\x18\x02 \x01(\x0b\x32\x1c.mmstitch.v1.GenerateSummaryH\x00\x42\x07\n\x05\x65vent\",\n\tTextDelta\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\"\x92\x02\n\x0fGenerateSummary\x12\x30\n\rfinish_reason\x18\x01 \x01(\x0e\x32\x19.mmstitch.v1.FinishReason\x12\x15\n\rprompt_tokens\x18\x02 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x03 \x01(\r\x12(\n\x06images\x18\x04 \x03(\x0b\x32\x18.mmstitch.v1.ImageReport\x12?\n\ntimings_ms\x18\x05 \x03(\x0b\x32+.mmstitch.v1.GenerateSummary.TimingsMsEntry\x1a\x30\n\x0eTimingsMsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"H\n\x0bWarmRequest\x12!\n\x05image\x18\x01 \x01(\x0b\x32\x12.mmstitch.v1.Image\x12\x16\n\x0e\x61llow_eviction\x18\x02 \x01(\x08\"8\n\x0cWarmResponse\x12(\n\x06report\x18\x01 \x01(\x0b\x32\x18.mmstitch.v1.ImageReport\"8\n\x12LookupCacheRequest\x12\"\n\x06images\x18\x01 \x03(\x0b\x32\x12.mmstitch.v1.Image\"?\n\x13LookupCacheResponse\x12(\n\x06images\x18\x01 \x03(\x0b\x32\x18.mmstitch.v1.CacheStatus\"#\n\x11\x45victCacheRequest\x12\x0e\n\x06sha256\x18\x01 \x03(\t\"[\n\x12\x45victCacheResponse\x12\x16\n\x0eremoved_sha256\x18\x01 \x03(\t\x12-\n\x08\x66\x61ilures\x18\x02 \x03(\x0b\x32\x1b.mmstitch.v1.ReplicaFailure\"\x16\n\x14GetCacheStatsRequest\"D\n\x15GetCacheStatsResponse\x12+\n\x08replicas\x18\x01 \x03(\x0b\x32\x19.mmstitch.v1.ReplicaStats\"\x1e\n\x1cGatewayServiceGetInfoRequest\"z\n\x1dGatewayServiceGetInfoResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12%\n\x05model\x18\x02 \x01(\x0b\x32\x16.mmstitch.v1.ModelInfo\x12\x0f\n\x07\x62\x61\x63kend\x18\x03 \x01(\t\x12\x10\n\x08\x66\x65\x61tures\x18\x04 \x03(\t*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\xa0\x05\n\x0eGatewayService\x12\x63\n\x08Tokenize\x12*.mmstitch.v1.GatewayServiceTokenizeRequest\x1a+.mmstitch.v1.GatewayServiceTokenizeResponse\x12\x46\n\x07Prepare\x12\x1b.mmstitch.v1.PrepareRequest\x1a\x1c.mmstitch.v1.PrepareResponse0\x01\x12I\n\x08Generate\x12\x1c.mmstitch.v1.GenerateRequest\x1a\x1d.mmstitch.v1.GenerateResponse0\x01\x12;\n\x04Warm\x12\x18.mmstitch.v1.WarmRequest\x1a\x19.mmstitch.v1.WarmResponse\x12P\n\x0bLookupCache\x12\x1f.mmstitch.v1.LookupCacheRequest\x1a .mmstitch.v1.LookupCacheResponse\x12M\n\nEvictCache\x12\x1e.mmstitch.v1.EvictCacheRequest\x1a\x1f.mmstitch.v1.EvictCacheResponse\x12V\n\rGetCacheStats\x12!.mmstitch.v1.GetCacheStatsRequest\x1a\".mmstitch.v1.GetCacheStatsResponse\x12`\n\x07GetInfo\x12).mmstitch.v1.GatewayServiceGetInfoRequest\x1a*.mmstitch.v1.GatewayServiceGetInfoResponseB5\n\x0bmmstitch.v1B\x0cGatewayProtoP\x01Z\x16mmstitch/v1;mmstitchv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19mmstitch/v1/gateway.proto\x12\x0bmmstitch.v1\x1a\x17mmstitch/v1/cache.proto\x1a\x1bmmstitch/v1/embedding.proto\x1a\x17mmstitch/v1/image.proto\x1a\x17mmstitch/v1/model.proto\x1a\x18mmstitch/v1/prompt.proto\x1a\x17mmstitch/v1/video.proto\"\x8c\x01\n\x1dGatewayServiceTokenizeRequest\x12#\n\x06prompt\x18\x01 \x01(\x0b\x32\x13.mmstitch.v1.Prompt\x12\"\n\x06images\x18\x02 \x03(\x0b\x32\x12.mmstitch.v1.Image\x12\"\n\x06videos\x18\x03 \x03(\x0b\x32\x12.mmstitch.v1.Video\"\xd0\x01\n\x1eGatewayServiceTokenizeResponse\x12,\n\x06prompt\x18\x01 \x01(\x0b\x32\x1c.mmstitch.v1.TokenizedPrompt\x12N\n\ntimings_ms\x18\x02 \x03(\x0b\x32:.mmstitch.v1.GatewayServiceTokenizeResponse.TimingsMsEntry\x1a\x30\n\x0eTimingsMsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"}\n\x0ePrepareRequest\x12#\n\x06prompt\x18\x01 \x01(\x0b\x32\x13.mmstitch.v1.Prompt\x12\"\n\x06images\x18\x02 \x03(\x0b\x32\x12.mmstitch.v1.Image\x12\"\n\x06videos\x18\x03 \x03(\x0b\x32\x12.mmstitch.v1.Video\"\xd8\x01\n\x0fPrepareResponse\x12.\n\x06prompt\x18\x01 \x01(\x0b\x32\x1c.mmstitch.v1.TokenizedPromptH\x00\x12.\n\x06header\x18\x02 \x01(\x0b\x32\x1c.mmstitch.v1.EmbeddingHeaderH\x00\x12,\n\x05\x63hunk\x18\x03 \x01(\x0b\x32\x1b.mmstitch.v1.EmbeddingChunkH\x00\x12.\n\x07summary\x18\x04 \x01(\x0b\x32\x1b.mmstitch.v1.PrepareSummaryH\x00\x42\x07\n\x05\x65vent\"\xd6\x01\n\x0ePrepareSummary\x12(\n\x06images\x18\x01 \x03(\x0b\x32\x18.mmstitch.v1.ImageReport\x12>\n\ntimings_ms\x18\x02 \x03(\x0b\x32*.mmstitch.v1.PrepareSummary.TimingsMsEntry\x12(\n\x06videos\x18\x03 \x03(\x0b\x32\x18.mmstitch.v1.ImageReport\x1a\x30\n\x0eTimingsMsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xb8\x01\n\x0fGenerateRequest\x12#\n\x06prompt\x18\x01 \x01(\x0b\x32\x13.mmstitch.v1.Prompt\x12\"\n\x06images\x18\x02 \x03(\x0b\x32\x12.mmstitch.v1.Image\x12\'\n\x08sampling\x18\x03 \x01(\x0b\x32\x15.mmstitch.v1.Sampling\x12\x0f\n\x07\x61\x64\x61pter\x18\x04 \x01(\t\x12\"\n\x06videos\x18\x05 \x03(\x0b\x32\x12.mmstitch.v1.Video\"\xde\x01\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x11\n\x04seed\x18\x04 \x01(\x03H\x03\x88\x01\x01\x12\x0c\n\x04stop\x18\x05 \x03(\t\x12 \n\x13skip_special_tokens\x18\x06 \x01(\x08H\x04\x88\x01\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x07\n\x05_seedB\x16\n\x14_skip_special_tokens\"u\n\x10GenerateResponse\x12\'\n\x05\x64\x65lta\x18\x01 \x01(\x0b\x32\x16.mmstitch.v1.TextDeltaH\x00\x12/\n\x07summary\x18\x02 \x01(\x0b\x32\x1c.mmstitch.v1.GenerateSummaryH\x00\x42\x07\n\x05\x65vent\",\n\tTextDelta\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\"\xbc\x02\n\x0fGenerateSummary\x12\x30\n\rfinish_reason\x18\x01 \x01(\x0e\x32\x19.mmstitch.v1.FinishReason\x12\x15\n\rprompt_tokens\x18\x02 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x03 \x01(\r\x12(\n\x06images\x18\x04 \x03(\x0b\x32\x18.mmstitch.v1.ImageReport\x12?\n\ntimings_ms\x18\x05 \x03(\x0b\x32+.mmstitch.v1.GenerateSummary.TimingsMsEntry\x12(\n\x06videos\x18\x06 \x03(\x0b\x32\x18.mmstitch.v1.ImageReport\x1a\x30\n\x0eTimingsMsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"k\n\x0bWarmRequest\x12!\n\x05image\x18\x01 \x01(\x0b\x32\x12.mmstitch.v1.Image\x12\x16\n\x0e\x61llow_eviction\x18\x02 \x01(\x08\x12!\n\x05video\x18\x03 \x01(\x0b\x32\x12.mmstitch.v1.Video\"8\n\x0cWarmResponse\x12(\n\x06report\x18\x01 \x01(\x0b\x32\x18.mmstitch.v1.ImageReport\"\\\n\x12LookupCacheRequest\x12\"\n\x06images\x18\x01 \x03(\x0b\x32\x12.mmstitch.v1.Image\x12\"\n\x06videos\x18\x02 \x03(\x0b\x32\x12.mmstitch.v1.Video\"i\n\x13LookupCacheResponse\x12(\n\x06images\x18\x01 \x03(\x0b\x32\x18.mmstitch.v1.CacheStatus\x12(\n\x06videos\x18\x02 \x03(\x0b\x32\x18.mmstitch.v1.CacheStatus\"#\n\x11\x45victCacheRequest\x12\x0e\n\x06sha256\x18\x01 \x03(\t\"[\n\x12\x45victCacheResponse\x12\x16\n\x0eremoved_sha256\x18\x01 \x03(\t\x12-\n\x08\x66\x61ilures\x18\x02 \x03(\x0b\x32\x1b.mmstitch.v1.ReplicaFailure\"\x16\n\x14GetCacheStatsRequest\"D\n\x15GetCacheStatsResponse\x12+\n\x08replicas\x18\x01 \x03(\x0b\x32\x19.mmstitch.v1.ReplicaStats\"\x1e\n\x1cGatewayServiceGetInfoRequest\"z\n\x1dGatewayServiceGetInfoResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12%\n\x05model\x18\x02 \x01(\x0b\x32\x16.mmstitch.v1.ModelInfo\x12\x0f\n\x07\x62\x61\x63kend\x18\x03 \x01(\t\x12\x10\n\x08\x66\x65\x61tures\x18\x04 \x03(\t*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\xa0\x05\n\x0eGatewayService\x12\x63\n\x08Tokenize\x12*.mmstitch.v1.GatewayServiceTokenizeRequest\x1a+.mmstitch.v1.GatewayServiceTokenizeResponse\x12\x46\n\x07Prepare\x12\x1b.mmstitch.v1.PrepareRequest\x1a\x1c.mmstitch.v1.PrepareResponse0\x01\x12I\n\x08Generate\x12\x1c.mmstitch.v1.GenerateRequest\x1a\x1d.mmstitch.v1.GenerateResponse0\x01\x12;\n\x04Warm\x12\x18.mmstitch.v1.WarmRequest\x1a\x19.mmstitch.v1.WarmResponse\x12P\n\x0bLookupCache\x12\x1f.mmstitch.v1.LookupCacheRequest\x1a .mmstitch.v1.LookupCacheResponse\x12M\n\nEvictCache\x12\x1e.mmstitch.v1.EvictCacheRequest\x1a\x1f.mmstitch.v1.EvictCacheResponse\x12V\n\rGetCacheStats\x12!.mmstitch.v1.GetCacheStatsRequest\x1a\".mmstitch.v1.GetCacheStatsResponse\x12`\n\x07GetInfo\x12).mmstitch.v1.GatewayServiceGetInfoRequest\x1a*.mmstitch.v1.GatewayServiceGetInfoResponseB5\n\x0bmmstitch.v1B\x0cGatewayProtoP\x01Z\x16mmstitch/v1;mmstitchv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,54 +44,54 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PREPARESUMMARY_TIMINGSMSENTRY']._serialized_options = b'8\001'
   _globals['_GENERATESUMMARY_TIMINGSMSENTRY']._loaded_options = None
   _globals['_GENERATESUMMARY_TIMINGSMSENTRY']._serialized_options = b'8\001'
-  _globals['_FINISHREASON']._serialized_start=2427
-  _globals['_FINISHREASON']._serialized_end=2522
-  _globals['_GATEWAYSERVICETOKENIZEREQUEST']._serialized_start=172
-  _globals['_GATEWAYSERVICETOKENIZEREQUEST']._serialized_end=276
-  _globals['_GATEWAYSERVICETOKENIZERESPONSE']._serialized_start=279
-  _globals['_GATEWAYSERVICETOKENIZERESPONSE']._serialized_end=487
-  _globals['_GATEWAYSERVICETOKENIZERESPONSE_TIMINGSMSENTRY']._serialized_start=439
-  _globals['_GATEWAYSERVICETOKENIZERESPONSE_TIMINGSMSENTRY']._serialized_end=487
-  _globals['_PREPAREREQUEST']._serialized_start=489
-  _globals['_PREPAREREQUEST']._serialized_end=578
-  _globals['_PREPARERESPONSE']._serialized_start=581
-  _globals['_PREPARERESPONSE']._serialized_end=797
-  _globals['_PREPARESUMMARY']._serialized_start=800
-  _globals['_PREPARESUMMARY']._serialized_end=972
-  _globals['_PREPARESUMMARY_TIMINGSMSENTRY']._serialized_start=439
-  _globals['_PREPARESUMMARY_TIMINGSMSENTRY']._serialized_end=487
-  _globals['_GENERATEREQUEST']._serialized_start=975
-  _globals['_GENERATEREQUEST']._serialized_end=1123
-  _globals['_SAMPLING']._serialized_start=1126
-  _globals['_SAMPLING']._serialized_end=1348
-  _globals['_GENERATERESPONSE']._serialized_start=1350
-  _globals['_GENERATERESPONSE']._serialized_end=1467
-  _globals['_TEXTDELTA']._serialized_start=1469
-  _globals['_TEXTDELTA']._serialized_end=1513
-  _globals['_GENERATESUMMARY']._serialized_start=1516
-  _globals['_GENERATESUMMARY']._serialized_end=1790
-  _globals['_GENERATESUMMARY_TIMINGSMSENTRY']._serialized_start=439
-  _globals['_GENERATESUMMARY_TIMINGSMSENTRY']._serialized_end=487
-  _globals['_WARMREQUEST']._serialized_start=1792
-  _globals['_WARMREQUEST']._serialized_end=1864
-  _globals['_WARMRESPONSE']._serialized_start=1866
-  _globals['_WARMRESPONSE']._serialized_end=1922
-  _globals['_LOOKUPCACHEREQUEST']._serialized_start=1924
-  _globals['_LOOKUPCACHEREQUEST']._serialized_end=1980
-  _globals['_LOOKUPCACHERESPONSE']._serialized_start=1982
-  _globals['_LOOKUPCACHERESPONSE']._serialized_end=2045
-  _globals['_EVICTCACHEREQUEST']._serialized_start=2047
-  _globals['_EVICTCACHEREQUEST']._serialized_end=2082
-  _globals['_EVICTCACHERESPONSE']._serialized_start=2084
-  _globals['_EVICTCACHERESPONSE']._serialized_end=2175
-  _globals['_GETCACHESTATSREQUEST']._serialized_start=2177
-  _globals['_GETCACHESTATSREQUEST']._serialized_end=2199
-  _globals['_GETCACHESTATSRESPONSE']._serialized_start=2201
-  _globals['_GETCACHESTATSRESPONSE']._serialized_end=2269
-  _globals['_GATEWAYSERVICEGETINFOREQUEST']._serialized_start=2271
-  _globals['_GATEWAYSERVICEGETINFOREQUEST']._serialized_end=2301
-  _globals['_GATEWAYSERVICEGETINFORESPONSE']._serialized_start=2303
-  _globals['_GATEWAYSERVICEGETINFORESPONSE']._serialized_end=2425
-  _globals['_GATEWAYSERVICE']._serialized_start=2525
-  _globals['_GATEWAYSERVICE']._serialized_end=3197
+  _globals['_FINISHREASON']._serialized_start=2758
+  _globals['_FINISHREASON']._serialized_end=2853
+  _globals['_GATEWAYSERVICETOKENIZEREQUEST']._serialized_start=198
+  _globals['_GATEWAYSERVICETOKENIZEREQUEST']._serialized_end=338
+  _globals['_GATEWAYSERVICETOKENIZERESPONSE']._serialized_start=341
+  _globals['_GATEWAYSERVICETOKENIZERESPONSE']._serialized_end=549
+  _globals['_GATEWAYSERVICETOKENIZERESPONSE_TIMINGSMSENTRY']._serialized_start=501
+  _globals['_GATEWAYSERVICETOKENIZERESPONSE_TIMINGSMSENTRY']._serialized_end=549
+  _globals['_PREPAREREQUEST']._serialized_start=551
+  _globals['_PREPAREREQUEST']._serialized_end=676
+  _globals['_PREPARERESPONSE']._serialized_start=679
+  _globals['_PREPARERESPONSE']._serialized_end=895
+  _globals['_PREPARESUMMARY']._serialized_start=898
+  _globals['_PREPARESUMMARY']._serialized_end=1112
+  _globals['_PREPARESUMMARY_TIMINGSMSENTRY']._serialized_start=501
+  _globals['_PREPARESUMMARY_TIMINGSMSENTRY']._serialized_end=549
+  _globals['_GENERATEREQUEST']._serialized_start=1115
+  _globals['_GENERATEREQUEST']._serialized_end=1299
+  _globals['_SAMPLING']._serialized_start=1302
+  _globals['_SAMPLING']._serialized_end=1524
+  _globals['_GENERATERESPONSE']._serialized_start=1526
+  _globals['_GENERATERESPONSE']._serialized_end=1643
+  _globals['_TEXTDELTA']._serialized_start=1645
+  _globals['_TEXTDELTA']._serialized_end=1689
+  _globals['_GENERATESUMMARY']._serialized_start=1692
+  _globals['_GENERATESUMMARY']._serialized_end=2008
+  _globals['_GENERATESUMMARY_TIMINGSMSENTRY']._serialized_start=501
+  _globals['_GENERATESUMMARY_TIMINGSMSENTRY']._serialized_end=549
+  _globals['_WARMREQUEST']._serialized_start=2010
+  _globals['_WARMREQUEST']._serialized_end=2117
+  _globals['_WARMRESPONSE']._serialized_start=2119
+  _globals['_WARMRESPONSE']._serialized_end=2175
+  _globals['_LOOKUPCACHEREQUEST']._serialized_start=2177
+  _globals['_LOOKUPCACHEREQUEST']._serialized_end=2269
+  _globals['_LOOKUPCACHERESPONSE']._serialized_start=2271
+  _globals['_LOOKUPCACHERESPONSE']._serialized_end=2376
+  _globals['_EVICTCACHEREQUEST']._serialized_start=2378
+  _globals['_EVICTCACHEREQUEST']._serialized_end=2413
+  _globals['_EVICTCACHERESPONSE']._serialized_start=2415
+  _globals['_EVICTCACHERESPONSE']._serialized_end=2506
+  _globals['_GETCACHESTATSREQUEST']._serialized_start=2508
+  _globals['_GETCACHESTATSREQUEST']._serialized_end=2530
+  _globals['_GETCACHESTATSRESPONSE']._serialized_start=2532
+  _globals['_GETCACHESTATSRESPONSE']._serialized_end=2600
+  _globals['_GATEWAYSERVICEGETINFOREQUEST']._serialized_start=2602
+  _globals['_GATEWAYSERVICEGETINFOREQUEST']._serialized_end=2632
+  _globals['_GATEWAYSERVICEGETINFORESPONSE']._serialized_start=2634
+  _globals['_GATEWAYSERVICEGETINFORESPONSE']._serialized_end=2756
+  _globals['_GATEWAYSERVICE']._serialized_start=2856
+  _globals['_GATEWAYSERVICE']._serialized_end=3528
 # @@protoc_insertion_point(module_scope)

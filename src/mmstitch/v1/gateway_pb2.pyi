@@ -13,6 +13,7 @@ from mmstitch.v1 import embedding_pb2 as _embedding_pb2
 from mmstitch.v1 import image_pb2 as _image_pb2
 from mmstitch.v1 import model_pb2 as _model_pb2
 from mmstitch.v1 import prompt_pb2 as _prompt_pb2
+from mmstitch.v1 import video_pb2 as _video_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -56,6 +57,7 @@ class GatewayServiceTokenizeRequest(_message.Message):
 
     PROMPT_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
+    VIDEOS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def prompt(self) -> _prompt_pb2.Prompt:
         """The prompt."""
@@ -64,15 +66,20 @@ class GatewayServiceTokenizeRequest(_message.Message):
     def images(self) -> _containers.RepeatedCompositeFieldContainer[_image_pb2.Image]:
         """Its images."""
 
+    @_builtins.property
+    def videos(self) -> _containers.RepeatedCompositeFieldContainer[_video_pb2.Video]:
+        """Its videos, each with `data` or a cached `sha256`."""
+
     def __init__(
         self,
         *,
         prompt: _prompt_pb2.Prompt | None = ...,
         images: _abc.Iterable[_image_pb2.Image] | None = ...,
+        videos: _abc.Iterable[_video_pb2.Video] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["prompt", b"prompt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images", "prompt", b"prompt"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images", "prompt", b"prompt", "videos", b"videos"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -136,6 +143,7 @@ class PrepareRequest(_message.Message):
 
     PROMPT_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
+    VIDEOS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def prompt(self) -> _prompt_pb2.Prompt:
         """The prompt."""
@@ -144,15 +152,20 @@ class PrepareRequest(_message.Message):
     def images(self) -> _containers.RepeatedCompositeFieldContainer[_image_pb2.Image]:
         """Its images, each with `data` or a cached `sha256`."""
 
+    @_builtins.property
+    def videos(self) -> _containers.RepeatedCompositeFieldContainer[_video_pb2.Video]:
+        """Its videos, each with `data` or a cached `sha256`."""
+
     def __init__(
         self,
         *,
         prompt: _prompt_pb2.Prompt | None = ...,
         images: _abc.Iterable[_image_pb2.Image] | None = ...,
+        videos: _abc.Iterable[_video_pb2.Video] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["prompt", b"prompt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images", "prompt", b"prompt"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images", "prompt", b"prompt", "videos", b"videos"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -230,6 +243,7 @@ class PrepareSummary(_message.Message):
 
     IMAGES_FIELD_NUMBER: _builtins.int
     TIMINGS_MS_FIELD_NUMBER: _builtins.int
+    VIDEOS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[_embedding_pb2.ImageReport]:
         """One for each image of the request, in the request's order."""
@@ -238,15 +252,20 @@ class PrepareSummary(_message.Message):
     def timings_ms(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """Time by stage: "inspect", "tokenize" and "encode"."""
 
+    @_builtins.property
+    def videos(self) -> _containers.RepeatedCompositeFieldContainer[_embedding_pb2.ImageReport]:
+        """One for each video of the request, in the request's order."""
+
     def __init__(
         self,
         *,
         images: _abc.Iterable[_embedding_pb2.ImageReport] | None = ...,
         timings_ms: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        videos: _abc.Iterable[_embedding_pb2.ImageReport] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images", "timings_ms", b"timings_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images", "timings_ms", b"timings_ms", "videos", b"videos"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -262,6 +281,7 @@ class GenerateRequest(_message.Message):
     IMAGES_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
+    VIDEOS_FIELD_NUMBER: _builtins.int
     adapter: _builtins.str
     """The name of a LoRA adapter on the vLLM backend. Empty means the model itself."""
     @_builtins.property
@@ -276,6 +296,10 @@ class GenerateRequest(_message.Message):
     def sampling(self) -> Global___Sampling:
         """The sampling parameters."""
 
+    @_builtins.property
+    def videos(self) -> _containers.RepeatedCompositeFieldContainer[_video_pb2.Video]:
+        """Its videos, each with `data` or a cached `sha256`."""
+
     def __init__(
         self,
         *,
@@ -283,10 +307,11 @@ class GenerateRequest(_message.Message):
         images: _abc.Iterable[_image_pb2.Image] | None = ...,
         sampling: Global___Sampling | None = ...,
         adapter: _builtins.str = ...,
+        videos: _abc.Iterable[_video_pb2.Video] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["prompt", b"prompt", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "images", b"images", "prompt", b"prompt", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "images", b"images", "prompt", b"prompt", "sampling", b"sampling", "videos", b"videos"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -446,6 +471,7 @@ class GenerateSummary(_message.Message):
     COMPLETION_TOKENS_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
     TIMINGS_MS_FIELD_NUMBER: _builtins.int
+    VIDEOS_FIELD_NUMBER: _builtins.int
     finish_reason: Global___FinishReason.ValueType
     """Why generation ended."""
     prompt_tokens: _builtins.int
@@ -460,6 +486,10 @@ class GenerateSummary(_message.Message):
     def timings_ms(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """Time by stage: "inspect", "tokenize", "encode" and "generate"."""
 
+    @_builtins.property
+    def videos(self) -> _containers.RepeatedCompositeFieldContainer[_embedding_pb2.ImageReport]:
+        """One for each video of the request, in the request's order."""
+
     def __init__(
         self,
         *,
@@ -468,10 +498,11 @@ class GenerateSummary(_message.Message):
         completion_tokens: _builtins.int = ...,
         images: _abc.Iterable[_embedding_pb2.ImageReport] | None = ...,
         timings_ms: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        videos: _abc.Iterable[_embedding_pb2.ImageReport] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["completion_tokens", b"completion_tokens", "finish_reason", b"finish_reason", "images", b"images", "prompt_tokens", b"prompt_tokens", "timings_ms", b"timings_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["completion_tokens", b"completion_tokens", "finish_reason", b"finish_reason", "images", b"images", "prompt_tokens", b"prompt_tokens", "timings_ms", b"timings_ms", "videos", b"videos"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -485,21 +516,27 @@ class WarmRequest(_message.Message):
 
     IMAGE_FIELD_NUMBER: _builtins.int
     ALLOW_EVICTION_FIELD_NUMBER: _builtins.int
+    VIDEO_FIELD_NUMBER: _builtins.int
     allow_eviction: _builtins.bool
     """Write the entry even if Redis would evict others for it. Otherwise that gives CACHE_FULL."""
     @_builtins.property
     def image(self) -> _image_pb2.Image:
         """The image, with `data` or `sha256`."""
 
+    @_builtins.property
+    def video(self) -> _video_pb2.Video:
+        """A video in place of `image`, with `data` or `sha256`."""
+
     def __init__(
         self,
         *,
         image: _image_pb2.Image | None = ...,
         allow_eviction: _builtins.bool = ...,
+        video: _video_pb2.Video | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["image", b"image"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["image", b"image", "video", b"video"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_eviction", b"allow_eviction", "image", b"image"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_eviction", b"allow_eviction", "image", b"image", "video", b"video"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -536,18 +573,24 @@ class LookupCacheRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     IMAGES_FIELD_NUMBER: _builtins.int
+    VIDEOS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[_image_pb2.Image]:
         """The images, each with `sha256` or `data`. With a size, a missing one gets an estimate."""
+
+    @_builtins.property
+    def videos(self) -> _containers.RepeatedCompositeFieldContainer[_video_pb2.Video]:
+        """The videos, each with `sha256` or `data`. With `data`, a missing one gets an estimate."""
 
     def __init__(
         self,
         *,
         images: _abc.Iterable[_image_pb2.Image] | None = ...,
+        videos: _abc.Iterable[_video_pb2.Video] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images", "videos", b"videos"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -560,18 +603,24 @@ class LookupCacheResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     IMAGES_FIELD_NUMBER: _builtins.int
+    VIDEOS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[_cache_pb2.CacheStatus]:
         """One for each image, in the request's order, from the encoder that owns it."""
+
+    @_builtins.property
+    def videos(self) -> _containers.RepeatedCompositeFieldContainer[_cache_pb2.CacheStatus]:
+        """The same for each video."""
 
     def __init__(
         self,
         *,
         images: _abc.Iterable[_cache_pb2.CacheStatus] | None = ...,
+        videos: _abc.Iterable[_cache_pb2.CacheStatus] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images", "videos", b"videos"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -586,7 +635,7 @@ class EvictCacheRequest(_message.Message):
     SHA256_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def sha256(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The images to remove, by hash."""
+        """The images and videos to remove, by hash."""
 
     def __init__(
         self,

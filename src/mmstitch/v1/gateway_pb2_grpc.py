@@ -96,7 +96,7 @@ class GatewayServiceServicer:
 
     def Prepare(self, request, context):
         """Streams what an engine needs to run the prompt: the token IDs and placements, then a header
-        and chunks for each distinct image, then a summary.
+        and chunks for each distinct image and video, then a summary.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -41,7 +41,7 @@ class GatewayServiceStub:
     """Turns a prompt into token IDs. Encodes nothing."""
     Prepare: _grpc.UnaryStreamMultiCallable[_gateway_pb2.PrepareRequest, _gateway_pb2.PrepareResponse]
     """Streams what an engine needs to run the prompt: the token IDs and placements, then a header
-    and chunks for each distinct image, then a summary.
+    and chunks for each distinct image and video, then a summary.
     """
     Generate: _grpc.UnaryStreamMultiCallable[_gateway_pb2.GenerateRequest, _gateway_pb2.GenerateResponse]
     """Streams the model's answer, then a summary."""
@@ -71,7 +71,7 @@ class GatewayServiceAsyncStub(GatewayServiceStub):
     """Turns a prompt into token IDs. Encodes nothing."""
     Prepare: _aio.UnaryStreamMultiCallable[_gateway_pb2.PrepareRequest, _gateway_pb2.PrepareResponse]  # type: ignore[assignment]
     """Streams what an engine needs to run the prompt: the token IDs and placements, then a header
-    and chunks for each distinct image, then a summary.
+    and chunks for each distinct image and video, then a summary.
     """
     Generate: _aio.UnaryStreamMultiCallable[_gateway_pb2.GenerateRequest, _gateway_pb2.GenerateResponse]  # type: ignore[assignment]
     """Streams the model's answer, then a summary."""
@@ -110,7 +110,7 @@ class GatewayServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_gateway_pb2.PrepareResponse], _abc.AsyncIterator[_gateway_pb2.PrepareResponse]]:
         """Streams what an engine needs to run the prompt: the token IDs and placements, then a header
-        and chunks for each distinct image, then a summary.
+        and chunks for each distinct image and video, then a summary.
         """
 
     @_abc_1.abstractmethod

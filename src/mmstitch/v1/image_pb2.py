@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17mmstitch/v1/image.proto\x12\x0bmmstitch.v1\"F\n\x05Image\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0e\n\x06sha256\x18\x02 \x01(\t\x12\x1f\n\x04size\x18\x03 \x01(\x0b\x32\x11.mmstitch.v1.Size\"%\n\x04Size\x12\r\n\x05width\x18\x01 \x01(\r\x12\x0e\n\x06height\x18\x02 \x01(\r\"%\n\x04Grid\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\x0f\n\x07\x63olumns\x18\x02 \x01(\r\"\x9d\x01\n\x03Run\x12\x0e\n\x06offset\x18\x01 \x01(\r\x12\x0e\n\x06length\x18\x02 \x01(\r\x12\x11\n\tfirst_row\x18\x03 \x01(\r\x12\"\n\x04role\x18\x04 \x01(\x0e\x32\x14.mmstitch.v1.RowRole\x12(\n\rposition_grid\x18\x05 \x01(\x0b\x32\x11.mmstitch.v1.Grid\x12\x15\n\rbidirectional\x18\x06 \x01(\x08\"K\n\tPlacement\x12\x0e\n\x06offset\x18\x01 \x01(\r\x12\x0e\n\x06length\x18\x02 \x01(\r\x12\x1e\n\x04runs\x18\x03 \x03(\x0b\x32\x10.mmstitch.v1.Run\"\xb4\x02\n\x0bPlacedImage\x12\x0e\n\x06sha256\x18\x01 \x01(\t\x12\x1f\n\x04size\x18\x02 \x01(\x0b\x32\x11.mmstitch.v1.Size\x12!\n\x06\x63\x61nvas\x18\x03 \x01(\x0b\x32\x11.mmstitch.v1.Size\x12\x32\n\x05grids\x18\x04 \x03(\x0b\x32#.mmstitch.v1.PlacedImage.GridsEntry\x12\x17\n\x0f\x65mbedding_count\x18\x05 \x01(\r\x12*\n\nplacements\x18\x06 \x03(\x0b\x32\x16.mmstitch.v1.Placement\x12\x17\n\x0fhas_more_frames\x18\x07 \x01(\x08\x1a?\n\nGridsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.mmstitch.v1.Grid:\x02\x38\x01*\x8b\x01\n\x07RowRole\x12\x18\n\x14ROW_ROLE_UNSPECIFIED\x10\x00\x12\x12\n\x0eROW_ROLE_IMAGE\x10\x01\x12\x14\n\x10ROW_ROLE_NEWLINE\x10\x02\x12\x16\n\x12ROW_ROLE_SEPARATOR\x10\x03\x12\x12\n\x0eROW_ROLE_START\x10\x04\x12\x10\n\x0cROW_ROLE_END\x10\x05\x42\x33\n\x0bmmstitch.v1B\nImageProtoP\x01Z\x16mmstitch/v1;mmstitchv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17mmstitch/v1/image.proto\x12\x0bmmstitch.v1\"F\n\x05Image\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0e\n\x06sha256\x18\x02 \x01(\t\x12\x1f\n\x04size\x18\x03 \x01(\x0b\x32\x11.mmstitch.v1.Size\"%\n\x04Size\x12\r\n\x05width\x18\x01 \x01(\r\x12\x0e\n\x06height\x18\x02 \x01(\r\"%\n\x04Grid\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\x0f\n\x07\x63olumns\x18\x02 \x01(\r\"\xb5\x01\n\x03Run\x12\x0e\n\x06offset\x18\x01 \x01(\r\x12\x0e\n\x06length\x18\x02 \x01(\r\x12\x11\n\tfirst_row\x18\x03 \x01(\r\x12\"\n\x04role\x18\x04 \x01(\x0e\x32\x14.mmstitch.v1.RowRole\x12(\n\rposition_grid\x18\x05 \x01(\x0b\x32\x11.mmstitch.v1.Grid\x12\x15\n\rbidirectional\x18\x06 \x01(\x08\x12\x16\n\x0eposition_times\x18\x07 \x03(\r\"K\n\tPlacement\x12\x0e\n\x06offset\x18\x01 \x01(\r\x12\x0e\n\x06length\x18\x02 \x01(\r\x12\x1e\n\x04runs\x18\x03 \x03(\x0b\x32\x10.mmstitch.v1.Run\"\xb4\x02\n\x0bPlacedImage\x12\x0e\n\x06sha256\x18\x01 \x01(\t\x12\x1f\n\x04size\x18\x02 \x01(\x0b\x32\x11.mmstitch.v1.Size\x12!\n\x06\x63\x61nvas\x18\x03 \x01(\x0b\x32\x11.mmstitch.v1.Size\x12\x32\n\x05grids\x18\x04 \x03(\x0b\x32#.mmstitch.v1.PlacedImage.GridsEntry\x12\x17\n\x0f\x65mbedding_count\x18\x05 \x01(\r\x12*\n\nplacements\x18\x06 \x03(\x0b\x32\x16.mmstitch.v1.Placement\x12\x17\n\x0fhas_more_frames\x18\x07 \x01(\x08\x1a?\n\nGridsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.mmstitch.v1.Grid:\x02\x38\x01*\x8b\x01\n\x07RowRole\x12\x18\n\x14ROW_ROLE_UNSPECIFIED\x10\x00\x12\x12\n\x0eROW_ROLE_IMAGE\x10\x01\x12\x14\n\x10ROW_ROLE_NEWLINE\x10\x02\x12\x16\n\x12ROW_ROLE_SEPARATOR\x10\x03\x12\x12\n\x0eROW_ROLE_START\x10\x04\x12\x10\n\x0cROW_ROLE_END\x10\x05\x42\x33\n\x0bmmstitch.v1B\nImageProtoP\x01Z\x16mmstitch/v1;mmstitchv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,8 +34,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'\n\013mmstitch.v1B\nImageProtoP\001Z\026mmstitch/v1;mmstitchv1'
   _globals['_PLACEDIMAGE_GRIDSENTRY']._loaded_options = None
   _globals['_PLACEDIMAGE_GRIDSENTRY']._serialized_options = b'8\001'
-  _globals['_ROWROLE']._serialized_start=739
-  _globals['_ROWROLE']._serialized_end=878
+  _globals['_ROWROLE']._serialized_start=763
+  _globals['_ROWROLE']._serialized_end=902
   _globals['_IMAGE']._serialized_start=40
   _globals['_IMAGE']._serialized_end=110
   _globals['_SIZE']._serialized_start=112
@@ -43,11 +43,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GRID']._serialized_start=151
   _globals['_GRID']._serialized_end=188
   _globals['_RUN']._serialized_start=191
-  _globals['_RUN']._serialized_end=348
-  _globals['_PLACEMENT']._serialized_start=350
-  _globals['_PLACEMENT']._serialized_end=425
-  _globals['_PLACEDIMAGE']._serialized_start=428
-  _globals['_PLACEDIMAGE']._serialized_end=736
-  _globals['_PLACEDIMAGE_GRIDSENTRY']._serialized_start=673
-  _globals['_PLACEDIMAGE_GRIDSENTRY']._serialized_end=736
+  _globals['_RUN']._serialized_end=372
+  _globals['_PLACEMENT']._serialized_start=374
+  _globals['_PLACEMENT']._serialized_end=449
+  _globals['_PLACEDIMAGE']._serialized_start=452
+  _globals['_PLACEDIMAGE']._serialized_end=760
+  _globals['_PLACEDIMAGE_GRIDSENTRY']._serialized_start=697
+  _globals['_PLACEDIMAGE_GRIDSENTRY']._serialized_end=760
 # @@protoc_insertion_point(module_scope)

@@ -153,6 +153,7 @@ class Run(_message.Message):
     ROLE_FIELD_NUMBER: _builtins.int
     POSITION_GRID_FIELD_NUMBER: _builtins.int
     BIDIRECTIONAL_FIELD_NUMBER: _builtins.int
+    POSITION_TIMES_FIELD_NUMBER: _builtins.int
     offset: _builtins.int
     """Index of the first position in the prompt's token IDs."""
     length: _builtins.int
@@ -171,6 +172,12 @@ class Run(_message.Message):
         a grid come in reading order, at (n, n + row, n + column), and together add its longer side.
         """
 
+    @_builtins.property
+    def position_times(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For a video whose rows repeat `position_grid`: each repeat's time. Its cells are then at
+        (n + time, n + row, n + column), and the run adds the last time plus 1, if that is more.
+        """
+
     def __init__(
         self,
         *,
@@ -180,10 +187,11 @@ class Run(_message.Message):
         role: Global___RowRole.ValueType = ...,
         position_grid: Global___Grid | None = ...,
         bidirectional: _builtins.bool = ...,
+        position_times: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["position_grid", b"position_grid"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bidirectional", b"bidirectional", "first_row", b"first_row", "length", b"length", "offset", b"offset", "position_grid", b"position_grid", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bidirectional", b"bidirectional", "first_row", b"first_row", "length", b"length", "offset", b"offset", "position_grid", b"position_grid", "position_times", b"position_times", "role", b"role"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

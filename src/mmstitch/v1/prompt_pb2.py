@@ -23,9 +23,10 @@ _sym_db = _symbol_database.Default()
 
 
 from mmstitch.v1 import image_pb2 as mmstitch_dot_v1_dot_image__pb2
+from mmstitch.v1 import video_pb2 as mmstitch_dot_v1_dot_video__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18mmstitch/v1/prompt.proto\x12\x0bmmstitch.v1\x1a\x17mmstitch/v1/image.proto\"o\n\x06Prompt\x12!\n\x04\x63hat\x18\x01 \x01(\x0b\x32\x11.mmstitch.v1.ChatH\x00\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12*\n\ttoken_ids\x18\x03 \x01(\x0b\x32\x15.mmstitch.v1.TokenIdsH\x00\x42\x06\n\x04\x66orm\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\r\"\xdd\x01\n\x04\x43hat\x12&\n\x08messages\x18\x01 \x03(\x0b\x32\x14.mmstitch.v1.Message\x12\x12\n\ntools_json\x18\x02 \x03(\t\x12\x1f\n\x17template_arguments_json\x18\x03 \x01(\t\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\x04 \x01(\x08H\x00\x88\x01\x01\x12\x1e\n\x16\x63ontinue_final_message\x18\x05 \x01(\x08\x12\x1a\n\x12\x61\x64\x64_special_tokens\x18\x06 \x01(\x08\x42\x18\n\x16_add_generation_prompt\"\xb0\x01\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\'\n\x05parts\x18\x03 \x03(\x0b\x32\x18.mmstitch.v1.ContentPart\x12)\n\ntool_calls\x18\x04 \x03(\x0b\x32\x15.mmstitch.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x05 \x01(\t\x12\x0c\n\x04name\x18\x06 \x01(\t\x12\x11\n\treasoning\x18\x07 \x01(\t\"<\n\x0b\x43ontentPart\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x15\n\x0bimage_index\x18\x02 \x01(\rH\x00\x42\x06\n\x04part\"<\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x03 \x01(\t\"\x81\x01\n\x0fTokenizedPrompt\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12(\n\x06images\x18\x02 \x03(\x0b\x32\x18.mmstitch.v1.PlacedImage\x12\x17\n\x0f\x65mbedding_width\x18\x03 \x01(\r\x12\x18\n\x10\x65mbedding_levels\x18\x04 \x01(\rB4\n\x0bmmstitch.v1B\x0bPromptProtoP\x01Z\x16mmstitch/v1;mmstitchv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18mmstitch/v1/prompt.proto\x12\x0bmmstitch.v1\x1a\x17mmstitch/v1/image.proto\x1a\x17mmstitch/v1/video.proto\"o\n\x06Prompt\x12!\n\x04\x63hat\x18\x01 \x01(\x0b\x32\x11.mmstitch.v1.ChatH\x00\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12*\n\ttoken_ids\x18\x03 \x01(\x0b\x32\x15.mmstitch.v1.TokenIdsH\x00\x42\x06\n\x04\x66orm\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\r\"\xdd\x01\n\x04\x43hat\x12&\n\x08messages\x18\x01 \x03(\x0b\x32\x14.mmstitch.v1.Message\x12\x12\n\ntools_json\x18\x02 \x03(\t\x12\x1f\n\x17template_arguments_json\x18\x03 \x01(\t\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\x04 \x01(\x08H\x00\x88\x01\x01\x12\x1e\n\x16\x63ontinue_final_message\x18\x05 \x01(\x08\x12\x1a\n\x12\x61\x64\x64_special_tokens\x18\x06 \x01(\x08\x42\x18\n\x16_add_generation_prompt\"\xb0\x01\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\'\n\x05parts\x18\x03 \x03(\x0b\x32\x18.mmstitch.v1.ContentPart\x12)\n\ntool_calls\x18\x04 \x03(\x0b\x32\x15.mmstitch.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x05 \x01(\t\x12\x0c\n\x04name\x18\x06 \x01(\t\x12\x11\n\treasoning\x18\x07 \x01(\t\"S\n\x0b\x43ontentPart\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x15\n\x0bimage_index\x18\x02 \x01(\rH\x00\x12\x15\n\x0bvideo_index\x18\x03 \x01(\rH\x00\x42\x06\n\x04part\"<\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x03 \x01(\t\"\xab\x01\n\x0fTokenizedPrompt\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12(\n\x06images\x18\x02 \x03(\x0b\x32\x18.mmstitch.v1.PlacedImage\x12\x17\n\x0f\x65mbedding_width\x18\x03 \x01(\r\x12\x18\n\x10\x65mbedding_levels\x18\x04 \x01(\r\x12(\n\x06videos\x18\x05 \x03(\x0b\x32\x18.mmstitch.v1.PlacedVideoB4\n\x0bmmstitch.v1B\x0bPromptProtoP\x01Z\x16mmstitch/v1;mmstitchv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,18 +34,18 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'mmstitch.v1.prompt_pb2', _g
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\013mmstitch.v1B\013PromptProtoP\001Z\026mmstitch/v1;mmstitchv1'
-  _globals['_PROMPT']._serialized_start=66
-  _globals['_PROMPT']._serialized_end=177
-  _globals['_TOKENIDS']._serialized_start=179
-  _globals['_TOKENIDS']._serialized_end=202
-  _globals['_CHAT']._serialized_start=205
-  _globals['_CHAT']._serialized_end=426
-  _globals['_MESSAGE']._serialized_start=429
-  _globals['_MESSAGE']._serialized_end=605
-  _globals['_CONTENTPART']._serialized_start=607
-  _globals['_CONTENTPART']._serialized_end=667
-  _globals['_TOOLCALL']._serialized_start=669
-  _globals['_TOOLCALL']._serialized_end=729
-  _globals['_TOKENIZEDPROMPT']._serialized_start=732
-  _globals['_TOKENIZEDPROMPT']._serialized_end=861
+  _globals['_PROMPT']._serialized_start=91
+  _globals['_PROMPT']._serialized_end=202
+  _globals['_TOKENIDS']._serialized_start=204
+  _globals['_TOKENIDS']._serialized_end=227
+  _globals['_CHAT']._serialized_start=230
+  _globals['_CHAT']._serialized_end=451
+  _globals['_MESSAGE']._serialized_start=454
+  _globals['_MESSAGE']._serialized_end=630
+  _globals['_CONTENTPART']._serialized_start=632
+  _globals['_CONTENTPART']._serialized_end=715
+  _globals['_TOOLCALL']._serialized_start=717
+  _globals['_TOOLCALL']._serialized_end=777
+  _globals['_TOKENIZEDPROMPT']._serialized_start=780
+  _globals['_TOKENIZEDPROMPT']._serialized_end=951
 # @@protoc_insertion_point(module_scope)

@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from mmstitch.v1 import image_pb2 as _image_pb2
+from mmstitch.v1 import video_pb2 as _video_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -160,7 +161,7 @@ class Message(_message.Message):
     """An earlier assistant turn's thinking, for templates that show it."""
     @_builtins.property
     def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___ContentPart]:
-        """Content that mixes text and images."""
+        """Content that mixes text, images and videos."""
 
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
@@ -193,21 +194,25 @@ class ContentPart(_message.Message):
 
     TEXT_FIELD_NUMBER: _builtins.int
     IMAGE_INDEX_FIELD_NUMBER: _builtins.int
+    VIDEO_INDEX_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Text."""
     image_index: _builtins.int
     """An image, by its index in the request's images."""
+    video_index: _builtins.int
+    """A video, by its index in the request's videos."""
     def __init__(
         self,
         *,
         text: _builtins.str = ...,
         image_index: _builtins.int = ...,
+        video_index: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["image_index", b"image_index", "part", b"part", "text", b"text"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["image_index", b"image_index", "part", b"part", "text", b"text", "video_index", b"video_index"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["image_index", b"image_index", "part", b"part", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["image_index", b"image_index", "part", b"part", "text", b"text", "video_index", b"video_index"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["text", "image_index"]  # noqa: Y015
+    _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["text", "image_index", "video_index"]  # noqa: Y015
     _WhichOneofArgType_part: _TypeAlias = _typing.Literal["part", b"part"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_part) -> _WhichOneofReturnType_part | None: ...
 
@@ -253,6 +258,7 @@ class TokenizedPrompt(_message.Message):
     IMAGES_FIELD_NUMBER: _builtins.int
     EMBEDDING_WIDTH_FIELD_NUMBER: _builtins.int
     EMBEDDING_LEVELS_FIELD_NUMBER: _builtins.int
+    VIDEOS_FIELD_NUMBER: _builtins.int
     embedding_width: _builtins.int
     """Number of values in each embedding row."""
     embedding_levels: _builtins.int
@@ -267,6 +273,10 @@ class TokenizedPrompt(_message.Message):
     def images(self) -> _containers.RepeatedCompositeFieldContainer[_image_pb2.PlacedImage]:
         """One for each image of the request, in the request's order."""
 
+    @_builtins.property
+    def videos(self) -> _containers.RepeatedCompositeFieldContainer[_video_pb2.PlacedVideo]:
+        """One for each video of the request, in the request's order."""
+
     def __init__(
         self,
         *,
@@ -274,10 +284,11 @@ class TokenizedPrompt(_message.Message):
         images: _abc.Iterable[_image_pb2.PlacedImage] | None = ...,
         embedding_width: _builtins.int = ...,
         embedding_levels: _builtins.int = ...,
+        videos: _abc.Iterable[_video_pb2.PlacedVideo] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["embedding_levels", b"embedding_levels", "embedding_width", b"embedding_width", "images", b"images", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["embedding_levels", b"embedding_levels", "embedding_width", b"embedding_width", "images", b"images", "token_ids", b"token_ids", "videos", b"videos"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

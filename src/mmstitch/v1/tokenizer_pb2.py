@@ -25,9 +25,10 @@ _sym_db = _symbol_database.Default()
 from mmstitch.v1 import image_pb2 as mmstitch_dot_v1_dot_image__pb2
 from mmstitch.v1 import model_pb2 as mmstitch_dot_v1_dot_model__pb2
 from mmstitch.v1 import prompt_pb2 as mmstitch_dot_v1_dot_prompt__pb2
+from mmstitch.v1 import video_pb2 as mmstitch_dot_v1_dot_video__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bmmstitch/v1/tokenizer.proto\x12\x0bmmstitch.v1\x1a\x17mmstitch/v1/image.proto\x1a\x17mmstitch/v1/model.proto\x1a\x18mmstitch/v1/prompt.proto\"\x8a\x02\n\x0fTokenizeRequest\x12#\n\x06prompt\x18\x01 \x01(\x0b\x32\x13.mmstitch.v1.Prompt\x12\"\n\x06images\x18\x02 \x03(\x0b\x32\x12.mmstitch.v1.Image\x12\x32\n\x0e\x65xpected_model\x18\x03 \x01(\x0b\x32\x1a.mmstitch.v1.ModelIdentity\x12\x45\n\rimage_options\x18\x04 \x03(\x0b\x32..mmstitch.v1.TokenizeRequest.ImageOptionsEntry\x1a\x33\n\x11ImageOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xb4\x01\n\x10TokenizeResponse\x12,\n\x06prompt\x18\x01 \x01(\x0b\x32\x1c.mmstitch.v1.TokenizedPrompt\x12@\n\ntimings_ms\x18\x02 \x03(\x0b\x32,.mmstitch.v1.TokenizeResponse.TimingsMsEntry\x1a\x30\n\x0eTimingsMsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"q\n\x11\x45ncodeTextRequest\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x1a\n\x12\x61\x64\x64_special_tokens\x18\x02 \x01(\x08\x12\x32\n\x0e\x65xpected_model\x18\x03 \x01(\x0b\x32\x1a.mmstitch.v1.ModelIdentity\"\'\n\x12\x45ncodeTextResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"\\\n\x13\x44\x65\x63odeTokensRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x32\n\x0e\x65xpected_model\x18\x02 \x01(\x0b\x32\x1a.mmstitch.v1.ModelIdentity\"4\n\x14\x44\x65\x63odeTokensResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x03(\t\" \n\x1eTokenizerServiceGetInfoRequest\"k\n\x1fTokenizerServiceGetInfoResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12%\n\x05model\x18\x02 \x01(\x0b\x32\x16.mmstitch.v1.ModelInfo\x12\x10\n\x08\x66\x65\x61tures\x18\x03 \x03(\t2\xe5\x02\n\x10TokenizerService\x12G\n\x08Tokenize\x12\x1c.mmstitch.v1.TokenizeRequest\x1a\x1d.mmstitch.v1.TokenizeResponse\x12M\n\nEncodeText\x12\x1e.mmstitch.v1.EncodeTextRequest\x1a\x1f.mmstitch.v1.EncodeTextResponse\x12S\n\x0c\x44\x65\x63odeTokens\x12 .mmstitch.v1.DecodeTokensRequest\x1a!.mmstitch.v1.DecodeTokensResponse\x12\x64\n\x07GetInfo\x12+.mmstitch.v1.TokenizerServiceGetInfoRequest\x1a,.mmstitch.v1.TokenizerServiceGetInfoResponseB7\n\x0bmmstitch.v1B\x0eTokenizerProtoP\x01Z\x16mmstitch/v1;mmstitchv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bmmstitch/v1/tokenizer.proto\x12\x0bmmstitch.v1\x1a\x17mmstitch/v1/image.proto\x1a\x17mmstitch/v1/model.proto\x1a\x18mmstitch/v1/prompt.proto\x1a\x17mmstitch/v1/video.proto\"\xaa\x03\n\x0fTokenizeRequest\x12#\n\x06prompt\x18\x01 \x01(\x0b\x32\x13.mmstitch.v1.Prompt\x12\"\n\x06images\x18\x02 \x03(\x0b\x32\x12.mmstitch.v1.Image\x12\x32\n\x0e\x65xpected_model\x18\x03 \x01(\x0b\x32\x1a.mmstitch.v1.ModelIdentity\x12\x45\n\rimage_options\x18\x04 \x03(\x0b\x32..mmstitch.v1.TokenizeRequest.ImageOptionsEntry\x12\"\n\x06videos\x18\x05 \x03(\x0b\x32\x12.mmstitch.v1.Video\x12\x45\n\rvideo_options\x18\x06 \x03(\x0b\x32..mmstitch.v1.TokenizeRequest.VideoOptionsEntry\x1a\x33\n\x11ImageOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x33\n\x11VideoOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xb4\x01\n\x10TokenizeResponse\x12,\n\x06prompt\x18\x01 \x01(\x0b\x32\x1c.mmstitch.v1.TokenizedPrompt\x12@\n\ntimings_ms\x18\x02 \x03(\x0b\x32,.mmstitch.v1.TokenizeResponse.TimingsMsEntry\x1a\x30\n\x0eTimingsMsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"q\n\x11\x45ncodeTextRequest\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x1a\n\x12\x61\x64\x64_special_tokens\x18\x02 \x01(\x08\x12\x32\n\x0e\x65xpected_model\x18\x03 \x01(\x0b\x32\x1a.mmstitch.v1.ModelIdentity\"\'\n\x12\x45ncodeTextResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"\\\n\x13\x44\x65\x63odeTokensRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x32\n\x0e\x65xpected_model\x18\x02 \x01(\x0b\x32\x1a.mmstitch.v1.ModelIdentity\"4\n\x14\x44\x65\x63odeTokensResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x03(\t\" \n\x1eTokenizerServiceGetInfoRequest\"k\n\x1fTokenizerServiceGetInfoResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12%\n\x05model\x18\x02 \x01(\x0b\x32\x16.mmstitch.v1.ModelInfo\x12\x10\n\x08\x66\x65\x61tures\x18\x03 \x03(\t2\xe5\x02\n\x10TokenizerService\x12G\n\x08Tokenize\x12\x1c.mmstitch.v1.TokenizeRequest\x1a\x1d.mmstitch.v1.TokenizeResponse\x12M\n\nEncodeText\x12\x1e.mmstitch.v1.EncodeTextRequest\x1a\x1f.mmstitch.v1.EncodeTextResponse\x12S\n\x0c\x44\x65\x63odeTokens\x12 .mmstitch.v1.DecodeTokensRequest\x1a!.mmstitch.v1.DecodeTokensResponse\x12\x64\n\x07GetInfo\x12+.mmstitch.v1.TokenizerServiceGetInfoRequest\x1a,.mmstitch.v1.TokenizerServiceGetInfoResponseB7\n\x0bmmstitch.v1B\x0eTokenizerProtoP\x01Z\x16mmstitch/v1;mmstitchv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,28 +38,32 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'\n\013mmstitch.v1B\016TokenizerProtoP\001Z\026mmstitch/v1;mmstitchv1'
   _globals['_TOKENIZEREQUEST_IMAGEOPTIONSENTRY']._loaded_options = None
   _globals['_TOKENIZEREQUEST_IMAGEOPTIONSENTRY']._serialized_options = b'8\001'
+  _globals['_TOKENIZEREQUEST_VIDEOOPTIONSENTRY']._loaded_options = None
+  _globals['_TOKENIZEREQUEST_VIDEOOPTIONSENTRY']._serialized_options = b'8\001'
   _globals['_TOKENIZERESPONSE_TIMINGSMSENTRY']._loaded_options = None
   _globals['_TOKENIZERESPONSE_TIMINGSMSENTRY']._serialized_options = b'8\001'
-  _globals['_TOKENIZEREQUEST']._serialized_start=121
-  _globals['_TOKENIZEREQUEST']._serialized_end=387
-  _globals['_TOKENIZEREQUEST_IMAGEOPTIONSENTRY']._serialized_start=336
-  _globals['_TOKENIZEREQUEST_IMAGEOPTIONSENTRY']._serialized_end=387
-  _globals['_TOKENIZERESPONSE']._serialized_start=390
-  _globals['_TOKENIZERESPONSE']._serialized_end=570
-  _globals['_TOKENIZERESPONSE_TIMINGSMSENTRY']._serialized_start=522
-  _globals['_TOKENIZERESPONSE_TIMINGSMSENTRY']._serialized_end=570
-  _globals['_ENCODETEXTREQUEST']._serialized_start=572
-  _globals['_ENCODETEXTREQUEST']._serialized_end=685
-  _globals['_ENCODETEXTRESPONSE']._serialized_start=687
-  _globals['_ENCODETEXTRESPONSE']._serialized_end=726
-  _globals['_DECODETOKENSREQUEST']._serialized_start=728
-  _globals['_DECODETOKENSREQUEST']._serialized_end=820
-  _globals['_DECODETOKENSRESPONSE']._serialized_start=822
-  _globals['_DECODETOKENSRESPONSE']._serialized_end=874
-  _globals['_TOKENIZERSERVICEGETINFOREQUEST']._serialized_start=876
-  _globals['_TOKENIZERSERVICEGETINFOREQUEST']._serialized_end=908
-  _globals['_TOKENIZERSERVICEGETINFORESPONSE']._serialized_start=910
-  _globals['_TOKENIZERSERVICEGETINFORESPONSE']._serialized_end=1017
-  _globals['_TOKENIZERSERVICE']._serialized_start=1020
-  _globals['_TOKENIZERSERVICE']._serialized_end=1377
+  _globals['_TOKENIZEREQUEST']._serialized_start=146
+  _globals['_TOKENIZEREQUEST']._serialized_end=572
+  _globals['_TOKENIZEREQUEST_IMAGEOPTIONSENTRY']._serialized_start=468
+  _globals['_TOKENIZEREQUEST_IMAGEOPTIONSENTRY']._serialized_end=519
+  _globals['_TOKENIZEREQUEST_VIDEOOPTIONSENTRY']._serialized_start=521
+  _globals['_TOKENIZEREQUEST_VIDEOOPTIONSENTRY']._serialized_end=572
+  _globals['_TOKENIZERESPONSE']._serialized_start=575
+  _globals['_TOKENIZERESPONSE']._serialized_end=755
+  _globals['_TOKENIZERESPONSE_TIMINGSMSENTRY']._serialized_start=707
+  _globals['_TOKENIZERESPONSE_TIMINGSMSENTRY']._serialized_end=755
+  _globals['_ENCODETEXTREQUEST']._serialized_start=757
+  _globals['_ENCODETEXTREQUEST']._serialized_end=870
+  _globals['_ENCODETEXTRESPONSE']._serialized_start=872
+  _globals['_ENCODETEXTRESPONSE']._serialized_end=911
+  _globals['_DECODETOKENSREQUEST']._serialized_start=913
+  _globals['_DECODETOKENSREQUEST']._serialized_end=1005
+  _globals['_DECODETOKENSRESPONSE']._serialized_start=1007
+  _globals['_DECODETOKENSRESPONSE']._serialized_end=1059
+  _globals['_TOKENIZERSERVICEGETINFOREQUEST']._serialized_start=1061
+  _globals['_TOKENIZERSERVICEGETINFOREQUEST']._serialized_end=1093
+  _globals['_TOKENIZERSERVICEGETINFORESPONSE']._serialized_start=1095
+  _globals['_TOKENIZERSERVICEGETINFORESPONSE']._serialized_end=1202
+  _globals['_TOKENIZERSERVICE']._serialized_start=1205
+  _globals['_TOKENIZERSERVICE']._serialized_end=1562
 # @@protoc_insertion_point(module_scope)

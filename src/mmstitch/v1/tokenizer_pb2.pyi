@@ -10,6 +10,7 @@ from google.protobuf.internal import containers as _containers
 from mmstitch.v1 import image_pb2 as _image_pb2
 from mmstitch.v1 import model_pb2 as _model_pb2
 from mmstitch.v1 import prompt_pb2 as _prompt_pb2
+from mmstitch.v1 import video_pb2 as _video_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -47,10 +48,32 @@ class TokenizeRequest(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class VideoOptionsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     PROMPT_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
     EXPECTED_MODEL_FIELD_NUMBER: _builtins.int
     IMAGE_OPTIONS_FIELD_NUMBER: _builtins.int
+    VIDEOS_FIELD_NUMBER: _builtins.int
+    VIDEO_OPTIONS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def prompt(self) -> _prompt_pb2.Prompt:
         """The prompt."""
@@ -69,6 +92,14 @@ class TokenizeRequest(_message.Message):
         Only for a tokenizer that lists "image_options" among its features.
         """
 
+    @_builtins.property
+    def videos(self) -> _containers.RepeatedCompositeFieldContainer[_video_pb2.Video]:
+        """Its videos, each with `data`, or with `sha256` and `plan`."""
+
+    @_builtins.property
+    def video_options(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Values in place of the service's own video options, as --video-options takes them."""
+
     def __init__(
         self,
         *,
@@ -76,10 +107,12 @@ class TokenizeRequest(_message.Message):
         images: _abc.Iterable[_image_pb2.Image] | None = ...,
         expected_model: _model_pb2.ModelIdentity | None = ...,
         image_options: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        videos: _abc.Iterable[_video_pb2.Video] | None = ...,
+        video_options: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["expected_model", b"expected_model", "prompt", b"prompt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["expected_model", b"expected_model", "image_options", b"image_options", "images", b"images", "prompt", b"prompt"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expected_model", b"expected_model", "image_options", b"image_options", "images", b"images", "prompt", b"prompt", "video_options", b"video_options", "videos", b"videos"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class TokenizerServiceStub:
-    """Expands image placeholders. It reads image headers and never decodes pixels.
+    """Expands placeholders. It reads an image's header, or a video's packets and first frame.
 
     Errors carry a google.rpc.ErrorInfo with the domain "mmstitch".
     A request with a field that the service does not know gives INVALID_ARGUMENT, except in GetInfo.
@@ -61,7 +61,7 @@ class TokenizerServiceStub:
 
 
 class TokenizerServiceServicer:
-    """Expands image placeholders. It reads image headers and never decodes pixels.
+    """Expands placeholders. It reads an image's header, or a video's packets and first frame.
 
     Errors carry a google.rpc.ErrorInfo with the domain "mmstitch".
     A request with a field that the service does not know gives INVALID_ARGUMENT, except in GetInfo.
@@ -128,7 +128,7 @@ def add_TokenizerServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class TokenizerService:
-    """Expands image placeholders. It reads image headers and never decodes pixels.
+    """Expands placeholders. It reads an image's header, or a video's packets and first frame.
 
     Errors carry a google.rpc.ErrorInfo with the domain "mmstitch".
     A request with a field that the service does not know gives INVALID_ARGUMENT, except in GetInfo.

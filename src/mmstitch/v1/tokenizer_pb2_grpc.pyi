@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class TokenizerServiceStub:
-    """Expands image placeholders. It reads image headers and never decodes pixels.
+    """Expands placeholders. It reads an image's header, or a video's packets and first frame.
 
     Errors carry a google.rpc.ErrorInfo with the domain "mmstitch".
     A request with a field that the service does not know gives INVALID_ARGUMENT, except in GetInfo.
@@ -50,7 +50,7 @@ class TokenizerServiceStub:
 
 @_typing.type_check_only
 class TokenizerServiceAsyncStub(TokenizerServiceStub):
-    """Expands image placeholders. It reads image headers and never decodes pixels.
+    """Expands placeholders. It reads an image's header, or a video's packets and first frame.
 
     Errors carry a google.rpc.ErrorInfo with the domain "mmstitch".
     A request with a field that the service does not know gives INVALID_ARGUMENT, except in GetInfo.
@@ -69,7 +69,7 @@ class TokenizerServiceAsyncStub(TokenizerServiceStub):
     """Describes the model."""
 
 class TokenizerServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Expands image placeholders. It reads image headers and never decodes pixels.
+    """Expands placeholders. It reads an image's header, or a video's packets and first frame.
 
     Errors carry a google.rpc.ErrorInfo with the domain "mmstitch".
     A request with a field that the service does not know gives INVALID_ARGUMENT, except in GetInfo.

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from mmstitch.types.cache_reports import CacheStatus, EncoderStats, RedisStats, ReplicaStats
 from mmstitch.v1 import cache_pb2
 from mmstitch.wire.prompts import size_from_proto, size_to_proto
+from mmstitch.wire.videos import video_info_from_proto, video_info_to_proto
 
 _Stats = TypeVar("_Stats", EncoderStats, RedisStats)
 
@@ -14,6 +15,8 @@ def status_to_proto(status: CacheStatus) -> cache_pb2.CacheStatus:
     values = asdict(status)
     if status.size:
         values["size"] = size_to_proto(status.size)
+    if status.video:
+        values["video"] = video_info_to_proto(status.video)
     return cache_pb2.CacheStatus(**values)
 
 
@@ -25,6 +28,7 @@ def status_from_proto(status: cache_pb2.CacheStatus) -> CacheStatus:
         in_memory=status.in_memory,
         in_redis=status.in_redis if status.HasField("in_redis") else None,
         redis_bytes=status.redis_bytes,
+        video=video_info_from_proto(status.video) if status.HasField("video") else None,
     )
 
 

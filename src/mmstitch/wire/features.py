@@ -11,8 +11,14 @@ IMAGE_OPTIONS = "image_options"  # a tokenizer or an encoder reads a request's `
 PLAIN_TEXT = "plain_text"  # a tokenizer has the methods EncodeText and DecodeTokens
 ALIASES = "aliases"  # an encoder has the methods SetAlias and GetAlias
 ADD_SPECIAL_TOKENS = "add_special_tokens"  # a tokenizer or a gateway reads that field of a chat
+VIDEO = "video"  # a service reads the fields for videos
 
 
-def features_for(prompt: Prompt) -> list[str]:
+def features_for(prompt: Prompt, has_videos: bool = False) -> list[str]:
     """Those that a service must list, to be sent this prompt."""
-    return [ADD_SPECIAL_TOKENS] if isinstance(prompt, Chat) and prompt.add_special_tokens else []
+    features = []
+    if isinstance(prompt, Chat) and prompt.add_special_tokens:
+        features.append(ADD_SPECIAL_TOKENS)
+    if has_videos or (isinstance(prompt, Chat) and prompt.video_indices):
+        features.append(VIDEO)
+    return features

@@ -10,6 +10,7 @@ from mmstitch.types.prompt import (
     Image,
     ImagePart,
     Message,
+    MessagePart,
     Prompt,
     RawText,
     Sampling,
@@ -131,7 +132,7 @@ def _message_to_proto(message: Message) -> prompt_pb2.Message:
             if isinstance(part, ImagePart):
                 proto.parts.add(image_index=part.index)
             elif isinstance(part, VideoPart):
-                raise InvalidRequestError("a message has a video, and the services take no video")
+                proto.parts.add(video_index=part.index)
             else:
                 proto.parts.add(text=part)
     for call in message.tool_calls:
@@ -142,10 +143,7 @@ def _message_to_proto(message: Message) -> prompt_pb2.Message:
 def _message_from_proto(message: prompt_pb2.Message) -> Message:
     if message.text and message.parts:
         raise InvalidRequestError("a message has text or parts, not both")
-    parts = [
-        ImagePart(part.image_index) if part.HasField("image_index") else part.text
-        for part in message.parts
-    ]
+    parts = [_part_from_proto(part) for part in message.parts]
     calls = [
         ToolCall(call.id, call.name, parse_json_object(call.arguments_json, "arguments_json"))
         for call in message.tool_calls
@@ -158,3 +156,12 @@ def _message_from_proto(message: prompt_pb2.Message) -> Message:
         name=message.name or None,
         reasoning=message.reasoning or None,
     )
+
+
+def _part_from_proto(part: prompt_pb2.ContentPart) -> MessagePart:
+    match part.WhichOneof("part"):
+        case "image_index":
+            return ImagePart(part.image_index)
+        case "video_index":
+            return VideoPart(part.video_index)
+    return part.text

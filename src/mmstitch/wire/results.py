@@ -1,5 +1,7 @@
 """Replies on the wire."""
 
+from dataclasses import replace
+
 from mmstitch.types.layout import Grid
 from mmstitch.types.results import (
     ImageReport,
@@ -10,15 +12,17 @@ from mmstitch.types.results import (
     TextDelta,
     TokenizedPrompt,
 )
-from mmstitch.v1 import embedding_pb2, gateway_pb2, image_pb2, prompt_pb2
+from mmstitch.v1 import embedding_pb2, gateway_pb2, image_pb2, prompt_pb2, video_pb2
 from mmstitch.wire.enums import CACHE_RESULTS, FINISH_REASONS, ROW_ROLES
 from mmstitch.wire.prompts import size_from_proto, size_to_proto
+from mmstitch.wire.videos import plan_from_proto, plan_to_proto
 
 
 def tokenized_to_proto(prompt: TokenizedPrompt) -> prompt_pb2.TokenizedPrompt:
     return prompt_pb2.TokenizedPrompt(
         token_ids=prompt.token_ids,
         images=map(_placed_to_proto, prompt.images),
+        videos=map(_placed_video_to_proto, prompt.videos),
         embedding_width=prompt.embedding_width,
         embedding_levels=prompt.embedding_levels,
     )
@@ -28,6 +32,7 @@ def tokenized_from_proto(prompt: prompt_pb2.TokenizedPrompt) -> TokenizedPrompt:
     return TokenizedPrompt(
         token_ids=list(prompt.token_ids),
         images=tuple(map(_placed_from_proto, prompt.images)),
+        videos=tuple(map(_placed_video_from_proto, prompt.videos)),
         embedding_width=prompt.embedding_width,
         embedding_levels=prompt.embedding_levels,
     )
@@ -64,6 +69,7 @@ def generated_to_proto(event: TextDelta | Summary) -> gateway_pb2.GenerateRespon
         prompt_tokens=event.prompt_tokens,
         completion_tokens=event.completion_tokens,
         images=map(report_to_proto, event.images),
+        videos=map(report_to_proto, event.videos),
         timings_ms=event.timings_ms,
     )
     return gateway_pb2.GenerateResponse(summary=summary)
@@ -71,7 +77,7 @@ def generated_to_proto(event: TextDelta | Summary) -> gateway_pb2.GenerateRespon
 
 def generated_from_proto(response: gateway_pb2.GenerateResponse) -> TextDelta | Summary | None:
     """None for a kind of event that only a newer release knows."""
-    if not response.HasField("summary"):
+    if response.HasField("delta"):
         return TextDelta(response.delta.text, list(response.delta.token_ids))
     if not response.HasField("summary"):
         return None
@@ -81,6 +87,7 @@ def generated_from_proto(response: gateway_pb2.GenerateResponse) -> TextDelta | 
         prompt_tokens=summary.prompt_tokens,
         completion_tokens=summary.completion_tokens,
         images=tuple(map(report_from_proto, summary.images)),
+        videos=tuple(map(report_from_proto, summary.videos)),
         timings_ms=dict(summary.timings_ms),
     )
 
@@ -100,6 +107,15 @@ def _placed_to_proto(image: PlacedImage) -> image_pb2.PlacedImage:
     return proto
 
 
+def _placed_video_to_proto(video: PlacedImage) -> video_pb2.PlacedVideo:
+    assert video.plan is not None
+    return video_pb2.PlacedVideo(placed=_placed_to_proto(video), plan=plan_to_proto(video.plan))
+
+
+def _placed_video_from_proto(video: video_pb2.PlacedVideo) -> PlacedImage:
+    return replace(_placed_from_proto(video.placed), plan=plan_from_proto(video.plan))
+
+
 def _run_to_proto(run: Run) -> image_pb2.Run:
     return image_pb2.Run(
         offset=run.offset,
@@ -108,6 +124,7 @@ def _run_to_proto(run: Run) -> image_pb2.Run:
         role=ROW_ROLES.to_proto(run.role),
         position_grid=_grid_to_proto(run.position_grid) if run.position_grid else None,
         bidirectional=run.bidirectional,
+        position_times=run.position_times,
     )
 
 
@@ -145,4 +162,5 @@ def _run_from_proto(run: image_pb2.Run) -> Run:
         role=ROW_ROLES.from_proto(run.role),
         position_grid=_grid_from_proto(run.position_grid) if has_grid else None,
         bidirectional=run.bidirectional,
+        position_times=tuple(run.position_times),
     )

@@ -1,6 +1,7 @@
 """An entry as the fields of a Redis hash. docs/cache.md is the specification."""
 
 import json
+from dataclasses import asdict
 from typing import Literal
 
 import xxhash
@@ -10,6 +11,7 @@ from mmstitch.cache.entry import CorruptEntryError, Entry, EntryHeader
 from mmstitch.cache.keys import FORMAT_VERSION, Key
 from mmstitch.types.layout import Size
 from mmstitch.types.results import Dtype, EmbeddingHeader
+from mmstitch.types.video import VideoInfo
 
 HEADER_FIELD = b"header"
 CHECKSUM_FIELD = b"xxh3_128"
@@ -30,6 +32,7 @@ class _HeaderField(BaseModel):
     has_more_frames: bool
     tiles: tuple[str, ...]
     chunks: NonNegativeInt
+    video: VideoInfo | None = None
 
 
 def chunk_field(index: int) -> bytes:
@@ -68,6 +71,8 @@ def pack(entry: Entry) -> dict[bytes, bytes | memoryview]:
         "tiles": entry.header.tiles,
         "chunks": len(chunks),
     }
+    if entry.header.video:
+        header["video"] = asdict(entry.header.video)
     header_field = json.dumps(header).encode()
     checksum = start_checksum(header_field)
     checksum.update(entry.data)
@@ -84,6 +89,8 @@ def parse_header(key: Key, header_field: bytes | None, fields_in_hash: int) -> E
         stored = _HeaderField.model_validate_json(header_field or b"")
     except ValidationError:
         raise CorruptEntryError("its header is missing or unreadable") from None
+    if stored.video and not stored.video.is_sound:
+        raise CorruptEntryError("its video has no length, rate or size")
     if stored.sha256 != key.sha256:
         raise CorruptEntryError("it belongs to another image")
     embedding = EmbeddingHeader(
@@ -93,7 +100,7 @@ def parse_header(key: Key, header_field: bytes | None, fields_in_hash: int) -> E
         shape=stored.shape,
         cache_key=str(key),
     )
-    header = EntryHeader(embedding, stored.has_more_frames, stored.tiles)
+    header = EntryHeader(embedding, stored.has_more_frames, stored.tiles, stored.video)
     # This also keeps a damaged shape from deciding how much memory a reader takes.
     if field_count(header) != fields_in_hash:
         raise CorruptEntryError("its fields do not match its shape")

@@ -16,6 +16,7 @@ from mmstitch.errors import InvalidRequestError
 from mmstitch.media.intake import check_limit
 from mmstitch.runtime.rpc.unknown_fields import unknown_field_error
 from mmstitch.v1.image_pb2 import Image
+from mmstitch.v1.video_pb2 import Video
 
 # protobuf's wire types. A tag is a varint: the field's number times 8, plus its wire type.
 _VARINT = 0
@@ -25,8 +26,9 @@ _MAX_VARINT_BYTES = 10
 
 # A scan of more fields would itself hold up the service. What is not scanned counts as prompt.
 _MAX_REQUEST_FIELDS = 2**16
-_MAX_IMAGE_FIELDS = 16
-_IMAGE_OVERHEAD_BYTES = 256  # ample for an image's hash, size and tags
+_MAX_MEDIA_FIELDS = 16
+# Ample for all that is beside the file: tags, a hash, and an image's size or a video's plan.
+_OVERHEAD_BYTES = {Image.DESCRIPTOR: 256, Video.DESCRIPTOR: 4096}
 
 _NOT_PROTOBUF = "the request is not a protobuf message"
 
@@ -42,24 +44,26 @@ class _WireField(NamedTuple):
 def check_sizes(
     data: bytes, request_type: Descriptor, max_images: int, max_prompt_bytes: int
 ) -> None:
-    """Refuse a request that would be costly to parse. All but its images counts as the prompt."""
+    """Refuse a request that would be costly to parse. All but its media counts as the prompt."""
     if len(data) <= max_prompt_bytes:
         return
     fields = islice(_scan(memoryview(data), request_type), _MAX_REQUEST_FIELDS)
-    images = [field for field in fields if field.descriptor.message_type is Image.DESCRIPTOR]
-    check_limit(len(images), "images", max_images, "--max-request-images")
-    prompt_bytes = len(data) - sum(map(_image_bytes, images))
+    media = [field for field in fields if field.descriptor.message_type in _OVERHEAD_BYTES]
+    check_limit(len(media), "images", max_images, "--max-request-images")
+    prompt_bytes = len(data) - sum(map(_media_bytes, media))
     check_limit(prompt_bytes, "bytes of prompt", max_prompt_bytes, "--max-prompt-bytes")
 
 
-def _image_bytes(image: _WireField) -> int:
-    """The bytes that count as image, not prompt: its file, and a little for its other fields.
+def _media_bytes(media: _WireField) -> int:
+    """What does not count as prompt in an image or a video: its file, and a little for the rest.
 
     Counting the whole message would let a flood of small fields inside it reach the parser.
     """
-    fields = islice(_scan(image.value, Image.DESCRIPTOR), _MAX_IMAGE_FIELDS)
-    file_bytes = sum(f.size for f in fields if f.descriptor.number == Image.DATA_FIELD_NUMBER)
-    return min(image.size, file_bytes + _IMAGE_OVERHEAD_BYTES)
+    message_type = media.descriptor.message_type
+    assert message_type is not None
+    fields = islice(_scan(media.value, message_type), _MAX_MEDIA_FIELDS)
+    file_bytes = sum(field.size for field in fields if field.descriptor.name == "data")
+    return min(media.size, file_bytes + _OVERHEAD_BYTES[message_type])
 
 
 def _scan(data: memoryview, message_type: Descriptor) -> Iterator[_WireField]:
@@ -80,7 +84,7 @@ def _scan(data: memoryview, message_type: Descriptor) -> Iterator[_WireField]:
             raise InvalidRequestError(_NOT_PROTOBUF)
         if end > len(data) or not 0 < number < 2**29:
             raise InvalidRequestError(_NOT_PROTOBUF)
-        # Otherwise a large new field, such as a video, would be reported as too long a prompt.
+        # Otherwise a large new field, such as a new medium, would be reported as too long a prompt.
         if number not in known_fields:
             raise unknown_field_error(message_type.full_name, number)
         yield _WireField(known_fields[number], end - start, data[value_start:end])

@@ -6,11 +6,13 @@ piece's rows depend on its pixels alone.
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
 from mmstitch.types.video import VideoInfo, VideoLayout, VideoPlan
+
+MAX_FRAMES = 2**14  # that an option may ask for: making a plan takes time for each
 
 SamplingRate = Annotated[float, Field(gt=0, le=1000)]  # frames a second
 
@@ -23,6 +25,21 @@ class VideoGeometry(ABC):
     Floating-point steps keep their order and precision. Each video option is a field of the same
     name.
     """
+
+    option_names: ClassVar[tuple[str, ...]]
+    # The whole-number options that give fewer rows when they are lowered, the best to lower first.
+    budget_options: ClassVar[tuple[str, ...]]
+
+    def option_values(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.option_names}
+
+    def fact_values(self) -> dict[str, Any]:
+        """What decides a video's rows beyond the image geometry. It goes into the fingerprint."""
+        return self.option_values()
+
+    def least(self, budget_option: str) -> int:
+        """The lowest value that a budget option may have beside the other options."""
+        return 1
 
     @abstractmethod
     def plan(self, video: VideoInfo) -> VideoPlan:

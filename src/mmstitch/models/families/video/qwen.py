@@ -12,7 +12,7 @@ from mmstitch.errors import InvalidVideoError, SetupError
 from mmstitch.models.checkpoint import Checkpoint, ConfigSection
 from mmstitch.models.families.base import parse_options
 from mmstitch.models.families.qwen2_vl import MAX_RATIO, PixelBudgetOptions, read_patch_config
-from mmstitch.models.families.video.base import SamplingRate, VideoGeometry
+from mmstitch.models.families.video.base import MAX_FRAMES, SamplingRate, VideoGeometry
 from mmstitch.types.layout import Grid, Part, Size
 from mmstitch.types.video import VideoInfo, VideoLayout, VideoPlan
 
@@ -35,13 +35,16 @@ class QwenVideoConfig(ConfigSection):
 
 class _QwenVideoOptions(PixelBudgetOptions):
     fps: SamplingRate
-    min_frames: int = Field(ge=PAIR)
-    max_frames: int = Field(ge=PAIR)
+    min_frames: int = Field(ge=PAIR, le=MAX_FRAMES)
+    max_frames: int = Field(ge=PAIR, le=MAX_FRAMES)
 
 
 @dataclass(frozen=True)
 class QwenVideoGeometry(VideoGeometry):
     """Frames at a steady rate, all resized to one grid of cells."""
+
+    option_names = ("fps", "min_frames", "max_frames", "min_pixels", "max_pixels")
+    budget_options = ("max_pixels", "max_frames")
 
     fps: float
     min_frames: int
@@ -66,6 +69,9 @@ class QwenVideoGeometry(VideoGeometry):
 
     @abstractmethod
     def _parts(self, plan: VideoPlan, cells: Grid) -> Sequence[Part]: ...
+
+    def least(self, budget_option: str) -> int:
+        return self.min_pixels if budget_option == "max_pixels" else PAIR
 
     def plan(self, video: VideoInfo) -> VideoPlan:
         if video.frame_count < PAIR:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from importlib.resources import files
-from typing import Literal, cast
+from typing import Any, Literal, cast
 
 import numpy as np
 from pydantic import AliasChoices, AliasPath, Field, PositiveInt
@@ -25,9 +25,15 @@ _MARGIN_SECONDS = 1  # are left out at each end of a long video
 class SmolVlmVideoGeometry(VideoGeometry):
     """Frames spread evenly over the video. Each is laid out as an image that is not split."""
 
+    option_names = ("fps", "max_frames")
+    budget_options = ("max_frames",)
+
     fps: float
     max_frames: int
     frame: idefics3.Idefics3Geometry
+
+    def fact_values(self) -> dict[str, Any]:
+        return super().fact_values() | {"longest_edge": self.frame.longest_edge}
 
     def plan(self, video: VideoInfo) -> VideoPlan:
         frame = self.frame.layout(video.size)
