@@ -33,7 +33,7 @@ async def running(settings: EncoderSettings) -> AsyncIterator[None]:
         pipeline.warm_up()
     encoder = Encoder(pipeline, settings)
     direct = _direct_server(encoder, settings)
-    servicer = EncoderServicer(encoder, settings.limits, direct)
+    servicer = EncoderServicer(encoder, settings, direct)
     service = Service(
         descriptor=pb.DESCRIPTOR.services_by_name["EncoderService"],
         register=partial(rpc.add_EncoderServiceServicer_to_server, servicer),

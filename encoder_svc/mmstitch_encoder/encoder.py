@@ -1,20 +1,25 @@
-"""Gets an image's rows the cheapest way: from memory, Redis, a running encode, or a new one."""
+"""Gets an image's rows the cheapest way: from memory, Redis, a running encode, or a new one.
+
+A video takes the same way. Only how it is laid out and encoded differs.
+"""
 
 import logging
+import math
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+
+import torch
 
 from mmstitch.cache.entry import Entry, EntryHeader
 from mmstitch.cache.keys import Key
 from mmstitch.cache.tier import TierError
 from mmstitch.errors import InvalidRequestError, UnknownImageError
-from mmstitch.media.intake import InspectedImage
+from mmstitch.media.intake import InspectedFile, InspectedImage, InspectedVideo
 from mmstitch.media.quarantine import Quarantine
 from mmstitch.media.workers.jobs import HARMFUL_FILE_ERRORS
 from mmstitch.memory.arena import Arena
-from mmstitch.models.variants import Variant
 from mmstitch.runtime.budget import Budget
 from mmstitch.runtime.priority import Priority
 from mmstitch.runtime.stopwatch import Stopwatch
@@ -22,21 +27,26 @@ from mmstitch.settings import EncoderSettings
 from mmstitch.types.cache_reports import CacheStatus, ReplicaStats
 from mmstitch.types.layout import Layout, Size
 from mmstitch.types.results import CacheResult, EmbeddingHeader, ImageReport
+from mmstitch.types.video import VideoInfo, VideoLayout
 from mmstitch_encoder.cache.factory import open_cache, shared_footprint
 from mmstitch_encoder.cache.policy import WritePolicy
+from mmstitch_encoder.layouts import MediaVariant, layout_of, status_of_entry, status_of_upload
 from mmstitch_encoder.pipeline import Pipeline
 from mmstitch_encoder.scheduling.in_flight import InFlightImage, InFlightImages
 from mmstitch_encoder.scheduling.single_flight import SingleFlight
 from mmstitch_encoder.stats import CacheCounters
 from mmstitch_encoder.tensors import as_bytes, embedding_header
-from mmstitch_encoder.tiles import TileEncoder
+from mmstitch_encoder.tiles import EncodedPieces, TileEncoder
+from mmstitch_encoder.video_pipeline import VideoPipeline
 
 logger = logging.getLogger(__name__)
 
 _WARMING_FRACTION = 0.25  # of the queue: the rest stays free for live requests
+# A video reaches the tower a batch at a time, so it holds up the queue less than its size says.
+_MAX_VIDEO_FRACTION = 0.125
 
 # Gets the image's file from the caller, or None if the caller has only its hash.
-FetchUpload = Callable[[], Awaitable[InspectedImage | None]]
+FetchUpload = Callable[[], Awaitable[InspectedFile | None]]
 
 
 @dataclass(frozen=True)
@@ -46,6 +56,7 @@ class EncodeResult:
     report: ImageReport
     header: EmbeddingHeader | None  # None if the connector's write to Redis failed
     rows: memoryview | None = field(repr=False)  # only under WritePolicy.RETURN_ROWS
+    video: VideoInfo | None  # for a video: the scan that its rows rest on
     needs_direct_fetch: bool  # Redis may lack it so far, so the connector fetches it from here
 
 
@@ -54,7 +65,7 @@ class _Call:
     """One get-or-encode call."""
 
     key: Key
-    variant: Variant
+    variant: MediaVariant
     policy: WritePolicy
     image: InFlightImage  # shared with the other calls for this key
     watch: Stopwatch
@@ -79,8 +90,9 @@ class Encoder:
             settings.cache.memory_cache_bytes + settings.cache.max_pending_write_bytes
         )
         self.cache = open_cache(settings.cache, self._arena.allocate)
+        self.videos = VideoPipeline(pipeline)
         self._tiles = TileEncoder(
-            pipeline, self.cache, self._arena.allocate, enabled=settings.cache.tile_ttl_seconds > 0
+            pipeline, self.videos, self.cache, self._arena.allocate, settings.cache
         )
         self.quarantine = Quarantine()
         self._in_flight = InFlightImages()
@@ -91,7 +103,7 @@ class Encoder:
             self._warn_of_large_entries(settings.cache.max_pending_write_bytes)
 
     async def get_or_encode(
-        self, key: Key, variant: Variant, policy: WritePolicy, fetch_upload: FetchUpload
+        self, key: Key, variant: MediaVariant, policy: WritePolicy, fetch_upload: FetchUpload
     ) -> EncodeResult:
         """An image's embedding, from the cache or newly encoded. `policy` says where it must go.
 
@@ -124,28 +136,34 @@ class Encoder:
             report=_report(call, found),
             header=found.header.embedding if is_delivered else None,
             rows=found.rows if policy is WritePolicy.RETURN_ROWS else None,
+            video=found.header.video,
             needs_direct_fetch=needs_direct_fetch,
         )
 
     async def lookup(
-        self, key: Key, variant: Variant, size: Size | None, always_ask_redis: bool
+        self,
+        key: Key,
+        variant: MediaVariant,
+        size: Size | None,
+        always_ask_redis: bool,
+        video: VideoInfo | None = None,
     ) -> CacheStatus:
-        """Where an image is cached. `size` gives an estimate of its entry if it is not."""
+        """Where an image is cached. If it is not, `size` or `video` gives its entry's size."""
         status = CacheStatus(key.sha256)
         image = self._in_flight.get(key)
         if entry := await self.cache.get_local(key):
-            status = replace(_status_of(entry.header), in_memory=True)
-        elif image and image.header and (image.encoded or key in self._encodes):
-            status = CacheStatus(key.sha256, image.header.size, image.header.has_more_frames)
+            status = replace(status_of_entry(entry.header), in_memory=True)
+        elif image and image.status and (image.encoded or key in self._encodes):
+            status = image.status
         if self.cache.shared and (always_ask_redis or not status.size):
             with suppress(TierError):
                 header = await self.cache.shared.header(key)
                 if header and not status.size:
-                    status = _status_of(header)
+                    status = status_of_entry(header)
                 status = replace(status, in_redis=header is not None)
-        size = status.size or size
-        if size:
-            data_bytes = self.pipeline.data_bytes(variant.layout(size))
+        known = status if status.size else CacheStatus(key.sha256, size, video=video)
+        if known.size:
+            data_bytes = self.pipeline.data_bytes(layout_of(variant, known))
             status = replace(status, redis_bytes=shared_footprint(data_bytes))
         return status
 
@@ -172,7 +190,7 @@ class Encoder:
             return _Found(entry.header, entry.data, CacheResult.REDIS) if entry else None
         # The other callers need the entry to be there, and do not need its rows.
         header = await self.cache.renew_shared(key, call.policy)
-        if header and fits(header.embedding):
+        if header and fits(header):
             return _Found(header, None, CacheResult.REDIS)
         return None
 
@@ -189,9 +207,10 @@ class Encoder:
             return _Found(found.header, found.rows, CacheResult.JOINED)
         return None
 
-    async def _join_or_encode(self, call: _Call, upload: InspectedImage) -> _Found:
+    async def _join_or_encode(self, call: _Call, upload: InspectedFile) -> _Found:
         key = call.key
-        layout = call.variant.layout(upload.header.size)
+        status = status_of_upload(upload, call.variant)
+        layout = layout_of(call.variant, status)
         if call.policy is WritePolicy.WARM:  # before the work, and again before the write
             with call.watch.stage("cache"):
                 await self.cache.warming.require_room(key, self.pipeline.data_bytes(layout))
@@ -199,25 +218,32 @@ class Encoder:
         # the encode nothing waits, so no second encode can slip in.
         if found := await self._find_local(call):
             return found
-        call.image.header = upload.header
+        call.image.status = status
         call.image.priority = Priority(namespace=key.namespace, is_live=call.policy.is_live)
         return await self._encodes.run(key, lambda: self._encode(call, upload, layout))
 
-    async def _encode(self, call: _Call, upload: InspectedImage, layout: Layout) -> _Found:
+    async def _encode(
+        self, call: _Call, upload: InspectedFile, layout: Layout | VideoLayout
+    ) -> _Found:
         key = call.key
         image = call.image
         priority = image.priority
-        fraction = 1 if priority.is_live else _WARMING_FRACTION
-        with self._queue.take(layout.patches, key.namespace, fraction):
-            try:
-                with call.watch.stage("decode"):
-                    pieces = await self.pipeline.split(upload, layout, priority)
-            except HARMFUL_FILE_ERRORS as error:
-                raise self.quarantine.add(key.namespace, key.sha256, error) from None
-            result = await self._tiles.encode(key, pieces, priority, call.watch)
-            rows = await self.pipeline.assemble(layout, result.rows, self._arena.allocate)
-        embedding = embedding_header(rows, key, layout.size)
-        header = EntryHeader(embedding, upload.header.has_more_frames, result.hashes)
+        try:
+            if isinstance(layout, VideoLayout):
+                assert isinstance(upload, InspectedVideo)
+                rows, result = await self._encode_video(call, upload, layout)
+            else:
+                assert isinstance(upload, InspectedImage)
+                rows, result = await self._encode_image(call, upload, layout)
+        except HARMFUL_FILE_ERRORS as error:
+            raise self.quarantine.add(key.namespace, key.sha256, error) from None
+        assert image.status is not None
+        header = EntryHeader(
+            embedding=embedding_header(rows, key, layout.size),
+            has_more_frames=image.status.has_more_frames,
+            tiles=result.hashes,
+            video=image.status.video,
+        )
         image.encoded = Entry(header, as_bytes(rows))
         # A warmed image stays out of memory, where it would take the place of one in use.
         if priority.is_live:
@@ -229,6 +255,32 @@ class Encoder:
             pieces_encoded=result.encoded, pieces_reused=layout.pieces - result.encoded
         )
         return _Found(header, image.encoded.data, CacheResult.MISS, result.encoded)
+
+    async def _encode_image(
+        self, call: _Call, upload: InspectedImage, layout: Layout
+    ) -> tuple[torch.Tensor, EncodedPieces]:
+        priority = call.image.priority
+        with self._queued(layout.patches, priority):
+            with call.watch.stage("decode"):
+                pieces = await self.pipeline.split(upload, layout, priority)
+            result = await self._tiles.encode(call.key, pieces, priority, call.watch)
+            return await self.pipeline.assemble(layout, result.rows, self._arena.allocate), result
+
+    async def _encode_video(
+        self, call: _Call, upload: InspectedVideo, layout: VideoLayout
+    ) -> tuple[torch.Tensor, EncodedPieces]:
+        assert upload.data is not None
+        priority = call.image.priority
+        tokens = min(layout.patches, math.ceil(_MAX_VIDEO_FRACTION * self._queue.limit))
+        with self._queued(tokens, priority):
+            result = await self._tiles.encode_video(
+                call.key, upload.data, layout, priority, call.watch
+            )
+        return result.rows[0], result
+
+    def _queued(self, tokens: int, priority: Priority) -> AbstractContextManager[None]:
+        fraction = 1 if priority.is_live else _WARMING_FRACTION
+        return self._queue.take(tokens, priority.namespace, fraction)
 
     async def _offer_directly(self, key: Key, found: _Found) -> bool:
         """Start a missing entry's write. Returns whether it can be fetched from here meanwhile."""
@@ -249,12 +301,12 @@ class Encoder:
         await self.cache.warming.write(key, entry, allow_eviction)
         return True
 
-    def _fits(self, variant: Variant, embedding: EmbeddingHeader) -> bool:
+    def _fits(self, variant: MediaVariant, header: EntryHeader) -> bool:
         try:
-            layout = variant.layout(embedding.image_size)
+            layout = layout_of(variant, status_of_entry(header))
         except InvalidRequestError:
             return False
-        return self.pipeline.fits(embedding, layout.embedding_count)
+        return self.pipeline.fits(header.embedding, layout.embedding_count)
 
     def _warn_of_large_entries(self, max_pending_write_bytes: int) -> None:
         worst = self.pipeline.model.family.geometry.worst_layout()
@@ -273,13 +325,8 @@ def _report(call: _Call, found: _Found) -> ImageReport:
     return ImageReport(
         sha256=embedding.sha256,
         cache=found.source,
-        pieces=call.variant.layout(embedding.image_size).pieces,
+        pieces=layout_of(call.variant, status_of_entry(found.header)).pieces,
         pieces_encoded=found.pieces_encoded,
         timings_ms=call.watch.timings_ms,
         has_more_frames=found.header.has_more_frames,
     )
-
-
-def _status_of(header: EntryHeader) -> CacheStatus:
-    embedding = header.embedding
-    return CacheStatus(embedding.sha256, embedding.image_size, header.has_more_frames)

@@ -9,11 +9,15 @@ from collections.abc import Mapping
 
 from mmstitch.models.model import Model
 from mmstitch.models.variants import Variant
+from mmstitch.models.video_variants import VideoVariant
 from mmstitch_encoder.towers.base import Tower
+from mmstitch_encoder.towers.nn.patches import PixelConfig
 from mmstitch_encoder.weights import Weights
 
 # Raise it when decoding, resizing or a tower gives other values for the same file.
 NUMERICS_VERSION = 1
+# The same for scanning, sampling, decoding and resizing a video. It leaves images' entries valid.
+VIDEO_NUMERICS_VERSION = 1
 
 
 def fingerprint(model: Model, tower: Tower, weights: Weights) -> str:
@@ -38,6 +42,17 @@ def variant_fingerprint(fleet_fingerprint: str, variant: Variant) -> str:
     if not variant.overrides:
         return fleet_fingerprint
     return _digest({"fleet": fleet_fingerprint, "geometry": variant.geometry.fact_values()})
+
+
+def video_fingerprint(fleet_fingerprint: str, variant: VideoVariant, pixels: PixelConfig) -> str:
+    """The fingerprint of videos under one choice of sampling and size."""
+    inputs = {
+        "fleet": fleet_fingerprint,
+        "numerics": VIDEO_NUMERICS_VERSION,
+        "video": variant.geometry.fact_values(),
+        "pixels": pixels.fact_values(),
+    }
+    return _digest(inputs)
 
 
 def _digest(inputs: Mapping[str, object]) -> str:

@@ -22,6 +22,7 @@ from mmstitch.runtime.stopwatch import Stopwatch
 from mmstitch.settings import PipelineSettings
 from mmstitch.types.layout import Layout
 from mmstitch.types.results import EmbeddingHeader
+from mmstitch.types.video import VideoLayout
 from mmstitch_encoder.fingerprint import fingerprint
 from mmstitch_encoder.picture import Picture
 from mmstitch_encoder.resizing.device import choose_resize
@@ -57,12 +58,12 @@ class Pipeline:
         )
         self.tower = load_tower(model, weights)
         self.fingerprint = fingerprint(model, self.tower, weights)
-        self._batch_tokens = settings.batch_tokens or _BATCH_TOKENS[self.device]
-        self.batcher = Batcher(self.tower.encode, self._batch_tokens, _LANES[self.device])
+        self.batch_tokens = settings.batch_tokens or _BATCH_TOKENS[self.device]
+        self.batcher = Batcher(self.tower.encode, self.batch_tokens, _LANES[self.device])
         self.decoders = min(max(torch.get_num_threads(), _MIN_DECODERS), _MAX_DECODERS)
         self._decode_slots = PrioritySemaphore(self.decoders, spare=1)
         self._decode_threads = ThreadPoolExecutor(self._decode_slots.max_holders, "decode")
-        self._max_decode_seconds = settings.max_decode_seconds
+        self.max_decode_seconds = settings.max_decode_seconds
         self.resize = choose_resize(torch.device(self.device))
         self._decoded = Budget(
             settings.max_decoded_bytes, "bytes of decoded pixels", "decoded_bytes"
@@ -91,14 +92,27 @@ class Pipeline:
         """The image's embedding: (rows, width), in a buffer from `allocate`."""
         return await asyncio.to_thread(self._assemble, layout, rows, allocate)
 
-    def data_bytes(self, layout: Layout) -> int:
-        """The size of an image's embedding."""
+    def data_bytes(self, layout: Layout | VideoLayout) -> int:
+        """The size of an image's or a video's embedding."""
         return layout.embedding_count * self.model.family.embedding_width * self.dtype.itemsize
 
     def fits(self, embedding: EmbeddingHeader, rows: int) -> bool:
         """Whether this tower could have made it, for an image or a tile of so many rows."""
         shape = (rows, self.model.family.embedding_width)
         return (embedding.dtype, embedding.shape) == (self.dtype, shape)
+
+    def empty_embedding(self, layout: Layout | VideoLayout, allocate: Allocate) -> torch.Tensor:
+        shape = (layout.embedding_count, self.model.family.embedding_width)
+        return empty_rows(shape, getattr(torch, self.dtype), allocate)
+
+    def require_finite(self, parts: Sequence[torch.Tensor]) -> None:
+        """A NaN or an infinity shows in the extremes, which take one pass and no memory."""
+        extremes = torch.stack([extreme for part in parts for extreme in part.aminmax()])
+        if not extremes.isfinite().all():
+            raise MmstitchError(
+                f"the tower gave values that are not finite in {self.dtype}; "
+                "if the weights are sound, use a --dtype with more range"
+            )
 
     def warm_up(self) -> None:
         """Run the largest batch there can be in each lane, so that too little memory shows now."""
@@ -107,19 +121,19 @@ class Pipeline:
         black = np.zeros((size.height, size.width, BYTES_PER_PIXEL), np.uint8)
         pieces = self.tower.split(Picture(black, self.resize), layout)
         largest = max(pieces, key=lambda piece: piece.patches)
-        batch = [largest] * max(1, self._batch_tokens // largest.patches)
+        batch = [largest] * max(1, self.batch_tokens // largest.patches)
         encode = torch.inference_mode()(self.tower.encode)
         try:
             list(self.batcher.threads.map(encode, [batch] * _LANES[self.device]))
         except torch.OutOfMemoryError:
             raise SetupError(
                 f"the {self.device} device has too little memory for batches of "
-                f"{self._batch_tokens} tokens (--batch-tokens) or for an image of {size}"
+                f"{self.batch_tokens} tokens (--batch-tokens) or for an image of {size}"
             ) from None
 
     def _split(self, upload: InspectedImage, layout: Layout) -> list[Piece]:
         assert upload.data is not None
-        with jobs.decode(upload.data, upload.header, self._max_decode_seconds) as buffer:
+        with jobs.decode(upload.data, upload.header, self.max_decode_seconds) as buffer:
             picture = Picture(upright(buffer, upload.header), self.resize)
             pieces = self.tower.split(picture, layout)  # copies, which outlive the buffer
         return [piece.hashed() for piece in pieces] if len(pieces) > 1 else pieces
@@ -127,15 +141,7 @@ class Pipeline:
     def _assemble(
         self, layout: Layout, rows: Sequence[torch.Tensor], allocate: Allocate
     ) -> torch.Tensor:
-        shape = (layout.embedding_count, self.model.family.embedding_width)
-        embedding = empty_rows(shape, getattr(torch, self.dtype), allocate)
+        embedding = self.empty_embedding(layout, allocate)
         self.tower.assemble(layout, rows, out=embedding)
-        # A NaN or an infinity shows in the extremes, which take one pass and no memory.
-        parts = (*rows, *self.tower.separators.values())
-        extremes = torch.stack([extreme for part in parts for extreme in part.aminmax()])
-        if not extremes.isfinite().all():
-            raise MmstitchError(
-                f"the tower gave values that are not finite in {self.dtype}; "
-                "if the weights are sound, use a --dtype with more range"
-            )
+        self.require_finite([*rows, *self.tower.separators.values()])
         return embedding

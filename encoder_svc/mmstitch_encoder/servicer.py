@@ -1,33 +1,39 @@
 """EncoderService over gRPC."""
 
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 
 from cachetools import LRUCache
 
 import mmstitch
 from mmstitch.cache.keys import AliasKey, Key
-from mmstitch.errors import InvalidRequestError
-from mmstitch.media.intake import InspectedImage, check_limit, require_hash
-from mmstitch.models.variants import Variant
+from mmstitch.errors import InvalidRequestError, UnsupportedError
+from mmstitch.media.intake import InspectedFile, check_limit, require_hash
+from mmstitch.models.video_variants import VideoVariant
 from mmstitch.runtime.call import this_call
 from mmstitch.runtime.inspector import Inspector
 from mmstitch.runtime.rpc.interceptor import Context
-from mmstitch.settings import DEFAULT_NAMESPACE, Limits
-from mmstitch.types.prompt import Image, parse_sha256
-from mmstitch.v1 import embedding_pb2
+from mmstitch.runtime.video_planner import check_scan
+from mmstitch.settings import DEFAULT_NAMESPACE, EncoderSettings
+from mmstitch.types.cache_reports import CacheStatus
+from mmstitch.types.prompt import Image, Video, parse_sha256
+from mmstitch.v1 import embedding_pb2, video_pb2
 from mmstitch.v1 import encoder_pb2 as pb
 from mmstitch.v1 import encoder_pb2_grpc as rpc
 from mmstitch.wire.cache import stats_to_proto, status_to_proto
 from mmstitch.wire.embeddings import chunks_of, dtype_to_proto, header_of
-from mmstitch.wire.features import ALIASES, GET_OR_ENCODE, IMAGE_OPTIONS
+from mmstitch.wire.features import ALIASES, GET_OR_ENCODE, IMAGE_OPTIONS, VIDEO
 from mmstitch.wire.models import info_to_proto, require_expected
 from mmstitch.wire.prompts import image_from_proto
 from mmstitch.wire.results import report_to_proto
+from mmstitch.wire.videos import plan_from_proto, plan_of, video_from_proto
 from mmstitch_encoder.cache.policy import WritePolicy
 from mmstitch_encoder.direct_server import DirectServer
-from mmstitch_encoder.encoder import Encoder, EncodeResult
+from mmstitch_encoder.encoder import Encoder, EncodeResult, FetchUpload
 from mmstitch_encoder.fingerprint import variant_fingerprint
+from mmstitch_encoder.layouts import MediaVariant
+from mmstitch_encoder.video_intake import VideoIntake
 
 _ImageRequest = pb.EncodeRequest | pb.StoreRequest | pb.EncoderServiceWarmRequest
 _AliasRequest = pb.SetAliasRequest | pb.GetAliasRequest
@@ -41,39 +47,49 @@ _RECENT_VARIANTS = 64
 class EncoderServicer(rpc.EncoderServiceServicer):
     """Converts between protos and the `Encoder`. Encode and Store serve gateways of release 0.1."""
 
-    def __init__(self, encoder: Encoder, limits: Limits, direct: DirectServer | None) -> None:
+    def __init__(
+        self, encoder: Encoder, settings: EncoderSettings, direct: DirectServer | None
+    ) -> None:
         self._encoder = encoder
         self._direct = direct
         self._info = encoder.pipeline.model.info
         self._fingerprint = encoder.pipeline.fingerprint
         self._variants = encoder.pipeline.model.variants
-        # The namespaces and fingerprints of requests' own image options, for Evict.
+        # The namespaces and fingerprints of requests' own options, for Evict.
         self._recent_variants: LRUCache[tuple[str, str], None] = LRUCache(_RECENT_VARIANTS)
-        self._limits = limits
-        self._inspector = Inspector(limits, encoder.quarantine)
+        self._limits = settings.limits
+        self._inspector = Inspector(settings.limits, encoder.quarantine)
+        self._videos = VideoIntake(encoder.pipeline.model, settings, encoder.quarantine)
 
     async def GetOrEncode(  # type: ignore[override]
         self, request: pb.GetOrEncodeRequest, context: Context
     ) -> None:
         """`request` is the stream's first message, with the hash. Later ones bring the file."""
         namespace = self._namespace(request)
-        variant = self._variants.of(request.image_options)
+        plan = plan_from_proto(request.video_plan) if request.HasField("video_plan") else None
+        variant: MediaVariant = self._variants.of(request.image_options)
+        if plan:
+            variant = await self._videos.variant(request.video_options, plan)
         key = self._key(namespace, variant, request.image.sha256)
-        if variant.overrides:
-            self._recent_variants[namespace, key.fingerprint] = None
 
-        async def fetch_upload() -> InspectedImage | None:
+        async def fetch_upload() -> InspectedFile | None:
             if not request.file_bytes:
                 return None
-            self._encoder.quarantine.check(key.namespace, key.sha256)
-            file = await self._receive_file(request.file_bytes, context)
-            return await self._inspector.inspect(Image(file, sha256=key.sha256), key.namespace)
+            self._encoder.quarantine.check(namespace, key.sha256)
+            if isinstance(variant, VideoVariant):
+                self._videos.check_bytes(request.file_bytes)
+                video = Video(await self._receive_file(request.file_bytes, context), key.sha256)
+                return await self._videos.inspect(video, variant, plan, namespace)
+            self._check_image_bytes(request.file_bytes)
+            image = Image(await self._receive_file(request.file_bytes, context), key.sha256)
+            return await self._inspector.inspect(image, namespace)
 
         policy = WritePolicy.RETURN_ROWS
         if request.leave_in_redis:
             is_direct = request.allow_direct_fetch and self._direct
             policy = WritePolicy.OFFER_DIRECT if is_direct else WritePolicy.WAIT_FOR_REDIS
-        result = await self._encoder.get_or_encode(key, variant, policy, fetch_upload)
+        result = await self._serve(key, variant, policy, fetch_upload)
+        check_scan(plan, result.video)
         response = pb.GetOrEncodeResponse(
             report=report_to_proto(result.report), header=_header_of(result)
         )
@@ -113,12 +129,17 @@ class EncoderServicer(rpc.EncoderServiceServicer):
             key = self._key(namespace, variant, require_hash(image))
             status = await self._encoder.lookup(key, variant, image.size, request.always_ask_redis)
             statuses.append(status)
-        return pb.LookupResponse(images=map(status_to_proto, statuses))
+        limit = self._limits.max_request_images
+        check_limit(len(request.videos), "videos", limit, "--max-request-images")
+        videos = [await self._lookup_video(request, video) for video in request.videos]
+        return pb.LookupResponse(
+            images=map(status_to_proto, statuses), videos=map(status_to_proto, videos)
+        )
 
     async def Evict(self, request: pb.EvictRequest, context: Context) -> pb.EvictResponse:
         namespace = self._namespace(request)
         keys = []
-        for fingerprint in self._fingerprints_in(namespace):
+        for fingerprint in await self._fingerprints_in(namespace, request.video_options):
             keys += [Key(namespace, fingerprint, parse_sha256(image)) for image in request.sha256]
         for tile in request.tile_sha256:
             keys.append(Key(namespace, self._fingerprint, parse_sha256(tile), is_tile=True))
@@ -141,19 +162,24 @@ class EncoderServicer(rpc.EncoderServiceServicer):
         self, request: pb.EncoderServiceGetInfoRequest, context: Context
     ) -> pb.EncoderServiceGetInfoResponse:
         pipeline = self._encoder.pipeline
+        features = [GET_OR_ENCODE, IMAGE_OPTIONS, ALIASES]
+        if self._videos.takes_video:
+            features.append(VIDEO)
         return pb.EncoderServiceGetInfoResponse(
             version=mmstitch.__version__,
             model=info_to_proto(self._info),
             fingerprint=pipeline.fingerprint,
             dtype=dtype_to_proto(pipeline.dtype),
             device=pipeline.device,
-            features=[GET_OR_ENCODE, IMAGE_OPTIONS, ALIASES],
+            features=features,
         )
 
-    async def _receive_file(self, size: int, context: Context) -> bytes:
-        """Ask for the file of a GetOrEncode call, unless it would be refused once it is here."""
+    def _check_image_bytes(self, size: int) -> None:
         check_limit(size, "bytes", self._limits.max_image_bytes, "--max-image-bytes")
         check_limit(size, "bytes", self._limits.max_request_bytes, "--max-request-bytes")
+
+    async def _receive_file(self, size: int, context: Context) -> bytes:
+        """Ask for the file of a GetOrEncode call, if there is room for it."""
         this_call().request_bytes.require_room(size)
         await context.write(pb.GetOrEncodeResponse(wants_file=True))
         file = io.BytesIO()
@@ -168,14 +194,23 @@ class EncoderServicer(rpc.EncoderServiceServicer):
         require_expected(self._info.identity, request.expected_model, "encoder")
         return request.namespace or DEFAULT_NAMESPACE
 
-    def _key(self, namespace: str, variant: Variant, sha256: str) -> Key:
-        fingerprint = variant_fingerprint(self._fingerprint, variant)
+    def _key(self, namespace: str, variant: MediaVariant, sha256: str) -> Key:
+        if isinstance(variant, VideoVariant):
+            fingerprint = self._encoder.videos.fingerprint(variant)
+        else:
+            fingerprint = variant_fingerprint(self._fingerprint, variant)
         return Key(namespace, fingerprint, parse_sha256(sha256))
 
-    def _fingerprints_in(self, namespace: str) -> list[str]:
-        """Those that an image may be cached under, as far as this encoder knows."""
-        recent = [fingerprint for user, fingerprint in self._recent_variants if user == namespace]
-        return [self._fingerprint, *recent]
+    async def _fingerprints_in(self, namespace: str, video_options: Mapping[str, str]) -> list[str]:
+        """Those that a file may be cached under, as far as this encoder knows."""
+        known = [self._fingerprint]
+        if self._videos.takes_video:
+            for options in ({}, video_options):
+                with suppress(UnsupportedError):  # then it has cached no video
+                    variant = await self._videos.variant(options, plan=None)
+                    known.append(self._encoder.videos.fingerprint(variant))
+        known += [fingerprint for user, fingerprint in self._recent_variants if user == namespace]
+        return list(dict.fromkeys(known))
 
     def _alias_key(self, request: _AliasRequest) -> AliasKey:
         namespace = self._namespace(request)
@@ -184,14 +219,44 @@ class EncoderServicer(rpc.EncoderServiceServicer):
     async def _get_or_encode(self, request: _ImageRequest, policy: WritePolicy) -> EncodeResult:
         """For the calls whose one request holds the file, if the caller has it."""
         namespace = self._namespace(request)
-        image = await self._inspector.inspect(image_from_proto(request.image), namespace)
+        variant: MediaVariant
+        upload: InspectedFile
+        plan = None
+        if isinstance(request, pb.StoreRequest) or not request.HasField("video"):
+            variant = self._variants.fleet
+            upload = await self._inspector.inspect(image_from_proto(request.image), namespace)
+        elif request.HasField("image"):
+            raise InvalidRequestError("give an image or a video, not both")
+        else:
+            plan = plan_of(request.video)
+            variant = await self._videos.variant(request.video_options, plan)
+            video = video_from_proto(request.video)
+            upload = await self._videos.inspect(video, variant, plan, namespace)
 
-        async def fetch_upload() -> InspectedImage | None:
-            return image
+        async def fetch_upload() -> InspectedFile:
+            return upload
 
-        variant = self._variants.fleet
-        key = self._key(namespace, variant, require_hash(image))
+        key = self._key(namespace, variant, require_hash(upload))
+        result = await self._serve(key, variant, policy, fetch_upload)
+        check_scan(plan, result.video)
+        return result
+
+    async def _serve(
+        self, key: Key, variant: MediaVariant, policy: WritePolicy, fetch_upload: FetchUpload
+    ) -> EncodeResult:
+        if key.fingerprint != self._fingerprint:
+            self._recent_variants[key.namespace, key.fingerprint] = None
         return await self._encoder.get_or_encode(key, variant, policy, fetch_upload)
+
+    async def _lookup_video(self, request: pb.LookupRequest, sent: video_pb2.Video) -> CacheStatus:
+        namespace = self._namespace(request)
+        plan = plan_of(sent)
+        variant = await self._videos.variant(request.video_options, plan)
+        video = await self._videos.inspect(video_from_proto(sent), variant, plan, namespace)
+        info = plan.video if plan else video.info
+        key = self._key(namespace, variant, video.sha256)
+        size = info.size if info else None
+        return await self._encoder.lookup(key, variant, size, request.always_ask_redis, info)
 
 
 def _header_of(result: EncodeResult) -> embedding_pb2.EmbeddingHeader | None:

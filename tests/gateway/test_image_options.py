@@ -5,7 +5,7 @@ import pytest
 from mmstitch import Chat, errors
 from mmstitch.runtime.stopwatch import Stopwatch
 from mmstitch_encoder import servicer as encoder_servicer
-from mmstitch_gateway.core.request_images import RequestImage
+from mmstitch_gateway.core.request_files import RequestImage
 from mmstitch_tokenizer import servicer as tokenizer_servicer
 from tests.support.pictures import as_file, opened, png, sha256
 from tests.support.reference import FLOAT32_PARITY, Reference, relative_error

@@ -4,7 +4,7 @@ import pytest
 
 from mmstitch import errors
 from mmstitch_encoder import servicer as encoder_servicer
-from mmstitch_gateway.core.request_images import RequestImage
+from mmstitch_gateway.core.request_files import RequestImage
 from tests.support.pictures import png, sha256
 from tests.support.services import as_caller, prepare
 

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 
 from mmstitch import AsyncClient, Sampling
 from mmstitch.errors import InvalidImageError
-from mmstitch_gateway.core.request_images import RequestImage
+from mmstitch_gateway.core.request_files import RequestImage
 from tests.support.pictures import png, sha256
 from tests.support.processes import RedisServer, run
 from tests.support.reference import FLOAT32_PARITY, relative_error

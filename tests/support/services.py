@@ -25,6 +25,7 @@ from mmstitch.types.prompt import Image
 from mmstitch_encoder import app as encoder_app
 from mmstitch_encoder.pipeline import Pipeline
 from mmstitch_gateway import app as gateway_app
+from mmstitch_gateway.core.request_files import RequestVideo
 from mmstitch_tokenizer import app as tokenizer_app
 from mmstitch_tokenizer.tokenizer import PromptTokenizer
 from tests.support.processes import PATIENCE_SECONDS, free_ports
@@ -44,11 +45,12 @@ def as_caller(namespace="default"):
     return calling_as(Call("test", caller=Caller(namespace)))
 
 
-async def prepare(core, images, image_options=None, namespace="default"):
+async def prepare(core, files, processor_kwargs=None, namespace="default"):
     """What a gateway's core makes of a question with no text."""
-    chat = Chat.question("", len(images))
+    videos = sum(isinstance(file, RequestVideo) for file in files)
+    chat = Chat.question("", len(files) - videos, videos)
     with as_caller(namespace):
-        async with core.prepare(chat, list(images), Stopwatch(), image_options) as prepared:
+        async with core.prepare(chat, list(files), Stopwatch(), processor_kwargs) as prepared:
             return prepared
 
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from PIL import ImageFile
 
+from mmstitch.media.workers.protocol import VideoJob
 from mmstitch.media.workers.worker import Worker
 from mmstitch_encoder import pipeline
 from mmstitch_encoder.scheduling.batcher import Batcher
@@ -16,7 +17,10 @@ def count_decodes(monkeypatch):
     decodes, load, run = [], ImageFile.ImageFile.load, Worker.run
 
     def counting_jobs(worker, job, file):
-        if job.header:
+        if isinstance(job, VideoJob):
+            if job.video:
+                decodes.append(job.video.size)
+        elif job.header:
             decodes.append(job.header.size)
         return run(worker, job, file)
 

@@ -1,7 +1,8 @@
-"""transformers' processors on videos that have a length, a rate and a size, but no pixels.
+"""transformers' processors and models on videos, without torchvision and torchcodec.
 
-Their sampling, sizes, prompts and positions run as they are. Only the steps that touch pixels
-need torchvision, and those are replaced by steps that give the right shape.
+Their sampling, sizes, prompts, positions and patches run as they are. A file is decoded whole by
+PyAV, and the torch call that torchvision makes stands in for its resize. A video may also be only
+a VideoInfo: it then has a length, a rate and a size, but no pixels.
 """
 
 import sys
@@ -9,11 +10,16 @@ from functools import cache, cached_property
 from importlib import import_module
 from unittest.mock import Mock, patch
 
+import numpy as np
 import torch
 import transformers
+from PIL.Image import Resampling
 from transformers.video_processing_utils import BaseVideoProcessor
 from transformers.video_utils import VideoMetadata
 
+from mmstitch import Chat
+from mmstitch.media.video.scan import scan
+from tests.support.clips import played
 from tests.support.pictures import opened
 from tests.support.reference import as_message
 
@@ -35,44 +41,63 @@ def _video_module(package):
         return import_module(f"transformers.models.{package}.video_processing_{package}")
 
 
-class _WithoutPixels(BaseVideoProcessor):
-    """A video is its VideoInfo. `resizes` records each (width, height) that is asked for."""
+class _WithoutTorchvision(BaseVideoProcessor):
+    """A video is a file, or its VideoInfo. `resizes` records each (width, height) asked for."""
 
     def _decode_and_sample_videos(
         self, videos, video_metadata, do_sample_frames, sample_indices_fn
     ):
         frames, metadata = [], []
-        for video in self.waiting:
+        for given in self.waiting:
+            video = scan(given) if isinstance(given, bytes) else given
             about = VideoMetadata(video.frame_count, video.fps, *video.size, video.duration)
             # Qwen2-VL's sampler can give an index past the end, which vLLM takes for the last.
             indices = sample_indices_fn(metadata=about).tolist()
             about.frames_indices = [min(index, video.frame_count - 1) for index in indices]
             self.sampled.append(tuple(about.frames_indices))
-            frames.append(torch.empty(len(indices), 3, *video.size[::-1], device="meta"))
+            if isinstance(given, bytes):
+                shown = played(given)
+                assert len(shown) == video.frame_count
+                sampled = np.stack([shown[index] for index in about.frames_indices])
+                frames.append(torch.from_numpy(sampled).permute(0, 3, 1, 2).contiguous())
+            else:
+                frames.append(torch.empty(len(indices), 3, *video.size[::-1], device="meta"))
             metadata.append(about)
         return frames, metadata
 
     def _prepare_input_videos(self, videos, **_):
         return videos
 
-    def resize(self, image, size, **_):
+    def resize(self, image, size, resample=None, **_):
         self.resizes.append((size.width, size.height))
-        return image.new_empty(*image.shape[:-2], size.height, size.width)
+        shape = (*image.shape[:-2], size.height, size.width)
+        if image.is_meta:
+            return image.new_empty(shape)
+        mode = Resampling(resample).name.lower()
+        frames = image.flatten(0, -4)
+        resized = torch.nn.functional.interpolate(frames, shape[-2:], mode=mode, antialias=True)
+        return resized.reshape(shape)
 
-    def rescale_and_normalize(self, videos, *_):
-        return videos
+    def rescale_and_normalize(self, videos, do_rescale, factor, do_normalize, mean, std):
+        if videos.is_meta:
+            return videos
+        assert do_rescale
+        assert do_normalize
+        mean, std = (torch.tensor(values).view(3, 1, 1) for values in (mean, std))
+        return (videos.float() * factor - mean) / std
 
 
 class VideoReference:
     """`options` are the video processor's own."""
 
     def __init__(self, folder, **options):
+        self.folder = folder
         self.config = transformers.AutoConfig.from_pretrained(folder)
         model_type = self.config.model_type
         (processor, package, name) = next(
             classes for start, classes in _CLASSES.items() if model_type.startswith(start)
         )
-        kind = type(name, (getattr(_video_module(package), name), _WithoutPixels), {})
+        kind = type(name, (getattr(_video_module(package), name), _WithoutTorchvision), {})
         self.videos = kind.from_dict(kind.get_video_processor_dict(folder)[0] | options)
         self.videos.do_sample_frames = True
         self.videos.fps = self.videos.fps or 2  # as vLLM samples Qwen2-VL
@@ -103,6 +128,33 @@ class VideoReference:
             add_special_tokens=False,
             return_tensors="pt",
         )
+
+    @cached_property
+    def model(self):
+        kind = transformers.AutoModelForImageTextToText
+        return kind.from_pretrained(self.folder, dtype=torch.float32)
+
+    @torch.inference_mode()
+    def embedding(self, file):
+        """The rows that the language model reads at a video's positions, with any levels."""
+        inputs = self.inputs(self.text(Chat.question("", 0, 1)), [file])
+        seen = {}
+
+        def record(module, args, kwargs):
+            seen.update(kwargs)
+
+        with self.model.get_decoder().register_forward_pre_hook(record, with_kwargs=True):
+            self.model(**inputs)
+        row_token = getattr(self.config, "video_token_id", self.config.image_token_id)
+        rows = seen["inputs_embeds"][inputs["input_ids"] == row_token]
+        return torch.cat([rows, *(seen.get("deepstack_visual_embeds") or [])], dim=1).numpy()
+
+    def greedy(self, chat, videos, max_tokens, images=()):
+        """The new tokens, and their text."""
+        inputs = self.inputs(self.text(chat), videos, images)
+        output = self.model.generate(**inputs, do_sample=False, max_new_tokens=max_tokens)
+        ids = output[0, inputs["input_ids"].shape[1] :].tolist()
+        return ids, self.processor.tokenizer.decode(ids, skip_special_tokens=True)
 
     def position_ids(self, inputs):
         """(3, tokens), for a model with M-RoPE."""

@@ -9,11 +9,12 @@ from mmstitch import Chat, Image, ImagePart, Message, RawText, Size, TokenIds
 from mmstitch.errors import InvalidRequestError, LimitExceededError
 from mmstitch.media.intake import inspect
 from mmstitch.models.families.video import load_video_family
-from mmstitch.runtime.video_planner import plan_video
+from mmstitch.models.video_variants import VideoVariant
+from mmstitch.runtime.video_inspector import inspect_video_file
+from mmstitch.runtime.video_planner import lay_out_video
 from mmstitch.settings import Limits, VideoLimits
 from mmstitch.types.prompt import VideoPart
 from mmstitch.types.video import PlannedVideo, VideoInfo
-from mmstitch.wire.prompts import prompt_to_proto
 from tests.support.clips import clip
 from tests.support.pictures import png
 from tests.support.services import Tokenizing, open_model
@@ -120,16 +121,16 @@ def test_a_video_in_a_developer_turn_is_kept(checkpoint):
     assert results[0] == results[1]
 
 
-def test_a_video_is_not_sent_to_a_service():
-    with pytest.raises(InvalidRequestError, match="the services take no video"):
-        prompt_to_proto(Chat.question("What?", 0, 1))
-
-
 @pytest.mark.parametrize("limit", ["bytes", "seconds", "pixels", "rows"])
 def test_a_video_past_a_limit_is_refused_by_the_flags_name(checkpoint, limit):
     file, geometry = clip(), tokenizer_of(checkpoint("smolvlm"))[1].geometry
     most = {"bytes": len(file), "seconds": 2, "pixels": 96 * 64, "rows": 2 * 16}[limit]
-    within = plan_video(file, geometry, VideoLimits(**{f"max_video_{limit}": most}), 2)
-    assert within.plan.frames == (0, 59)
+
+    def lay_out(value):
+        limits = VideoLimits(**{f"max_video_{limit}": value})
+        video = inspect_video_file(file, Limits(), limits).info
+        return lay_out_video(video, VideoVariant(geometry), limits)
+
+    assert lay_out(most).plan.frames == (0, 59)
     with pytest.raises(LimitExceededError, match=rf"limit of {most - 1} \(--max-video-{limit}"):
-        plan_video(file, geometry, VideoLimits(**{f"max_video_{limit}": most - 1}), 2)
+        lay_out(most - 1)

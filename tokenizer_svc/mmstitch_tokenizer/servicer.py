@@ -74,7 +74,11 @@ class TokenizerServicer(rpc.TokenizerServiceServicer):
         )
 
     def _tokenize(
-        self, request: pb.TokenizeRequest, images: Sequence[InspectedImage], videos: Sequence[PlannedVideo], watch: Stopwatch
+        self,
+        request: pb.TokenizeRequest,
+        images: Sequence[InspectedImage],
+        videos: Sequence[PlannedVideo],
+        watch: Stopwatch,
     ) -> pb.TokenizeResponse:
         with watch.stage("tokenize"):
             prompt = self._tokenizer.tokenize(

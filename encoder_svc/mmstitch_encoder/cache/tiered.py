@@ -10,7 +10,6 @@ from mmstitch.cache.keys import Key
 from mmstitch.cache.tier import Tier, TierError
 from mmstitch.errors import UnavailableError, UnsupportedError
 from mmstitch.memory.arena import Allocate
-from mmstitch.types.results import EmbeddingHeader
 from mmstitch_encoder.cache.aliases import Aliases
 from mmstitch_encoder.cache.policy import WritePolicy
 from mmstitch_encoder.cache.warming import WarmingWriter
@@ -22,8 +21,8 @@ logger = logging.getLogger(__name__)
 
 _NOTHING_TO_WARM = "the encoder has no Redis to warm (--redis-url)"
 
-# Whether an entry has the dtype and shape that this model gives its image or tile.
-Fits = Callable[[EmbeddingHeader], bool]
+# Whether an entry has the dtype and shape that this model gives its image, video or tile.
+Fits = Callable[[EntryHeader], bool]
 
 
 class TieredCache:
@@ -140,7 +139,7 @@ class TieredCache:
     async def _read(self, shared: Tier, key: Key, fits: Fits) -> Entry | None:
         try:
             entry = await shared.get(key, self._allocate)
-            if entry and not fits(entry.header.embedding):
+            if entry and not fits(entry.header):
                 raise CorruptEntryError("it has the wrong dtype or shape")
         except TierError:
             return None

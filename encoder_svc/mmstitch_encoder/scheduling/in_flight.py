@@ -6,20 +6,20 @@ from dataclasses import dataclass, field
 
 from mmstitch.cache.entry import Entry
 from mmstitch.cache.keys import Key
-from mmstitch.media.image.header import Header
 from mmstitch.runtime.priority import Priority
+from mmstitch.types.cache_reports import CacheStatus
 
 
 @dataclass
 class InFlightImage:
-    """An image that at least one call is asking for.
+    """An image or a video that at least one call is asking for.
 
     A call can miss in Redis just before another call's write lands, and then take a while to get
     its file. It finds the finished entry here, even if the memory tier did not keep it.
     """
 
     calls: int = 0
-    header: Header | None = None  # of the file, once an encode has started
+    status: CacheStatus | None = None  # what its file has told, once an encode has started
     priority: Priority = field(default_factory=Priority)
     encoded: Entry | None = None
 

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 import torch
 
@@ -10,6 +11,7 @@ from mmstitch.errors import MmstitchError
 from mmstitch.models.facts import DigestedConfig
 from mmstitch.types.layout import Grid, Layout, RowRole, Rows
 from mmstitch_encoder.picture import Picture
+from mmstitch_encoder.towers.nn.patches import PixelConfig
 from mmstitch_encoder.towers.piece import Piece
 from mmstitch_encoder.transfers import to_host
 
@@ -18,7 +20,11 @@ class Tower(ABC):
     """A family's vision encoder with its projector. It keeps no state, so threads may share it.
 
     An image takes three steps: `split` into pieces, `encode` those, and `assemble` their rows.
+    A video's pieces are made without the tower, and only `encode` sees them.
     """
+
+    # For a family that takes video: the defaults of its video processor.
+    video_pixel_config: ClassVar[type[PixelConfig]] = PixelConfig
 
     def __init__(
         self,

@@ -5,10 +5,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
 from mmstitch.models.variants import ImageOptions
+from mmstitch.models.video_variants import VideoOptions
 from mmstitch.types.cache_reports import CacheStatus, Eviction, ReplicaStats
 from mmstitch.types.layout import Size
-from mmstitch.types.prompt import Image
+from mmstitch.types.prompt import Image, Video
 from mmstitch.types.results import Embedding, ImageReport
+from mmstitch.types.video import VideoPlan
 from mmstitch_gateway.core.suspects import Suspects
 from mmstitch_gateway.peers.encoder import EncoderPeer
 from mmstitch_gateway.replicas.pool import ReplicaPool
@@ -18,9 +20,9 @@ _T = TypeVar("_T")
 
 
 class FleetCache:
-    """One namespace of the encoders' cache, under one choice of image options.
+    """One namespace of the encoders' cache, under one choice of image and video options.
 
-    Each image goes to the replica that owns its hash.
+    Each file goes to the replica that owns its hash. One that comes with a `plan` is a video.
     """
 
     def __init__(
@@ -30,32 +32,38 @@ class FleetCache:
         *,
         namespace: str,
         options: ImageOptions,
+        video_options: VideoOptions,
         itemsize: int,
     ) -> None:
-        """`options` are those in which the request differs from the fleet."""
+        """`options` are the image options that differ from the fleet's. `video_options` are all."""
         self._encoders = encoders
         self._suspects = suspects
         self.namespace = namespace
-        self.options = options
+        self._options = options
+        self._video_options = video_options
         self.itemsize = itemsize  # of the widest dtype that a replica sends
 
-    async def get_embedding(self, sha256: str, file: bytes | None) -> tuple[Embedding, ImageReport]:
-        """An image's embedding, from the cache or newly encoded."""
+    async def get_embedding(
+        self, sha256: str, file: bytes | None, plan: VideoPlan | None = None
+    ) -> tuple[Embedding, ImageReport]:
+        """A file's embedding, from the cache or newly encoded."""
+        options = self._video_options if plan else self._options
         return await self._ask_owner(
             sha256,
             file,
-            lambda peer: peer.get_embedding(self.namespace, sha256, file, self.options),
+            lambda peer: peer.get_embedding(self.namespace, sha256, file, options, plan),
         )
 
     async def get_reference(
-        self, sha256: str, file: bytes | None, allow_direct: bool
+        self, sha256: str, file: bytes | None, plan: VideoPlan | None, allow_direct: bool
     ) -> tuple[StoredEmbedding | None, ImageReport]:
-        """A reference to an image's entry, cached or new. None if Redis refused the entry."""
+        """A reference to a file's entry, cached or new. None if Redis refused the entry."""
+        options = self._video_options if plan else self._options
         return await self._ask_owner(
             sha256,
             file,
             lambda peer: peer.get_reference(
-                self.namespace, sha256, file, allow_direct, self.options
+                self.namespace, sha256, file, allow_direct, options, plan
             ),
         )
 
@@ -68,13 +76,38 @@ class FleetCache:
             sha256, file, lambda peer: peer.warm(self.namespace, image, allow_eviction), spill=False
         )
 
+    async def warm_video(
+        self, sha256: str, file: bytes | None, plan: VideoPlan | None, allow_eviction: bool
+    ) -> ImageReport:
+        """`warm` for a video. One that is named by its hash has no plan."""
+        video = Video(file, sha256)
+        return await self._ask_owner(
+            sha256,
+            file,
+            lambda peer: peer.warm_video(
+                self.namespace, video, plan, self._video_options, allow_eviction
+            ),
+            spill=False,
+        )
+
     async def lookup(
         self, sha256: str, size: Size | None = None, *, always_ask_redis: bool = False
     ) -> CacheStatus:
         """What the cache knows of an image. Nothing is encoded."""
         image = Image(sha256=sha256, size=size)
         return await self._encoders.ask_owner(
-            sha256, lambda peer: peer.lookup(self.namespace, image, always_ask_redis, self.options)
+            sha256, lambda peer: peer.lookup(self.namespace, image, always_ask_redis, self._options)
+        )
+
+    async def lookup_video(
+        self, sha256: str, plan: VideoPlan | None = None, *, always_ask_redis: bool = False
+    ) -> CacheStatus:
+        """What the cache knows of a video, under these video options."""
+        return await self._encoders.ask_owner(
+            sha256,
+            lambda peer: peer.lookup_video(
+                self.namespace, sha256, plan, self._video_options, always_ask_redis
+            ),
         )
 
     async def set_alias(self, name: str, sha256: str) -> None:
@@ -92,18 +125,18 @@ class FleetCache:
         )
 
     async def evict(self, hashes: Sequence[str]) -> Eviction:
-        """Remove images and their tiles from every replica.
+        """Remove images, videos and their tiles from every replica.
 
         It takes two rounds: a replica may hold the tiles of an image that only another one knows.
         """
         first_round, _ = await self._encoders.ask_all(
-            lambda peer: peer.evict(self.namespace, hashes, ())
+            lambda peer: peer.evict(self.namespace, hashes, (), self._video_options)
         )
         tiles: set[str] = set()
         for evicted in first_round:
             tiles.update(evicted.tiles)
         second_round, failures = await self._encoders.ask_all(
-            lambda peer: peer.evict(self.namespace, hashes, tiles)
+            lambda peer: peer.evict(self.namespace, hashes, tiles, self._video_options)
         )
         removed: set[str] = set()
         for evicted in first_round + second_round:

@@ -1,22 +1,16 @@
-"""The steps of a request: inspect its images, tokenize, get embeddings, and generate."""
+"""The steps of a request: inspect its files, tokenize, get embeddings, and generate."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, replace
 
-from mmstitch.errors import (
-    BackendError,
-    ContextLengthError,
-    InvalidRequestError,
-    UnsupportedError,
-)
-from mmstitch.media.intake import InspectedImage, check_request_pixels
+from mmstitch.errors import BackendError, UnsupportedError
+from mmstitch.media.intake import InspectedImage
 from mmstitch.media.quarantine import Quarantine
 from mmstitch.models.model import Model
-from mmstitch.models.variants import ImageOptions, ProcessorKwargs
+from mmstitch.models.processor_kwargs import ProcessorKwargs
 from mmstitch.runtime.budget import Budget
 from mmstitch.runtime.call import Call, calling_as, this_call
-from mmstitch.runtime.inspector import Inspector
 from mmstitch.runtime.stopwatch import Stopwatch
 from mmstitch.settings import GatewaySettings
 from mmstitch.types.layout import Size
@@ -33,9 +27,11 @@ from mmstitch.types.results import (
 from mmstitch_gateway.backends.base import Backend, BackendCapabilities
 from mmstitch_gateway.backends.events import GenerationStep
 from mmstitch_gateway.backends.request import GenerationOptions, GenerationRequest
+from mmstitch_gateway.core.context_length import check_length
 from mmstitch_gateway.core.fleet_cache import FleetCache
+from mmstitch_gateway.core.intake import IdentifiedFiles, Intake, MediaOptions
 from mmstitch_gateway.core.media import RequestMedia
-from mmstitch_gateway.core.request_images import ImageIdentifier, RequestImage
+from mmstitch_gateway.core.request_files import RequestFile, RequestVideo
 from mmstitch_gateway.core.suspects import Suspects
 from mmstitch_gateway.core.uploads import Uploads, spare_files
 from mmstitch_gateway.peers.encoder import EncoderPeer
@@ -46,7 +42,6 @@ _EMBEDDING_COPIES = 2
 # What a token counts under --max-open-request-bytes. In memory it takes three times that, as a
 # request's own bytes may. An image named by its hash is a few bytes, and thousands of tokens.
 _BYTES_PER_TOKEN = 16
-_OPTIONS_FIELD = "mm_processor_kwargs"  # where a request has its image options
 
 
 @dataclass(frozen=True)
@@ -56,6 +51,7 @@ class GenerationReport:
     prompt_tokens: int
     images: tuple[ImageReport, ...]
     timings_ms: Timings
+    videos: tuple[ImageReport, ...] = ()
 
 
 GenerationEvent = GenerationStep | GenerationReport
@@ -80,8 +76,8 @@ class _FinishCheck:
 class Gateway:
     """The gateway's core, which every frontend calls. The caller starts and closes the pools.
 
-    `prepare` and `generate` empty the list of images that they are given. If the frontend keeps no
-    other reference to the files, their memory is free as soon as they are no longer needed.
+    `prepare` and `generate` empty the list of files that they are given. If the frontend keeps no
+    other reference to them, their memory is free as soon as they are no longer needed.
     """
 
     def __init__(
@@ -97,7 +93,6 @@ class Gateway:
         self.capabilities = backend.capabilities if backend else BackendCapabilities()
         self.max_prompt_bytes = settings.prompt.prompt_bytes(model.family.context_length)
         self._info = model.info
-        self._variants = model.variants
         self._tokenizers = tokenizers
         self._encoders = encoders
         self._backend = backend
@@ -109,7 +104,7 @@ class Gateway:
         max_generations = settings.llm.max_generations or default_max
         self._generations = Budget(max_generations, "generations", "generations")
         quarantine = Quarantine()
-        self.inspector = Inspector(settings.limits, quarantine)
+        self.intake = Intake(model, settings, quarantine)
         self._suspects = Suspects(quarantine)
         self._spare_files = spare_files(settings.server.max_open_request_bytes)
 
@@ -136,7 +131,7 @@ class Gateway:
     @property
     def cache(self) -> FleetCache:
         """The caller's namespace of the cache. No request reaches the encoders another way."""
-        return self._cache_under(None)
+        return self._cache_under(self.intake.fleet_options)
 
     async def encode_text(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """A text's IDs as the model's tokenizer gives them. Nothing is escaped or expanded."""
@@ -151,31 +146,32 @@ class Gateway:
     async def tokenize(
         self,
         prompt: Prompt,
-        images: Sequence[RequestImage],
+        files: Sequence[RequestFile],
         watch: Stopwatch,
-        image_options: ProcessorKwargs | None = None,
+        processor_kwargs: ProcessorKwargs | None = None,
     ) -> TokenizedPrompt:
-        """The prompt's token IDs, with its images expanded. Nothing is encoded."""
-        cache = self._cache_under(image_options)
-        inspected = await self._inspect(ImageIdentifier(self.inspector, cache), images, watch)
-        return await self._tokenize(prompt, inspected, cache.options, watch)
+        """The prompt's token IDs, with its images and videos expanded. Nothing is encoded."""
+        options = self.intake.options(processor_kwargs, files)
+        with watch.stage("inspect"):
+            identified = await self.intake.identify(files, options, self._cache_under(options))
+        return await self._tokenize(prompt, identified, options, watch)
 
     async def tokenize_probe(self, prompt: Prompt, sizes: Sequence[Size]) -> TokenizedPrompt:
         """`tokenize` for a prompt of the gateway's own, outside any request."""
-        images = [InspectedImage(sha256=None, size=size) for size in sizes]
+        files = IdentifiedFiles([InspectedImage(sha256=None, size=size) for size in sizes])
         with calling_as(Call("probe")):
-            return await self._tokenize(prompt, images, {}, Stopwatch())
+            return await self._tokenize(prompt, files, self.intake.fleet_options, Stopwatch())
 
     @asynccontextmanager
     async def prepare(
         self,
         prompt: Prompt,
-        images: list[RequestImage],
+        files: list[RequestFile],
         watch: Stopwatch,
-        image_options: ProcessorKwargs | None = None,
+        processor_kwargs: ProcessorKwargs | None = None,
     ) -> AsyncIterator[PreparedPrompt]:
         """Token IDs and embeddings. They count against their budget until the context is left."""
-        media = await self._lay_out(prompt, images, image_options, watch)
+        media = await self._lay_out(prompt, files, processor_kwargs, watch)
         async with media.embeddings() as prepared:
             media.uploads.drop()
             yield prepared
@@ -183,17 +179,19 @@ class Gateway:
     async def generate(
         self,
         prompt: Prompt,
-        images: list[RequestImage],
+        files: list[RequestFile],
         options: GenerationOptions,
-        image_options: ProcessorKwargs | None = None,
+        processor_kwargs: ProcessorKwargs | None = None,
     ) -> AsyncGenerator[GenerationEvent]:
         """The backend's steps, and then one report. A bad request fails before the first step."""
         if self._backend is None:
             raise UnsupportedError("this gateway runs no language model (--backend none)")
+        if not self.capabilities.videos and any(isinstance(file, RequestVideo) for file in files):
+            raise UnsupportedError("this gateway's backend takes no video")
         watch = Stopwatch()
         namespace = this_call().caller.namespace
         with self._generations.take(1, namespace):
-            media = await self._lay_out(prompt, images, image_options, watch)
+            media = await self._lay_out(prompt, files, processor_kwargs, watch)
             request = GenerationRequest(
                 prompt=prompt,
                 tokenized=media.prompt,
@@ -213,7 +211,12 @@ class Gateway:
                         yield step
                         step = await anext(steps, None)
                     finish_check.require_all_finished()
-        yield GenerationReport(len(media.prompt.token_ids), media.reports, watch.timings_ms)
+        yield GenerationReport(
+            prompt_tokens=len(media.prompt.token_ids),
+            images=media.image_reports,
+            videos=media.video_reports,
+            timings_ms=watch.timings_ms,
+        )
 
     def held_bytes(self) -> int:
         """The most memory that the embeddings and the spare files take now."""
@@ -235,80 +238,53 @@ class Gateway:
             assert reported is not None
             self._info = replace(self._info, worst_case=reported.worst_case)
 
-    def _cache_under(self, image_options: ProcessorKwargs | None) -> FleetCache:
+    def _cache_under(self, options: MediaOptions) -> FleetCache:
         return FleetCache(
             self._encoders,
             self._suspects,
             namespace=this_call().caller.namespace,
-            options=self._overrides(image_options) if image_options else {},
+            options=options.images,
+            video_options=options.video_values,
             itemsize=self._itemsize,
         )
-
-    def _overrides(self, image_options: ProcessorKwargs) -> ImageOptions:
-        """Those of a request's image options that differ from the fleet's."""
-        try:
-            if not self.settings.access.allow_request_image_options:
-                raise InvalidRequestError("it needs the gateway's --allow-request-image-options")
-            return self._variants.of_processor_kwargs(image_options).overrides
-        except InvalidRequestError as error:
-            raise InvalidRequestError(f"{_OPTIONS_FIELD}: {error}", _OPTIONS_FIELD) from None
 
     async def _lay_out(
         self,
         prompt: Prompt,
-        images: list[RequestImage],
-        image_options: ProcessorKwargs | None,
+        files: list[RequestFile],
+        processor_kwargs: ProcessorKwargs | None,
         watch: Stopwatch,
     ) -> RequestMedia:
         """Every step that comes before encoding, so that a bad request costs no encode."""
-        cache = self._cache_under(image_options)
-        identifier = ImageIdentifier(self.inspector, cache)
-        inspected = await self._inspect(identifier, images, watch)
-        images.clear()
-        tokenized = await self._tokenize(prompt, inspected, cache.options, watch)
-        self._check_length(len(tokenized.token_ids))
+        options = self.intake.options(processor_kwargs, files)
+        cache = self._cache_under(options)
+        with watch.stage("inspect"):
+            identified = await self.intake.identify(files, options, cache)
+        files.clear()
+        tokenized = await self._tokenize(prompt, identified, options, watch)
+        await check_length(tokenized, self.info.context_length, options.videos)
         this_call().request_bytes.grow(_BYTES_PER_TOKEN * len(tokenized.token_ids))
         return RequestMedia(
             tokenized,
-            inspected,
-            uploads=Uploads(inspected, this_call().request_bytes, self._spare_files),
-            downloads=identifier.downloads,
+            uploads=Uploads(identified.media, this_call().request_bytes, self._spare_files),
+            downloads=identified.downloads,
             cache=cache,
             embedding_bytes=self._embedding_bytes,
             watch=watch,
         )
 
-    async def _inspect(
-        self, identifier: ImageIdentifier, images: Sequence[RequestImage], watch: Stopwatch
-    ) -> list[InspectedImage]:
-        with watch.stage("inspect"):
-            inspected = await identifier.identify(images)
-            check_request_pixels(inspected, self.settings.limits)
-        return inspected
-
     async def _tokenize(
-        self,
-        prompt: Prompt,
-        images: Sequence[InspectedImage],
-        options: ImageOptions,
-        watch: Stopwatch,
+        self, prompt: Prompt, files: IdentifiedFiles, options: MediaOptions, watch: Stopwatch
     ) -> TokenizedPrompt:
         with watch.stage("tokenize"):
             tokenized = await self._tokenizers.ask_any(
-                lambda peer: peer.tokenize(prompt, images, options)
+                lambda peer: peer.tokenize(
+                    prompt, files.images, options.images, files.plans, options.video_values
+                )
             )
         # The tokenizer saw no files, so it cannot know which of them are animated.
         placed_images = tuple(
             replace(placed, has_more_frames=inspected.has_more_frames)
-            for placed, inspected in zip(tokenized.images, images, strict=True)
+            for placed, inspected in zip(tokenized.images, files.images, strict=True)
         )
         return replace(tokenized, images=placed_images)
-
-    def _check_length(self, length: int) -> None:
-        if length == 0:
-            raise InvalidRequestError("the prompt is empty")
-        if length >= self.info.context_length:
-            raise ContextLengthError(
-                f"the prompt is {length} tokens with its images expanded, which leaves no room "
-                f"in the model's context of {self.info.context_length}"
-            )

@@ -1,18 +1,19 @@
-"""One request's images, and how their embeddings are fetched from the encoders."""
+"""One request's images and videos, and how their embeddings are fetched from the encoders."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import TypeVar
 
 from mmstitch.errors import UnavailableError, UnknownImageError
-from mmstitch.media.intake import InspectedImage, image_label, prefix_errors, require_hash
+from mmstitch.media.intake import media_labels, prefix_errors, require_hash
 from mmstitch.runtime.budget import Budget
 from mmstitch.runtime.stopwatch import Stopwatch
 from mmstitch.types.results import CacheResult, ImageReport, PreparedPrompt, TokenizedPrompt
+from mmstitch.types.video import VideoPlan
 from mmstitch_gateway.backends.request import EmbeddingSource
 from mmstitch_gateway.core.fleet_cache import FleetCache
-from mmstitch_gateway.core.request_images import Download
+from mmstitch_gateway.core.request_files import Download
 from mmstitch_gateway.core.stitching import reports_in_order, stitch
 from mmstitch_gateway.core.uploads import Uploads
 from mmstitch_gateway.stored_embedding import StoredEmbedding
@@ -22,12 +23,11 @@ _T = TypeVar("_T")
 
 
 class RequestMedia(EmbeddingSource):
-    """The images of one tokenized prompt. Nothing is encoded until embeddings are asked for."""
+    """The files of one tokenized prompt. Nothing is encoded until embeddings are asked for."""
 
     def __init__(
         self,
         prompt: TokenizedPrompt,
-        images: Sequence[InspectedImage],
         *,
         uploads: Uploads,
         downloads: Mapping[str, Download],
@@ -41,21 +41,29 @@ class RequestMedia(EmbeddingSource):
         self._cache = cache
         self._embedding_bytes = embedding_bytes
         self._watch = watch
-        # Both are by hash, so an image that is sent twice is fetched once.
+        # All are by hash, so a file that is sent twice is fetched once.
         self._reports: dict[str, ImageReport] = {}
-        self._first_index: dict[str, int] = {}
-        for index, image in enumerate(images):
-            with prefix_errors(image_label(index)):
-                self._first_index.setdefault(require_hash(image), index)
+        self._labels: dict[str, str] = {}
+        self._plans: dict[str, VideoPlan | None] = {}
+        labels = media_labels(len(prompt.images), len(prompt.videos))
+        for label, placed in zip(labels, prompt.media, strict=True):
+            with prefix_errors(label):
+                sha256 = require_hash(placed)
+            self._labels.setdefault(sha256, label)
+            self._plans[sha256] = placed.plan
 
     @property
-    def reports(self) -> tuple[ImageReport, ...]:
+    def image_reports(self) -> tuple[ImageReport, ...]:
         """For each image, where its embedding came from. Read it after they are fetched."""
-        return reports_in_order(self.prompt, self._reports)
+        return reports_in_order(self.prompt.images, self._reports)
+
+    @property
+    def video_reports(self) -> tuple[ImageReport, ...]:
+        return reports_in_order(self.prompt.videos, self._reports)
 
     @asynccontextmanager
     async def embeddings(self) -> AsyncIterator[PreparedPrompt]:
-        rows_by_hash = {image.sha256: image.embedding_count for image in self.prompt.images}
+        rows_by_hash = {placed.sha256: placed.embedding_count for placed in self.prompt.media}
         value_count = sum(rows_by_hash.values()) * self.prompt.embedding_width
         with self._embedding_bytes.take(value_count * self._cache.itemsize, self._cache.namespace):
             by_hash = await self._fetch_each(self._cache.get_embedding)
@@ -64,7 +72,8 @@ class RequestMedia(EmbeddingSource):
             yield PreparedPrompt(
                 prompt=self.prompt,
                 embeddings=embeddings,
-                images=self.reports,
+                images=self.image_reports,
+                videos=self.video_reports,
                 timings_ms=self._watch.timings_ms,
             )
 
@@ -79,21 +88,23 @@ class RequestMedia(EmbeddingSource):
         return stitch(self.prompt, stored)
 
     async def _fetch_each(
-        self, fetch: Callable[[str, bytes | None], Awaitable[tuple[_T, ImageReport]]]
+        self,
+        fetch: Callable[[str, bytes | None, VideoPlan | None], Awaitable[tuple[_T, ImageReport]]],
     ) -> Mapping[str, _T]:
-        """Call `fetch(hash, file)` for all the images at once, and return the results by hash."""
+        """Call `fetch(hash, file, plan)` for all the files at once. Returns the results by hash."""
         results: dict[str, _T] = {}
 
         async def fetch_or_download(sha256: str) -> tuple[_T, ImageReport]:
+            plan = self._plans[sha256]
             try:
-                return await fetch(sha256, self.uploads.get(sha256))
+                return await fetch(sha256, self.uploads.get(sha256), plan)
             except UnknownImageError:
                 if sha256 not in self._downloads:
                     raise
-            return await fetch(sha256, await self._downloads[sha256]())
+            return await fetch(sha256, await self._downloads[sha256](), plan)
 
         async def fetch_one(sha256: str) -> None:
-            with prefix_errors(image_label(self._first_index[sha256])):
+            with prefix_errors(self._labels[sha256]):
                 try:
                     result, report = await fetch_or_download(sha256)
                 except UnknownImageError:
@@ -104,8 +115,8 @@ class RequestMedia(EmbeddingSource):
                 self._reports[sha256] = report
 
         with self._watch.stage("encode"):
-            await map_with_backpressure(fetch_one, list(self._first_index))
-        unknown = [sha256 for sha256 in self._first_index if sha256 not in results]
+            await map_with_backpressure(fetch_one, list(self._labels))
+        unknown = [sha256 for sha256 in self._labels if sha256 not in results]
         if not self.uploads.hashes.isdisjoint(unknown):
             raise UnavailableError("the cache lost an image after its upload was let go; try again")
         if unknown:

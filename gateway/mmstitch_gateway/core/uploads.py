@@ -1,4 +1,4 @@
-"""A request's image files, and when the gateway lets go of them.
+"""A request's files, and when the gateway lets go of them.
 
 Once an image's embedding is cached, its file is needed again only if the backend fails over and
 the cache has lost the entry. A request may then wait in vLLM's queue for minutes, so its files stop
@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from cachetools import FIFOCache
 
-from mmstitch.media.intake import InspectedImage, require_hash
+from mmstitch.media.intake import InspectedFile, require_hash
 from mmstitch.runtime.budget import Reservation
 
 Files = dict[str, bytes]  # by hash
@@ -27,7 +27,7 @@ class Uploads:
     """The files of one request. It must hold the only references to them."""
 
     def __init__(
-        self, images: Sequence[InspectedImage], reservation: Reservation, spares: SpareFiles
+        self, images: Sequence[InspectedFile], reservation: Reservation, spares: SpareFiles
     ) -> None:
         """`reservation` is where the files are counted so far."""
         self._files = {require_hash(image): image.data for image in images if image.data}

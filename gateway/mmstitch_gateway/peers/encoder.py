@@ -10,21 +10,24 @@ import grpc
 from mmstitch.cache.direct import DirectSource
 from mmstitch.errors import UnknownImageError
 from mmstitch.models.variants import ImageOptions
+from mmstitch.models.video_variants import VideoOptions
 from mmstitch.runtime.rpc.channels import call_options, translate_rpc_errors
 from mmstitch.runtime.rpc.streams import RequestWriter
 from mmstitch.types.cache_reports import CacheStatus, ReplicaStats
 from mmstitch.types.model_info import ModelIdentity
-from mmstitch.types.prompt import Image
+from mmstitch.types.prompt import Image, Video
 from mmstitch.types.results import Dtype, Embedding, EmbeddingHeader, ImageReport
+from mmstitch.types.video import VideoPlan
 from mmstitch.v1 import encoder_pb2 as pb
 from mmstitch.v1 import encoder_pb2_grpc as rpc
 from mmstitch.v1 import image_pb2
 from mmstitch.wire.cache import stats_from_proto, status_from_proto
 from mmstitch.wire.embeddings import EmbeddingAssembler, dtype_from_proto, header_from_proto
-from mmstitch.wire.features import ALIASES, GET_OR_ENCODE, IMAGE_OPTIONS
+from mmstitch.wire.features import ALIASES, GET_OR_ENCODE, IMAGE_OPTIONS, VIDEO
 from mmstitch.wire.models import identity_from_proto
 from mmstitch.wire.prompts import image_to_proto
 from mmstitch.wire.results import report_from_proto
+from mmstitch.wire.videos import plan_to_proto, video_to_proto
 from mmstitch_gateway.peers.base import GrpcPeer
 from mmstitch_gateway.stored_embedding import StoredEmbedding
 
@@ -98,24 +101,56 @@ class EncoderPeer(GrpcPeer):
             response = await self._stub.Lookup(request, **call_options())
         return status_from_proto(response.images[0])
 
-    async def warm(self, namespace: str, image: Image, allow_eviction: bool) -> ImageReport:
-        request = pb.EncoderServiceWarmRequest(
-            image=image_to_proto(image),
+    async def lookup_video(
+        self,
+        namespace: str,
+        sha256: str,
+        plan: VideoPlan | None,
+        options: VideoOptions,
+        always_ask_redis: bool,
+    ) -> CacheStatus:
+        self._require(VIDEO)
+        request = pb.LookupRequest(
+            videos=[video_to_proto(Video(sha256=sha256), plan)],
             namespace=namespace,
             expected_model=self._expected_model,
-            allow_eviction=allow_eviction,
+            always_ask_redis=always_ask_redis,
+            video_options=options,
         )
-        async with self._calling():
-            response = await self._stub.Warm(request, **call_options())
-        return report_from_proto(response.report)
+        async with self._calling(has_work=lambda: False):
+            response = await self._stub.Lookup(request, **call_options())
+        return status_from_proto(response.videos[0])
+
+    async def warm(self, namespace: str, image: Image, allow_eviction: bool) -> ImageReport:
+        request = pb.EncoderServiceWarmRequest(image=image_to_proto(image))
+        return await self._warm(request, namespace, allow_eviction)
+
+    async def warm_video(
+        self,
+        namespace: str,
+        video: Video,
+        plan: VideoPlan | None,
+        options: VideoOptions,
+        allow_eviction: bool,
+    ) -> ImageReport:
+        self._require(VIDEO)
+        request = pb.EncoderServiceWarmRequest(
+            video=video_to_proto(video, plan), video_options=options
+        )
+        return await self._warm(request, namespace, allow_eviction)
 
     async def evict(
-        self, namespace: str, images: Iterable[str], tiles: Iterable[str]
+        self,
+        namespace: str,
+        images: Iterable[str],
+        tiles: Iterable[str],
+        video_options: VideoOptions,
     ) -> EvictedHashes:
-        """Remove images and tiles, each named by its hash."""
+        """Remove images, videos and tiles, each named by its hash."""
         request = pb.EvictRequest(
             sha256=images,
             tile_sha256=tiles,
+            video_options=video_options if VIDEO in self.features else None,
             namespace=namespace,
             expected_model=self._expected_model,
         )
@@ -151,10 +186,15 @@ class EncoderPeer(GrpcPeer):
         return replace(stats_from_proto(response.stats), address=self.address)
 
     async def get_embedding(
-        self, namespace: str, sha256: str, file: bytes | None, options: ImageOptions | None = None
+        self,
+        namespace: str,
+        sha256: str,
+        file: bytes | None,
+        options: ImageOptions | VideoOptions | None = None,
+        plan: VideoPlan | None = None,
     ) -> tuple[Embedding, ImageReport]:
-        """An image's embedding. The file is uploaded only on a miss."""
-        reply = await self._get_or_encode(self._request(namespace, sha256, options), file)
+        """An image's embedding, or with `plan` a video's. The file is uploaded only on a miss."""
+        reply = await self._get_or_encode(self._request(namespace, sha256, options, plan), file)
         embedding = await asyncio.to_thread(reply.assembler.finish)
         return embedding, reply.report
 
@@ -164,10 +204,11 @@ class EncoderPeer(GrpcPeer):
         sha256: str,
         file: bytes | None,
         allow_direct: bool,
-        options: ImageOptions | None = None,
+        options: ImageOptions | VideoOptions | None = None,
+        plan: VideoPlan | None = None,
     ) -> tuple[StoredEmbedding | None, ImageReport]:
         """A reference to an image's entry, for the connector. None if Redis refused the entry."""
-        request = self._request(namespace, sha256, options)
+        request = self._request(namespace, sha256, options, plan)
         request.leave_in_redis = True
         request.allow_direct_fetch = allow_direct
         reply = await self._get_or_encode(request, file)
@@ -180,18 +221,36 @@ class EncoderPeer(GrpcPeer):
             direct = DirectSource(host=host, port=offer.port, token=offer.token)
         return StoredEmbedding(**vars(reply.header), direct=direct), reply.report
 
+    async def _warm(
+        self, request: pb.EncoderServiceWarmRequest, namespace: str, allow_eviction: bool
+    ) -> ImageReport:
+        request.namespace = namespace
+        request.expected_model.CopyFrom(self._expected_model)
+        request.allow_eviction = allow_eviction
+        async with self._calling():
+            response = await self._stub.Warm(request, **call_options())
+        return report_from_proto(response.report)
+
     def _request(
-        self, namespace: str, sha256: str, options: ImageOptions | None
+        self,
+        namespace: str,
+        sha256: str,
+        options: ImageOptions | VideoOptions | None,
+        plan: VideoPlan | None,
     ) -> pb.GetOrEncodeRequest:
-        if options:
-            self._require(IMAGE_OPTIONS)
-        image = image_to_proto(Image(sha256=sha256))
-        return pb.GetOrEncodeRequest(
-            image=image,
+        request = pb.GetOrEncodeRequest(
+            image=image_to_proto(Image(sha256=sha256)),
             namespace=namespace,
             expected_model=self._expected_model,
-            image_options=options,
         )
+        if plan:
+            self._require(VIDEO)
+            request.video_plan.CopyFrom(plan_to_proto(plan))
+            request.video_options.update(options or {})
+        elif options:
+            self._require(IMAGE_OPTIONS)
+            request.image_options.update(options)
+        return request
 
     async def _get_or_encode(
         self, request: pb.GetOrEncodeRequest, file: bytes | None

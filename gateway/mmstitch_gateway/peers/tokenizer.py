@@ -7,16 +7,19 @@ import grpc
 from mmstitch.errors import InvalidRequestError
 from mmstitch.media.intake import InspectedImage
 from mmstitch.models.variants import ImageOptions
+from mmstitch.models.video_variants import VideoOptions
 from mmstitch.runtime.rpc.channels import call_options, translate_rpc_errors
 from mmstitch.types.model_info import ModelIdentity, ModelInfo
-from mmstitch.types.prompt import Image, Prompt
+from mmstitch.types.prompt import Image, Prompt, Video
 from mmstitch.types.results import DecodedTokens, TokenizedPrompt
+from mmstitch.types.video import PlannedVideo
 from mmstitch.v1 import tokenizer_pb2 as pb
 from mmstitch.v1 import tokenizer_pb2_grpc as rpc
 from mmstitch.wire.features import IMAGE_OPTIONS, PLAIN_TEXT, features_for
 from mmstitch.wire.models import info_from_proto
 from mmstitch.wire.prompts import image_to_proto, prompt_to_proto
 from mmstitch.wire.results import tokenized_from_proto
+from mmstitch.wire.videos import video_to_proto
 from mmstitch_gateway.peers.base import GrpcPeer
 
 
@@ -42,10 +45,15 @@ class TokenizerPeer(GrpcPeer):
         self.mark_healthy()
 
     async def tokenize(
-        self, prompt: Prompt, images: Sequence[InspectedImage], options: ImageOptions
+        self,
+        prompt: Prompt,
+        images: Sequence[InspectedImage],
+        options: ImageOptions,
+        videos: Sequence[PlannedVideo],
+        video_options: VideoOptions,
     ) -> TokenizedPrompt:
-        """Expand a prompt into token IDs. Only the images' hashes and sizes are sent."""
-        for feature in features_for(prompt):
+        """Expand a prompt into token IDs. No file is sent: only hashes, sizes and plans."""
+        for feature in features_for(prompt, has_videos=bool(videos)):
             self._require(feature)
         if options:
             self._require(IMAGE_OPTIONS)
@@ -55,6 +63,8 @@ class TokenizerPeer(GrpcPeer):
             images=map(image_to_proto, without_files),
             expected_model=self._expected_model,
             image_options=options,
+            videos=[video_to_proto(Video(sha256=video.sha256), video.plan) for video in videos],
+            video_options=video_options if videos else None,
         )
         async with self._calling():
             response = await self._stub.Tokenize(request, **call_options())

@@ -11,6 +11,7 @@ from mmstitch.media.workers import jobs
 from mmstitch.settings import Limits
 from mmstitch.types.layout import Size
 from mmstitch.types.prompt import Image, parse_sha256
+from mmstitch.types.results import PlacedImage
 from mmstitch.types.video import VideoInfo
 
 
@@ -113,7 +114,7 @@ def inspect_upload(image: Image, sha256: str, header: Header, limits: Limits) ->
     )
 
 
-def require_hash(image: InspectedFile) -> str:
+def require_hash(image: InspectedFile | PlacedImage) -> str:
     """The image's hash. Raises InvalidRequestError for an image given by size alone."""
     if image.sha256 is None:
         raise InvalidRequestError("a size alone names no image: give its bytes or its hash")

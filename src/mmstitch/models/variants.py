@@ -3,22 +3,19 @@
 The tower is the same under any options, so a variant is only arithmetic, and costs nothing to make.
 """
 
-import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from mmstitch.errors import InvalidRequestError, LimitExceededError, SetupError
 from mmstitch.models.families.base import Family, Geometry, resolve_options
+from mmstitch.models.processor_kwargs import IMAGE_SECTION, ProcessorKwargs, as_text, options_in
 from mmstitch.types.layout import Layout, Size
+from mmstitch.types.video import VideoLayout
 
 ImageOptions = Mapping[str, str]  # by the family's names, with values as --image-options takes them
-ProcessorKwargs = Mapping[str, Any]  # as JSON values, by our names or those of transformers
 
 _MAX_PIECES = 65  # 8 by 8 tiles and the whole view, unless the fleet's own options give more
 _MAX_VALUE_CHARACTERS = 20  # a longer number could overflow the geometry's floats
-_MAX_NAME_CHARACTERS = 80
-_IMAGE_SECTION = "images_kwargs"  # transformers takes an image option inside it, or beside it
 
 
 @dataclass(frozen=True)
@@ -39,7 +36,7 @@ class Variant:
         if not self.overrides:
             return layout
         worst = self.fleet_worst_case
-        self._check("patches in one piece", _piece_patches(layout), _piece_patches(worst))
+        self._check("patches in one piece", piece_patches(layout), piece_patches(worst))
         self._check("pieces", layout.pieces, max(worst.pieces, _MAX_PIECES))
         return layout
 
@@ -74,39 +71,19 @@ class Variants:
         changed = {name: value for name, value in values.items() if value != fleet_values[name]}
         return replace(
             self.fleet,
-            overrides={name: _as_text(value) for name, value in changed.items()},
+            overrides={name: as_text(value) for name, value in changed.items()},
             geometry=replace(self._family.geometry, **changed),
         )
 
-    def of_processor_kwargs(self, kwargs: ProcessorKwargs) -> Variant:
-        """`of`, for options as a client gives them."""
-        options: dict[str, str] = {}
-        for path, value in _flatten(kwargs):
-            name = self._family.option_aliases.get(path, path)[:_MAX_NAME_CHARACTERS]
-            text = _as_text(value)
-            if options.setdefault(name, text) != text:
-                raise InvalidRequestError(f"the image option {name!r} is given two values")
-            if len(options) > len(type(self._family.image_options).model_fields):
-                break  # one of them is unknown, and there may be thousands more
-        return self.of(options)
+    def of_processor_kwargs(
+        self, kwargs: ProcessorKwargs, video_names: Collection[str] = ()
+    ) -> Variant:
+        """`of`, for options as a client gives them. Those that only videos have are passed over."""
+        names = type(self._family.image_options).model_fields
+        aliases = self._family.option_aliases
+        for_videos = {name for name in video_names if aliases.get(name, name) not in names}
+        return self.of(options_in(kwargs, IMAGE_SECTION, names, aliases, for_videos))
 
 
-def _flatten(kwargs: ProcessorKwargs) -> Iterator[tuple[str, Any]]:
-    """Each value by its dotted path, such as `size.longest_edge`. A null sets nothing."""
-    items = list(kwargs.items())
-    if isinstance(section := kwargs.get(_IMAGE_SECTION), Mapping):
-        items.remove((_IMAGE_SECTION, section))
-        items += section.items()
-    for name, value in items:
-        inner = value.items() if isinstance(value, Mapping) else [("", value)]
-        for key, leaf in inner:
-            if leaf is not None:
-                yield f"{name}.{key}" if key else name, leaf
-
-
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value)
-
-
-def _piece_patches(layout: Layout) -> int:
-    return layout.patches // layout.pieces  # an image's pieces are all of one size
+def piece_patches(layout: Layout | VideoLayout) -> int:
+    return layout.patches // layout.pieces  # the pieces are all of one size

@@ -1,4 +1,4 @@
-"""Finds the video options under which videos take few enough rows, for a refusal to name."""
+"""Finds the video options under which videos take few enough tokens, for a refusal to name."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -9,9 +9,14 @@ from mmstitch.models.families.video.base import VideoGeometry
 from mmstitch.types.video import VideoInfo
 
 
-def advice_to_fit(geometry: VideoGeometry, videos: Sequence[VideoInfo], rows: int) -> str:
-    """A clause for an error message. It is empty if no option brings the videos within `rows`."""
-    options = fitting_options(geometry, videos, rows)
+def advice_to_fit(
+    geometry: VideoGeometry, videos: Sequence[VideoInfo], tokens: int, text_per_piece: int = 0
+) -> str:
+    """A clause for an error message. It is empty if no option brings the videos within `tokens`.
+
+    A video takes a token for each row, and `text_per_piece` more for each frame or pair.
+    """
+    options = fitting_options(geometry, videos, tokens, text_per_piece)
     if not options:
         return ""
     values = ",".join(f"{name}={value}" for name, value in options.items())
@@ -19,21 +24,21 @@ def advice_to_fit(geometry: VideoGeometry, videos: Sequence[VideoInfo], rows: in
 
 
 def fitting_options(
-    geometry: VideoGeometry, videos: Sequence[VideoInfo], rows: int
+    geometry: VideoGeometry, videos: Sequence[VideoInfo], tokens: int, text_per_piece: int = 0
 ) -> dict[str, int]:
     """The most generous values that fit. The next option is lowered once one is at its least."""
     options: dict[str, int] = {}
+
+    def tokens_with(name: str, value: int) -> int:
+        changed = replace(geometry, **options, **{name: value})
+        layouts = [changed.layout(changed.plan(video)) for video in videos]
+        return sum(layout.embedding_count + text_per_piece * layout.pieces for layout in layouts)
+
     for name in geometry.budget_options:
         values = range(geometry.least(name), min(getattr(geometry, name), 2**62) + 1)
-        rows_at = partial(_rows_with, replace(geometry, **options), videos, name)
-        # Rounding keeps rows from rising strictly, but the search ends on a value that it tried.
-        fitting = bisect_right(values, rows, key=rows_at)
+        # Rounding keeps the count from rising strictly, but the search ends on a value it tried.
+        fitting = bisect_right(values, tokens, key=partial(tokens_with, name))
         if fitting:
             return options | {name: values[fitting - 1]}
         options[name] = values[0]
     return {}
-
-
-def _rows_with(geometry: VideoGeometry, videos: Sequence[VideoInfo], name: str, value: int) -> int:
-    changed = replace(geometry, **{name: value})
-    return sum(changed.layout(changed.plan(video)).embedding_count for video in videos)

@@ -10,6 +10,7 @@ from mmstitch.errors import InvalidRequestError, SetupError
 from mmstitch.models.checkpoint import Checkpoint
 from mmstitch.models.families.video import load_video_family
 from mmstitch.models.families.video.base import VideoGeometry
+from mmstitch.models.processor_kwargs import VIDEO_SECTION, ProcessorKwargs, options_in
 from mmstitch.types.video import VideoInfo, VideoLayout
 
 logger = logging.getLogger(__name__)
@@ -17,6 +18,7 @@ logger = logging.getLogger(__name__)
 VideoOptions = Mapping[str, str]  # by the family's names, with values as --video-options takes them
 
 _RECENT_VARIANTS = 256
+_RECENT_LAYOUTS = 64
 _MAX_VALUE_CHARACTERS = 25  # any float fits; a longer number could overflow the geometry's floats
 
 
@@ -33,7 +35,13 @@ class VideoVariant:
 
     def layout(self, video: VideoInfo) -> VideoLayout:
         """Raises InvalidVideoError for a length or size that the model cannot process."""
-        return self.geometry.layout(self.geometry.plan(video))
+        return _layout(self.geometry, video)
+
+
+@lru_cache(_RECENT_LAYOUTS)
+def _layout(geometry: VideoGeometry, video: VideoInfo) -> VideoLayout:
+    """One request asks several times, and a plan of many frames takes milliseconds."""
+    return geometry.layout(geometry.plan(video))
 
 
 class VideoVariants:
@@ -60,6 +68,20 @@ class VideoVariants:
     @property
     def takes_video(self) -> bool:
         return self._refusal is None
+
+    @property
+    def option_paths(self) -> tuple[str, ...]:
+        """Every name that a client may give a video option."""
+        if self._refusal:
+            return ()
+        geometry = self.of({}).geometry
+        return (*geometry.option_names, *geometry.option_aliases)
+
+    def of_processor_kwargs(self, kwargs: ProcessorKwargs) -> VideoVariant:
+        """`of`, for options as a client gives them."""
+        geometry = self.of({}).geometry
+        names = geometry.option_names
+        return self.of(options_in(kwargs, VIDEO_SECTION, names, geometry.option_aliases))
 
     def of(self, options: VideoOptions) -> VideoVariant:
         """The service's options, with these in their place. Raises InvalidRequestError by name."""

@@ -1,7 +1,8 @@
 """What the Qwen towers share: an image of any shape as one piece, with rotary positions."""
 
 from collections.abc import Sequence
-from typing import cast
+from itertools import groupby
+from typing import ClassVar, cast
 
 import torch
 from pydantic import Field, PositiveInt
@@ -17,7 +18,7 @@ from mmstitch_encoder.towers.nn.blocks import Block
 from mmstitch_encoder.towers.nn.grids import merge_squares
 from mmstitch_encoder.towers.nn.mlp import Mlp
 from mmstitch_encoder.towers.nn.norms import LayerNorm
-from mmstitch_encoder.towers.nn.patches import ClipPixelConfig, PatchProjection
+from mmstitch_encoder.towers.nn.patches import ClipPixelConfig, PatchProjection, PixelConfig
 from mmstitch_encoder.towers.nn.rope import rope_angles, rope_frequencies
 from mmstitch_encoder.towers.piece import Piece
 from mmstitch_encoder.weights import Weights
@@ -89,6 +90,8 @@ def load_merger(weights: Weights, *, up: str, down: str, cell_width: int, output
 class QwenTower(Tower):
     """The base of the Qwen towers: the resize, the patch projection and the rotary angles."""
 
+    video_pixel_config: ClassVar[type[PixelConfig]] = ClipPixelConfig
+
     def __init__(self, model: Model, visual: Weights, config: QwenConfig, *, bias: bool) -> None:
         """`bias` says whether the patch projection has one."""
         pixels = model.checkpoint.parse_image_config(ClipPixelConfig)
@@ -101,16 +104,25 @@ class QwenTower(Tower):
         size = config.patch_size
         frames = config.temporal_patch_size
         kernel = visual.take("patch_embed.proj.weight", width, 3, frames, size, size)
+        offsets = visual.take("patch_embed.proj.bias", width) if bias else None
         # The kernel spans the frames of a video. An image is each of them, so their weights add.
-        self.patches = PatchProjection(
-            kernel.float().sum(dim=2).to(kernel.dtype),
-            visual.take("patch_embed.proj.bias", width) if bias else None,
-            pixels,
-        )
+        for_image = kernel.float().sum(dim=2).to(kernel.dtype)
+        for_frames = kernel.transpose(1, 2).flatten(1, 2)  # (width, frames * 3, size, size)
+        self._projection_by_channels = {
+            own.shape[1]: PatchProjection(own, offsets, pixels) for own in (for_image, for_frames)
+        }
         self._frequencies = rope_frequencies(config.rope_theta, config.head_width // 4)
 
     def split(self, picture: Picture, layout: Layout) -> list[Piece]:
         return [self.piece(picture.resize(layout.canvas, self._resample))]
+
+    def patches(self, pieces: Sequence[Piece]) -> torch.Tensor:
+        """-> (patches of all pieces in reading order, width)"""
+        parts = [
+            self._projection_by_channels[channels](list(alike))
+            for channels, alike in groupby(pieces, lambda piece: piece.pixels.shape[2])
+        ]
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
 
     def angles(self, pieces: Sequence[Piece]) -> torch.Tensor:
         return rope_angles(pieces, self._frequencies, self._frequencies)

@@ -34,6 +34,8 @@ class _Idefics3PixelConfig(PixelConfig):
 class Idefics3Tower(Tower):
     """The tower and projector of Idefics3 and SmolVLM."""
 
+    video_pixel_config = _Idefics3PixelConfig
+
     def __init__(self, model: Model, weights: Weights) -> None:
         geometry = cast(Idefics3Geometry, model.family.geometry)
         config = model.checkpoint.parse(_Idefics3VisionConfig, "vision_config")

@@ -22,6 +22,7 @@ from mmstitch_encoder.towers.backbones.qwen import (
 )
 from mmstitch_encoder.towers.nn.blocks import Block, BlockStack
 from mmstitch_encoder.towers.nn.norms import LayerNorm
+from mmstitch_encoder.towers.nn.patches import PixelConfig
 from mmstitch_encoder.towers.piece import Piece
 from mmstitch_encoder.weights import Weights
 
@@ -56,6 +57,8 @@ class _Qwen3Merger:
 
 class Qwen3Tower(QwenTower):
     """The tower of Qwen3-VL and Qwen3.5, with a merger for each level of its rows."""
+
+    video_pixel_config = PixelConfig
 
     def __init__(self, model: Model, weights: Weights) -> None:
         config = _read_config(model.checkpoint)

@@ -1,6 +1,7 @@
 """From pieces' pixels to one vector a patch: normalisation and the patch projection."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Annotated, Any
 
 import torch
@@ -9,7 +10,7 @@ from pydantic import BeforeValidator, PositiveFloat
 
 from mmstitch.models.facts import DigestedConfig, Facts
 from mmstitch_encoder.towers.nn.linear import Linear
-from mmstitch_encoder.towers.piece import Piece
+from mmstitch_encoder.towers.piece import Normalization, Piece
 from mmstitch_encoder.transfers import to_device
 from mmstitch_encoder.weights import Weights
 
@@ -42,6 +43,15 @@ class PixelConfig(DigestedConfig):
     image_mean: Channels = (0.5, 0.5, 0.5)
     image_std: Channels = (0.5, 0.5, 0.5)
 
+    @property
+    def normalization(self) -> Normalization:
+        return Normalization(
+            # Dividing by 255 rounds as the references do. Multiplying by its reciprocal does not.
+            full_scale=1 / self.rescale_factor if self.do_rescale else 1.0,
+            mean=self.image_mean if self.do_normalize else (0.0, 0.0, 0.0),
+            std=self.image_std if self.do_normalize else (1.0, 1.0, 1.0),
+        )
+
 
 class ClipPixelConfig(PixelConfig):
     """For image processors whose default is CLIP's mean and standard deviation."""
@@ -62,16 +72,11 @@ class PatchProjection:
     ) -> None:
         self._size = kernel.shape[-1]
         self._rounded_to = rounded_to
-        # (width, 3, size, size) -> (width, size * size * 3), to meet channel-last pixels
+        # (width, channels, size, size) -> (width, size * size * channels), to meet channel-last
         self._linear = Linear(kernel.permute(0, 2, 3, 1).flatten(1), bias)
-        # Dividing by 255 rounds as the references do. Multiplying by its reciprocal does not.
-        full_scale = 1 / pixels.rescale_factor if pixels.do_rescale else 1.0
-        self._full_scale = torch.tensor(full_scale, device=kernel.device)
-        mean = pixels.image_mean if pixels.do_normalize else (0.0, 0.0, 0.0)
-        std = pixels.image_std if pixels.do_normalize else (1.0, 1.0, 1.0)
-        # One value for each of a patch's samples: a CPU is slow to broadcast over only three.
-        self._mean = torch.tensor(mean, device=kernel.device).repeat(self._size**2)
-        self._std = torch.tensor(std, device=kernel.device).repeat(self._size**2)
+        self._device = kernel.device
+        self._pixels_per_patch = kernel[0].numel() // 3
+        self._for_images = self._on_device(pixels.normalization)
 
     @classmethod
     def load(
@@ -83,16 +88,28 @@ class PatchProjection:
     def __call__(self, pieces: Sequence[Piece]) -> torch.Tensor:
         """-> (patches of all pieces in reading order, width)"""
         patches = torch.cat([self._patches(piece) for piece in pieces]).float()
-        patches.div_(self._full_scale).sub_(self._mean).div_(self._std)
+        start = 0
+        for normalization, alike in groupby(pieces, lambda piece: piece.normalization):
+            scale, mean, std = self._on_device(normalization) if normalization else self._for_images
+            end = start + sum(piece.patches for piece in alike)
+            patches[start:end].div_(scale).sub_(mean).div_(std)
+            start = end
         rounded = patches.to(self._rounded_to)
         return self._linear(rounded.to(self._linear.weight.dtype))
 
+    def _on_device(self, normalization: Normalization) -> tuple[torch.Tensor, ...]:
+        # One value for each of a patch's samples: a CPU is slow to broadcast over only three.
+        mean = torch.tensor(normalization.mean).repeat(self._pixels_per_patch)
+        std = torch.tensor(normalization.std).repeat(self._pixels_per_patch)
+        scale = torch.tensor(normalization.full_scale)
+        return tuple(values.to(self._device) for values in (scale, mean, std))
+
     def _patches(self, piece: Piece) -> torch.Tensor:
-        """-> (patches, size * size * 3), not yet normalised"""
+        """-> (patches, size * size * channels), not yet normalised"""
         size = self._size
         rows, columns = piece.grid
         # Pixels cross to the device as they are: a quarter of the bytes of their normalised form.
-        pixels = to_device(piece.pixels, self._mean.device)[: rows * size, : columns * size]
-        # (height, width, 3) -> (rows, columns, size, size, 3)
+        pixels = to_device(piece.pixels, self._device)[: rows * size, : columns * size]
+        # (height, width, channels) -> (rows, columns, size, size, channels)
         patches = pixels.unflatten(0, (rows, size)).unflatten(2, (columns, size)).transpose(1, 2)
         return torch.reshape(patches, (rows * columns, -1))

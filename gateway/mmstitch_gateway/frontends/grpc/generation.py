@@ -23,6 +23,7 @@ async def deltas_and_summary(
                     prompt_tokens=event.prompt_tokens,
                     completion_tokens=completion_tokens,
                     images=event.images,
+                    videos=event.videos,
                     timings_ms=event.timings_ms,
                 )
                 continue

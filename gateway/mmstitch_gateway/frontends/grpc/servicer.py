@@ -3,22 +3,25 @@
 from contextlib import aclosing
 
 import mmstitch
-from mmstitch.media.intake import check_limit, require_hash
+from mmstitch.errors import InvalidRequestError
+from mmstitch.media.intake import check_limit, prefix_errors, require_hash, video_label
 from mmstitch.runtime.call import this_call
 from mmstitch.runtime.rpc.interceptor import Context
 from mmstitch.runtime.stopwatch import Stopwatch
-from mmstitch.types.prompt import Prompt, parse_sha256
+from mmstitch.types.prompt import Prompt, Video, parse_sha256
 from mmstitch.v1 import gateway_pb2 as pb
 from mmstitch.v1 import gateway_pb2_grpc as rpc
+from mmstitch.v1 import video_pb2
 from mmstitch.wire.cache import stats_to_proto, status_to_proto
 from mmstitch.wire.embeddings import chunks_of, header_of
-from mmstitch.wire.features import ADD_SPECIAL_TOKENS
+from mmstitch.wire.features import ADD_SPECIAL_TOKENS, VIDEO
 from mmstitch.wire.models import info_to_proto
 from mmstitch.wire.prompts import image_from_proto, prompt_from_proto, sampling_from_proto
 from mmstitch.wire.results import generated_to_proto, report_to_proto, tokenized_to_proto
+from mmstitch.wire.videos import video_from_proto
 from mmstitch_gateway.backends.request import GenerationOptions
 from mmstitch_gateway.core.gateway import Gateway
-from mmstitch_gateway.core.request_images import RequestImage
+from mmstitch_gateway.core.request_files import RequestFile, RequestImage, RequestVideo
 from mmstitch_gateway.frontends.grpc.generation import deltas_and_summary
 
 
@@ -33,8 +36,8 @@ class GatewayServicer(rpc.GatewayServiceServicer):
         self, request: pb.GatewayServiceTokenizeRequest, context: Context
     ) -> pb.GatewayServiceTokenizeResponse:
         watch = Stopwatch()
-        prompt, images = _inputs(request)
-        tokenized = await self._gateway.tokenize(prompt, images, watch)
+        prompt, files = _inputs(request)
+        tokenized = await self._gateway.tokenize(prompt, files, watch)
         return pb.GatewayServiceTokenizeResponse(
             prompt=tokenized_to_proto(tokenized), timings_ms=watch.timings_ms
         )
@@ -45,9 +48,9 @@ class GatewayServicer(rpc.GatewayServiceServicer):
     async def Prepare(  # type: ignore[override]
         self, request: pb.PrepareRequest, context: Context
     ) -> None:
-        prompt, images = _inputs(request)
+        prompt, files = _inputs(request)
         del request  # it has a copy of each file
-        async with self._gateway.prepare(prompt, images, Stopwatch()) as prepared:
+        async with self._gateway.prepare(prompt, files, Stopwatch()) as prepared:
             await context.write(pb.PrepareResponse(prompt=tokenized_to_proto(prepared.prompt)))
             distinct = {embedding.sha256: embedding for embedding in prepared.embeddings}
             for embedding in distinct.values():
@@ -55,7 +58,9 @@ class GatewayServicer(rpc.GatewayServiceServicer):
                 for chunk in chunks_of(embedding.sha256, embedding.data):
                     await context.write(pb.PrepareResponse(chunk=chunk))
             summary = pb.PrepareSummary(
-                images=map(report_to_proto, prepared.images), timings_ms=prepared.timings_ms
+                images=map(report_to_proto, prepared.images),
+                videos=map(report_to_proto, prepared.videos),
+                timings_ms=prepared.timings_ms,
             )
             await context.write(pb.PrepareResponse(summary=summary))
 
@@ -67,9 +72,9 @@ class GatewayServicer(rpc.GatewayServiceServicer):
             stream=True,
             model=request.adapter or None,
         )
-        prompt, images = _inputs(request)
+        prompt, files = _inputs(request)
         del request  # it has a copy of each file
-        events = deltas_and_summary(self._gateway.generate(prompt, images, options))
+        events = deltas_and_summary(self._gateway.generate(prompt, files, options))
         async with aclosing(events):
             async for event in events:
                 await context.write(generated_to_proto(event))
@@ -78,23 +83,38 @@ class GatewayServicer(rpc.GatewayServiceServicer):
         if request.allow_eviction:
             this_call().caller.require_admin("warming that may evict others' entries")
         namespace = this_call().caller.namespace
-        image = await self._gateway.inspector.inspect(image_from_proto(request.image), namespace)
-        report = await self._gateway.cache.warm(
-            require_hash(image), image.data, request.allow_eviction
-        )
+        intake = self._gateway.intake
+        cache = self._gateway.cache
+        if not request.HasField("video"):
+            image = await intake.inspector.inspect(image_from_proto(request.image), namespace)
+            report = await cache.warm(require_hash(image), image.data, request.allow_eviction)
+        elif request.HasField("image"):
+            raise InvalidRequestError("give an image or a video, not both")
+        else:
+            video, plan = await intake.inspect_video(_video(request.video), namespace)
+            report = await cache.warm_video(video.sha256, video.data, plan, request.allow_eviction)
         return pb.WarmResponse(report=report_to_proto(report))
 
     async def LookupCache(
         self, request: pb.LookupCacheRequest, context: Context
     ) -> pb.LookupCacheResponse:
         this_call().caller.require_admin("looking into the cache")
+        limit = self._limits.max_request_images
+        check_limit(len(request.videos), "videos", limit, "--max-request-images")
+        namespace = this_call().caller.namespace
+        intake = self._gateway.intake
+        cache = self._gateway.cache
+        response = pb.LookupCacheResponse()
         images = [image_from_proto(image) for image in request.images]
-        inspected = await self._gateway.inspector.inspect_all(images, this_call().caller.namespace)
-        statuses = [
-            await self._gateway.cache.lookup(require_hash(image), image.size, always_ask_redis=True)
-            for image in inspected
-        ]
-        return pb.LookupCacheResponse(images=map(status_to_proto, statuses))
+        for image in await intake.inspector.inspect_all(images, namespace):
+            status = await cache.lookup(require_hash(image), image.size, always_ask_redis=True)
+            response.images.append(status_to_proto(status))
+        for index, sent in enumerate(request.videos):
+            with prefix_errors(video_label(index)):
+                video, plan = await intake.inspect_video(_video(sent), namespace)
+            status = await cache.lookup_video(video.sha256, plan, always_ask_redis=True)
+            response.videos.append(status_to_proto(status))
+        return response
 
     async def EvictCache(
         self, request: pb.EvictCacheRequest, context: Context
@@ -123,13 +143,20 @@ class GatewayServicer(rpc.GatewayServiceServicer):
             version=mmstitch.__version__,
             model=info_to_proto(self._gateway.info),
             backend=self._gateway.settings.llm.backend,
-            features=[ADD_SPECIAL_TOKENS],
+            features=[ADD_SPECIAL_TOKENS, VIDEO],
         )
 
 
 def _inputs(
     request: pb.GatewayServiceTokenizeRequest | pb.PrepareRequest | pb.GenerateRequest,
-) -> tuple[Prompt, list[RequestImage]]:
+) -> tuple[Prompt, list[RequestFile]]:
     prompt = prompt_from_proto(request.prompt)
     images = [RequestImage(**vars(image_from_proto(image))) for image in request.images]
-    return prompt, images
+    videos = [RequestVideo(**vars(_video(video))) for video in request.videos]
+    return prompt, [*images, *videos]
+
+
+def _video(video: video_pb2.Video) -> Video:
+    if video.HasField("plan"):
+        raise InvalidRequestError("a gateway makes a video's plan itself; leave `plan` unset")
+    return video_from_proto(video)

@@ -19,7 +19,7 @@ from mmstitch.runtime.call import this_call
 from mmstitch.runtime.priority import FairThreads
 from mmstitch.types.prompt import ImagePart
 from mmstitch_gateway.core.gateway import Gateway
-from mmstitch_gateway.core.request_images import RequestImage
+from mmstitch_gateway.core.request_files import RequestFile
 from mmstitch_gateway.frontends.http.bodies import SplitBody, read_body
 from mmstitch_gateway.frontends.http.downloads import Downloader
 from mmstitch_gateway.frontends.http.exchange import Exchange
@@ -91,9 +91,7 @@ class Endpoint(ABC, Generic[Parsed]):
         """The function that parses the route's requests."""
 
     @abstractmethod
-    async def _answer(
-        self, request: Parsed, images: list[RequestImage], exchange: Exchange
-    ) -> None:
+    async def _answer(self, request: Parsed, images: list[RequestFile], exchange: Exchange) -> None:
         """Call the core, and send the reply."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

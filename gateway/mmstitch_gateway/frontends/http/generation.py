@@ -9,7 +9,7 @@ from mmstitch.types.prompt import Prompt
 from mmstitch_gateway.backends.events import GenerationStep
 from mmstitch_gateway.backends.request import GenerationOptions
 from mmstitch_gateway.core.gateway import GenerationEvent, GenerationReport
-from mmstitch_gateway.core.request_images import RequestImage
+from mmstitch_gateway.core.request_files import RequestFile
 from mmstitch_gateway.frontends.http.endpoint import Endpoint, ParsedRequest
 from mmstitch_gateway.frontends.http.exchange import Exchange
 from mmstitch_gateway.json_object import JsonObject
@@ -44,7 +44,7 @@ class GenerationEndpoint(Endpoint[ParsedGeneration]):
     """An endpoint that has the core generate, and relays its events."""
 
     async def _answer(
-        self, request: ParsedGeneration, images: list[RequestImage], exchange: Exchange
+        self, request: ParsedGeneration, images: list[RequestFile], exchange: Exchange
     ) -> None:
         gateway = self._context.gateway
         reply = request.reply

@@ -11,7 +11,7 @@ from mmstitch.media.intake import check_limit, image_label, prefix_errors
 from mmstitch.runtime.call import this_call
 from mmstitch.runtime.priority import FairThreads
 from mmstitch.settings import Limits
-from mmstitch_gateway.core.request_images import RequestImage
+from mmstitch_gateway.core.request_files import RequestFile, RequestImage
 from mmstitch_gateway.frontends.http.data_urls import DataUrl
 from mmstitch_gateway.frontends.http.downloads import Downloader
 from mmstitch_gateway.tasks import gather_or_cancel
@@ -25,7 +25,7 @@ async def load_images(
     threads: FairThreads,
     limits: Limits,
     uuids: Sequence[str | None] = (),
-) -> list[RequestImage]:
+) -> list[RequestFile]:
     """The image of each URL. Links load at the same time, and a repeated one loads once.
 
     `uuids` has the caller's name for each image, if any. With one, the URL may be empty.
@@ -75,7 +75,7 @@ async def load_images(
     return [replace(by_url.get(url, RequestImage()), uuid=uuid) for url, uuid in named]
 
 
-def bytes_saved_by_decoding(urls: Sequence[ImageUrl], images: Sequence[RequestImage]) -> int:
+def bytes_saved_by_decoding(urls: Sequence[ImageUrl], images: Sequence[RequestFile]) -> int:
     """How much smaller the files are than the data URLs that they came from."""
     return sum(
         len(url.text) - len(image.data or b"")

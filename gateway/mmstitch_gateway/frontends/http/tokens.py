@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from mmstitch.runtime.stopwatch import Stopwatch
 from mmstitch.types.prompt import Chat
-from mmstitch_gateway.core.request_images import RequestImage
+from mmstitch_gateway.core.request_files import RequestFile
 from mmstitch_gateway.frontends.http.endpoint import Endpoint, ParsedRequest, RequestParser
 from mmstitch_gateway.frontends.http.exchange import Exchange
 from mmstitch_gateway.frontends.http.openai.chat_requests import chat_and_images
@@ -38,7 +38,7 @@ class TokenizeEndpoint(Endpoint[_ParsedTokenize]):
         return _parse_tokenize
 
     async def _answer(
-        self, request: _ParsedTokenize, images: list[RequestImage], exchange: Exchange
+        self, request: _ParsedTokenize, images: list[RequestFile], exchange: Exchange
     ) -> None:
         gateway = self._context.gateway
         fields = request.fields
@@ -87,7 +87,7 @@ class DetokenizeEndpoint(Endpoint[_ParsedDetokenize]):
         return lambda body, _: _ParsedDetokenize(fields=parse_body(_DetokenizeRequest, body))
 
     async def _answer(
-        self, request: _ParsedDetokenize, images: list[RequestImage], exchange: Exchange
+        self, request: _ParsedDetokenize, images: list[RequestFile], exchange: Exchange
     ) -> None:
         gateway = self._context.gateway
         resolve_model_name(gateway, request.fields.model)

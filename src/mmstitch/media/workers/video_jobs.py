@@ -71,6 +71,10 @@ def _receive_frames(job: VideoJob, file: bytes, video: VideoInfo) -> Generator[F
                 yield upright(stored, video)
 
 
+def has_pyav() -> bool:
+    return find_spec("av") is not None
+
+
 def _require_pyav() -> None:
-    if find_spec("av") is None:
+    if not has_pyav():
         raise UnsupportedError("reading a video needs PyAV: install mmstitch[video]")

@@ -5,7 +5,7 @@ from functools import partial
 
 from mmstitch.runtime.stopwatch import Stopwatch
 from mmstitch.types.prompt import Chat
-from mmstitch_gateway.core.request_images import RequestImage
+from mmstitch_gateway.core.request_files import RequestFile
 from mmstitch_gateway.frontends.http.anthropic import schema, translation
 from mmstitch_gateway.frontends.http.anthropic.replies import MessagesReply
 from mmstitch_gateway.frontends.http.anthropic.template_traits import TemplateProbe, TemplateTraits
@@ -65,7 +65,7 @@ class CountTokensEndpoint(Endpoint[_ParsedCount]):
         return partial(_parse_count, await self._template.traits())
 
     async def _answer(
-        self, request: _ParsedCount, images: list[RequestImage], exchange: Exchange
+        self, request: _ParsedCount, images: list[RequestFile], exchange: Exchange
     ) -> None:
         gateway = self._context.gateway
         resolve_model_name(gateway, request.model)

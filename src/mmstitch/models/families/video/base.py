@@ -5,6 +5,7 @@ piece's rows depend on its pixels alone.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
 
@@ -29,6 +30,8 @@ class VideoGeometry(ABC):
     option_names: ClassVar[tuple[str, ...]]
     # The whole-number options that give fewer rows when they are lowered, the best to lower first.
     budget_options: ClassVar[tuple[str, ...]]
+    # Where transformers' processor takes an option under another name: ours, by its path.
+    option_aliases: ClassVar[Mapping[str, str]] = {}
 
     def option_values(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.option_names}

@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field, PositiveInt
 
@@ -45,6 +45,10 @@ class QwenVideoGeometry(VideoGeometry):
 
     option_names = ("fps", "min_frames", "max_frames", "min_pixels", "max_pixels")
     budget_options = ("max_pixels", "max_frames")
+    option_aliases: ClassVar[Mapping[str, str]] = {
+        "size.shortest_edge": "min_pixels",
+        "size.longest_edge": "max_pixels",
+    }
 
     fps: float
     min_frames: int

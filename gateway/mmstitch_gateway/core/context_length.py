@@ -1,0 +1,49 @@
+"""Refuses a prompt that does not fit the model's context, and says what would make a video fit."""
+
+import asyncio
+import math
+
+from mmstitch.errors import ContextLengthError, InvalidRequestError
+from mmstitch.models.video_fitting import advice_to_fit
+from mmstitch.models.video_variants import VideoVariant
+from mmstitch.types.results import TokenizedPrompt
+
+# The advice leaves this many tokens for the answer, or this share of a small context.
+_ANSWER_TOKENS = 512
+_ANSWER_SHARE = 0.125
+
+
+async def check_length(
+    prompt: TokenizedPrompt, context_length: int, videos: VideoVariant | None
+) -> None:
+    length = len(prompt.token_ids)
+    if length == 0:
+        raise InvalidRequestError("the prompt is empty")
+    if length < context_length:
+        return
+    media = "images"
+    advice = ""
+    if prompt.videos and videos:
+        media = "images and videos" if prompt.images else "videos"
+        advice = await asyncio.to_thread(_advice, prompt, context_length, videos)
+    raise ContextLengthError(
+        f"the prompt is {length} tokens with its {media} expanded, which leaves no room "
+        f"in the model's context of {context_length}{advice}"
+    )
+
+
+def _advice(prompt: TokenizedPrompt, context_length: int, variant: VideoVariant) -> str:
+    shown = []  # a video counts once for each of its places
+    video_tokens = 0
+    text_per_piece = 0
+    for video in prompt.videos:
+        assert video.plan is not None
+        for placement in video.placements:
+            shown.append(video.plan.video)
+            video_tokens += placement.length
+            text = placement.length - video.embedding_count
+            text_per_piece = max(text_per_piece, math.ceil(text / len(video.plan.pieces)))
+    answer_tokens = min(_ANSWER_TOKENS, math.ceil(_ANSWER_SHARE * context_length))
+    other_tokens = len(prompt.token_ids) - video_tokens
+    room = context_length - answer_tokens - other_tokens
+    return advice_to_fit(variant.geometry, shown, room, text_per_piece)
