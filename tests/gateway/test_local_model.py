@@ -56,7 +56,7 @@ async def test_the_prompt_is_read_once_though_the_checkpoint_turns_the_kv_cache_
     tiny, tmp_path, services, saved_in
 ):
     def turn_off(values):
-        values.get("text_config", values)["use_cache"] = False
+        values["use_cache"] = False
 
     without = ["generation_config.json"] if saved_in == "config" else []
     folder = altered(tiny, tmp_path / "m", without, **{saved_in: turn_off})

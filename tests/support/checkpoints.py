@@ -399,3 +399,10 @@ def altered(source, folder, without=(), **edits):
         edit(values)
         path.write_text(json.dumps(values))
     return folder
+
+
+def with_image_settings(source, folder, **settings):
+    """A copy with these keys set in the image processor's config, in whichever file that is."""
+    if (source / "preprocessor_config.json").exists():
+        return altered(source, folder, preprocessor_config=lambda c: c.update(settings))
+    return altered(source, folder, processor_config=lambda c: c["image_processor"].update(settings))

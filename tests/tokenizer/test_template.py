@@ -3,7 +3,7 @@ import pytest
 from mmstitch import Chat, ImagePart, Message
 from mmstitch.errors import InvalidRequestError, SetupError
 from mmstitch_tokenizer.escaping import Escaper, TextSegment
-from mmstitch_tokenizer.template import ChatTemplate
+from mmstitch_tokenizer.template import ChatTemplate, TemplateSource
 
 STRINGS_ONLY = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
 PARTS_ONLY = (
@@ -14,6 +14,7 @@ PARTS_ONLY = (
 
 
 def render(source, *messages, **chat):
+    source = TemplateSource(source, "chat_template.jinja")
     template = ChatTemplate(source, {}, Escaper(["<end>"], "<i>"), lambda index: "<i>", "\n")
     return template.render(template.adapt(Chat(messages, **chat)))
 

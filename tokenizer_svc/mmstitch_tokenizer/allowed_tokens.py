@@ -42,7 +42,7 @@ def check_allowed_tokens(
         if token in forbidden:
             problem = "marks a turn or an image, so a message may never write it"
         elif not vocabulary.has_added(token):
-            problem = "is not one of the added tokens in tokenizer.json"
+            problem = "is not one of the added tokens of the tokenizer"
         else:
             continue
         raise SetupError(f"--allowed-control-tokens: {token!r} {problem}")

@@ -53,7 +53,8 @@ def find_image_token(placeholder: Placeholder, vocabulary: Vocabulary) -> int:
     else:
         return token_id
     raise SetupError(
-        f"config.json gives {token_id} as the image token, but tokenizer.json {problem}"
+        f"config.json gives {token_id} as the image token, but the tokenizer {problem} "
+        "(image_token_id or image_token_index)"
     )
 
 

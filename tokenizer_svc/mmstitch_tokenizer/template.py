@@ -1,12 +1,12 @@
 """Renders a conversation with the checkpoint's chat template."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from mmstitch.errors import InvalidRequestError, SetupError
-from mmstitch.models.checkpoint import Checkpoint
+from mmstitch.models.checkpoint import Checkpoint, ConfigSection, parse_config
 from mmstitch.types.prompt import Chat, ImagePart, Message, MessagePart, ToolCall, VideoPart
 from mmstitch_tokenizer.content_forms import ContentForm, probe_forms
 from mmstitch_tokenizer.developer_role import without_developer_role
@@ -27,17 +27,38 @@ _RESERVED = frozenset(
 )
 
 
-def find_template(checkpoint: Checkpoint) -> str | None:
+class TemplateSource(NamedTuple):
+    """A chat template's Jinja text, and where it was read, for messages."""
+
+    text: str
+    origin: str
+
+
+def find_template(checkpoint: Checkpoint) -> TemplateSource | None:
     """The checkpoint's template, from the first of the places where processors have kept it."""
-    template = (
-        checkpoint.read_text("chat_template.jinja")
-        or checkpoint.read_json("chat_template.json").get("chat_template")
-        or checkpoint.read_json("processor_config.json").get("chat_template")
-        or checkpoint.read_json("tokenizer_config.json").get("chat_template")
-    )
-    if isinstance(template, list):
-        return next((t["template"] for t in template if t["name"] == "default"), None)
-    return template
+    if text := checkpoint.read_text("chat_template.jinja"):
+        return TemplateSource(text, "chat_template.jinja")
+    for name in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
+        if saved := checkpoint.read_json(name).get("chat_template"):
+            return _default_template(saved, f"{name}: chat_template")
+    return None
+
+
+def _default_template(saved: Any, origin: str) -> TemplateSource | None:
+    """A config holds one template, or several by name: in an object, or in a list."""
+    if isinstance(saved, list):
+        entries = (parse_config(_NamedTemplate, entry, origin) for entry in saved)
+        saved = {entry.name: entry.template for entry in entries}
+    if isinstance(saved, dict):
+        saved = saved.get("default")
+    if not isinstance(saved, str | None):
+        raise SetupError(f"{origin} is not a string")
+    return TemplateSource(saved, origin) if saved else None
+
+
+class _NamedTemplate(ConfigSection):
+    name: str
+    template: str
 
 
 class ChatTemplate:
@@ -45,13 +66,13 @@ class ChatTemplate:
 
     def __init__(
         self,
-        source: str,
+        source: TemplateSource,
         named_tokens: Mapping[str, str],
         escaper: Escaper,
         spell_placeholder: Callable[[int], str],
         part_separator: str,
     ) -> None:
-        self._source = source
+        self._source = source.text
         self._named_tokens = named_tokens
         self._escaper = escaper
         self._spell_placeholder = spell_placeholder
@@ -61,8 +82,12 @@ class ChatTemplate:
             try:
                 self._render([{"role": "user", "content": "text"}])
             except Exception as error:
-                raise SetupError(f"the chat template does not render: {error}") from None
-            raise SetupError("the chat template leaves out the text of a user message")
+                raise SetupError(
+                    f"{source.origin}: the chat template does not render: {error}"
+                ) from None
+            raise SetupError(
+                f"{source.origin}: the chat template leaves out the text of a user message"
+            )
 
     def adapt(self, chat: Chat) -> Chat:
         """The chat to render: for a template that has no `developer` role, one without it."""

@@ -27,7 +27,7 @@ from mmstitch_tokenizer.placeholders import (
 )
 from mmstitch_tokenizer.spans import Span, build_span, expand
 from mmstitch_tokenizer.surroundings import SurroundingText, SurroundingTextWriter
-from mmstitch_tokenizer.template import ChatTemplate, find_template
+from mmstitch_tokenizer.template import ChatTemplate, TemplateSource, find_template
 from mmstitch_tokenizer.video_placeholders import VideoPlaceholders
 from mmstitch_tokenizer.vocabulary import Vocabulary
 
@@ -56,8 +56,8 @@ class PromptTokenizer:
         else:
             self._placeholders = TokenPlaceholders(vocabulary, placeholder_token)
 
-        source = find_template(model.checkpoint) or family.fallback_template
-        control_tokens = vocabulary.control_tokens(source or "")
+        source = find_template(model.checkpoint) or _built_in(family.fallback_template)
+        control_tokens = vocabulary.control_tokens(source.text if source else "")
         control_tokens.update(filter(vocabulary.has_added, family.control_tokens))
         escaper = Escaper(control_tokens, self._placeholders.pattern)
         self._surroundings = SurroundingTextWriter(
@@ -80,7 +80,7 @@ class PromptTokenizer:
                 family_tokens = {*map(vocabulary.spelling, image_ids), *family.control_tokens}
                 check_allowed_tokens(allowed, vocabulary, self._template, family_tokens)
 
-    def _load_template(self, source: str, placeholder_pattern: str) -> ChatTemplate:
+    def _load_template(self, source: TemplateSource, placeholder_pattern: str) -> ChatTemplate:
         return ChatTemplate(
             source,
             named_tokens=self.vocabulary.named_tokens,
@@ -102,7 +102,7 @@ class PromptTokenizer:
 
     @cached_property
     def _video_template(self) -> ChatTemplate | None:
-        source = self._video_family.chat_template or self._template_source
+        source = _built_in(self._video_family.chat_template) or self._template_source
         return self._load_template(source, self._video_placeholders.pattern) if source else None
 
     def tokenize(
@@ -193,6 +193,10 @@ class PromptTokenizer:
             text, order = self._video_placeholders.in_text(text, order, videos)
         text = self._surroundings.in_text(text, [surroundings[slot] for slot in order])
         return self._placeholders.in_text(text, order)
+
+
+def _built_in(template: str | None) -> TemplateSource | None:
+    return TemplateSource(template, "the family's built-in template") if template else None
 
 
 def _layout(variant: Variant, index: int, image: InspectedImage) -> Layout:

@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer.json, and the ways in which we encode text with it."""
+"""A checkpoint's tokenizer, and the ways in which we encode text with it."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
@@ -6,10 +6,10 @@ from functools import cache
 from tokenizers import Tokenizer
 
 from mmstitch.errors import InvalidRequestError, SetupError
+from mmstitch.models.added_tokens import named_tokens
 from mmstitch.models.checkpoint import Checkpoint
-from mmstitch.models.tokenizer_file import load_tokenizer, named_tokens
+from mmstitch.models.tokenizer_file import load_tokenizer
 from mmstitch_tokenizer.escaping import TextSegment
-from mmstitch_tokenizer.transformers_mode import load_as_transformers
 
 
 class Vocabulary:
@@ -18,8 +18,7 @@ class Vocabulary:
     def __init__(self, checkpoint: Checkpoint, mode: str) -> None:
         """`mode` is a value of --tokenizer-mode."""
         self._checkpoint = checkpoint
-        load = load_as_transformers if mode == "transformers" else load_tokenizer
-        self._tokenizer = load(checkpoint)
+        self._tokenizer = load_tokenizer(checkpoint, mode)
         # The same model without the added tokens, so that their spellings are plain text.
         self._plain = Tokenizer(self._tokenizer.model)
         self._plain.normalizer = self._tokenizer.normalizer
@@ -39,7 +38,9 @@ class Vocabulary:
 
     def added_id(self, spelling: str) -> int:
         if spelling not in self._added_ids:
-            raise SetupError(f"tokenizer.json has no added token {spelling!r}")
+            raise SetupError(
+                f"neither tokenizer.json nor tokenizer_config.json has the added token {spelling!r}"
+            )
         return self._added_ids[spelling]
 
     def spelling(self, token_id: int) -> str | None:

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from mmstitch.errors import SetupError, first_problem
 
@@ -27,6 +27,10 @@ _SMALL_FILES = (
 # Fetched when a video needs it. Offline, the hub's client refuses a copy that lacks a file that is
 # asked for, and a copy that was made for images lacks this one.
 _VIDEO_FILE = "video_preprocessor_config.json"
+_IMAGE_FILE = "preprocessor_config.json"
+_PROCESSOR_FILE = "processor_config.json"
+# A safetensors file or an index, inside the model's folder.
+_WEIGHTS_NAME = r"^(\w[\w.-]*/)*\w[^/]*\.safetensors(\.index\.json)?$"
 
 
 class ConfigSection(BaseModel):
@@ -35,16 +39,27 @@ class ConfigSection(BaseModel):
     model_config = ConfigDict(frozen=True, extra="ignore")
 
 
-_Section = TypeVar("_Section", bound=ConfigSection)
+_Section = TypeVar("_Section", bound=BaseModel)
 
 
-def parse_config(kind: type[_Section], values: Mapping[str, Any], source: str) -> _Section:
+def parse_config(kind: type[_Section], values: Any, source: str) -> _Section:
     """Validate `values`. The SetupError for a bad one names it and its `source`."""
     try:
         return kind.model_validate(values)
     except ValidationError as error:
         field, problem = first_problem(error)
-        raise SetupError(f"{source}: {field}: {problem}") from None
+        raise SetupError(": ".join(filter(None, (source, field, problem)))) from None
+
+
+class _WeightsConfig(ConfigSection):
+    transformers_weights: str | None = Field(None, pattern=_WEIGHTS_NAME)
+
+
+class _SavedConfig(NamedTuple):
+    """A processor's settings, and where they were read."""
+
+    values: dict[str, Any]
+    source: str
 
 
 @dataclass(frozen=True)
@@ -68,14 +83,18 @@ class Checkpoint:
         # The hub's cache names a snapshot's folder after its commit.
         return cls(name, folder, revision=folder.name, on_hub=True)
 
-    def file(self, name: str) -> Path:
-        """The path of a file that must exist, downloaded first if need be."""
+    def holds(self, name: str) -> bool:
+        """Whether the model has this file. A hub model's is downloaded, if it has not been."""
         path = self.folder / name
         if self.on_hub and not path.exists():
             _download(self.name, self.revision, [name])
-        if not path.is_file():
+        return path.is_file()
+
+    def file(self, name: str) -> Path:
+        """The path of a file that must exist, downloaded first if need be."""
+        if not self.holds(name):
             raise SetupError(f"the model {self.name!r} has no {name}")
-        return path
+        return self.folder / name
 
     def read_text(self, name: str) -> str | None:
         """A file's text, or None if there is no such file."""
@@ -109,26 +128,54 @@ class Checkpoint:
         return self.read_json("generation_config.json")
 
     @cached_property
-    def image_config(self) -> dict[str, Any]:
-        """The image processor's settings, which transformers 5 nests in the processor's."""
-        nested: dict[str, Any] = self.read_json("processor_config.json").get("image_processor", {})
-        return nested or self.read_json("preprocessor_config.json")
+    def _image_settings(self) -> _SavedConfig:
+        nested = self._nested_in_processor("image_processor")
+        return nested or _SavedConfig(self.read_json(_IMAGE_FILE), _IMAGE_FILE)
 
     @cached_property
-    def video_config(self) -> dict[str, Any]:
-        """The video processor's settings. Older checkpoints have only the image processor's."""
-        if nested := self.read_json("processor_config.json").get("video_processor"):
-            return dict(nested)
+    def _video_settings(self) -> _SavedConfig:
+        if nested := self._nested_in_processor("video_processor"):
+            return nested
         if self.on_hub and not (self.folder / _VIDEO_FILE).exists():
             _download(self.name, self.revision, [*_SMALL_FILES, _VIDEO_FILE])
-        return self.read_json(_VIDEO_FILE) or self.image_config
+        if values := self.read_json(_VIDEO_FILE):
+            return _SavedConfig(values, _VIDEO_FILE)
+        return self._image_settings
+
+    def _nested_in_processor(self, key: str) -> _SavedConfig | None:
+        values = _object_at(self.read_json(_PROCESSOR_FILE), key, _PROCESSOR_FILE)
+        return _SavedConfig(values, f"{_PROCESSOR_FILE}: {key}") if values else None
+
+    @property
+    def image_config(self) -> dict[str, Any]:
+        """The image processor's settings, which transformers 5 nests in the processor's."""
+        return self._image_settings.values
+
+    @property
+    def image_config_source(self) -> str:
+        """Where `image_config` is from, for messages: a file, and maybe a key in it."""
+        return self._image_settings.source
+
+    @property
+    def video_config(self) -> dict[str, Any]:
+        """The video processor's settings. Older checkpoints have only the image processor's."""
+        return self._video_settings.values
+
+    @cached_property
+    def weights_file(self) -> str:
+        """The name of the file with all the tensors, or else of the shards' index.
+
+        The order is transformers'. A merged fine-tune often has its base model's index left over.
+        """
+        if named := self.parse(_WeightsConfig).transformers_weights:
+            return named
+        index = "model.safetensors.index.json"
+        is_sharded = not self.holds("model.safetensors") and self.holds(index)
+        return index if is_sharded else "model.safetensors"
 
     def section(self, name: str) -> dict[str, Any]:
         """One object of config.json, such as vision_config. It is empty if it is absent."""
-        values = self.config.get(name) or {}
-        if not isinstance(values, dict):
-            raise SetupError(f"config.json: {name} is not an object")
-        return values
+        return _object_at(self.config, name, "config.json")
 
     def parse(self, kind: type[_Section], section: str | None = None) -> _Section:
         """Parse config.json, or one section of it."""
@@ -146,7 +193,7 @@ class Checkpoint:
             from transformers import CONFIG_MAPPING
 
             model_type = values.get("model_type", default_type)
-            if model_type in CONFIG_MAPPING:
+            if isinstance(model_type, str) and model_type in CONFIG_MAPPING:
                 values = CONFIG_MAPPING[model_type]().to_dict() | values
         return parse_config(kind, values, f"config.json: {section}")
 
@@ -154,11 +201,23 @@ class Checkpoint:
         """Parse the image processor's settings, which must exist."""
         # The reference's class defaults belong to one checkpoint, and would be silently wrong here.
         if not self.image_config:
-            raise SetupError(f"the model {self.name!r} has no preprocessor_config.json")
-        return parse_config(kind, self.image_config, "preprocessor_config.json")
+            raise SetupError(f"the model {self.name!r} has no {_IMAGE_FILE}")
+        # To transformers' image processors, a switch that is null is off.
+        values = {
+            key: False if key.startswith("do_") and value is None else value
+            for key, value in self.image_config.items()
+        }
+        return parse_config(kind, values, self.image_config_source)
 
     def parse_video_config(self, kind: type[_Section]) -> _Section:
-        return parse_config(kind, self.video_config, "the video preprocessor's config")
+        return parse_config(kind, *self._video_settings)
+
+
+def _object_at(values: Mapping[str, Any], key: str, source: str) -> dict[str, Any]:
+    found = values.get(key) or {}
+    if not isinstance(found, dict):
+        raise SetupError(f"{source}: {key} is not an object")
+    return found
 
 
 def _download(name: str, revision: str | None, files: Sequence[str]) -> Path:

@@ -62,6 +62,7 @@ class BackboneConfig(DigestedConfig):
         listed = [layers] if isinstance(layers, int) else layers
         if not listed or not all(-len(states) <= layer < len(states) for layer in listed):
             raise SetupError(
-                f"the feature layer {layers} is not in a tower of {self.num_hidden_layers} blocks"
+                f"config.json: vision_feature_layer: the feature layer {layers} "
+                f"is not in a tower of {self.num_hidden_layers} blocks"
             )
         return [states[layer] for layer in listed]

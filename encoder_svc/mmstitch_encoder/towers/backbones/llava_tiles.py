@@ -35,15 +35,19 @@ class TileEncoder:
 
     def __init__(self, model: Model, weights: Weights, pixels: PixelConfig) -> None:
         checkpoint = model.checkpoint
-        name = checkpoint.section("vision_config").get("model_type", "clip_vision_model")
+        name = str(checkpoint.section("vision_config").get("model_type", "clip_vision_model"))
         if name not in _BACKBONES:
-            raise SetupError(f"unsupported tower {name!r}; supported: {', '.join(_BACKBONES)}")
+            raise SetupError(
+                f"config.json: vision_config: model_type: unsupported tower {name!r}; "
+                f"supported: {', '.join(_BACKBONES)}"
+            )
         kind = _BACKBONES[name]
         vision = checkpoint.parse(kind.config, "vision_config")
         config = checkpoint.parse(ProjectorConfig)
         if config.vision_feature_select_strategy != kind.strategy:
             raise SetupError(
-                f"a {name} tower needs vision_feature_select_strategy {kind.strategy!r}"
+                f"config.json: a {name} tower needs "
+                f"vision_feature_select_strategy {kind.strategy!r}"
             )
         self.patch_size = vision.patch_size
         self.configs = (vision, pixels, config)

@@ -109,7 +109,7 @@ class Qwen25Tower(QwenTower):
         super().__init__(model, visual, config, bias=False)
         cells_across_window = config.window_size // (self.patch_size * self.merge)
         if not cells_across_window:
-            raise SetupError(f"the window_size {config.window_size} is less than one cell")
+            raise SetupError(f"config.json: window_size {config.window_size} is less than one cell")
         self._window_side = cells_across_window * self.merge  # in patches
 
         def load_block(index: int) -> Block:

@@ -120,7 +120,8 @@ def _read_config(checkpoint: Checkpoint) -> _Qwen3VisionConfig:
     depth = config.num_hidden_layers
     if blocks != tuple(block for block in range(depth) if block in blocks):
         raise SetupError(
-            f"deepstack_visual_indexes must rise and stay under {depth}, not be {list(blocks)}"
+            f"config.json: deepstack_visual_indexes must rise and stay under {depth}, "
+            f"not be {list(blocks)}"
         )
     return config.model_copy(update={"deepstack_visual_indexes": blocks})
 

@@ -76,7 +76,10 @@ class SelfAttention:
         self, weights: Weights, *, qkv: Sequence[str], out: str, width: int, heads: int, bias: bool
     ) -> None:
         if width % heads:
-            raise SetupError(f"the tower's width {width} does not divide into {heads} heads")
+            raise SetupError(
+                f"config.json: vision_config: the width {width} does not divide into {heads} heads "
+                "(num_attention_heads or num_heads)"
+            )
         self._heads = heads
         self._qkv = Linear.load(weights, *qkv, inputs=width, outputs=3 * width, bias=bias)
         self._out = Linear.load(weights, out, inputs=width, outputs=width, bias=bias)

@@ -13,8 +13,9 @@ import torch
 from transformers import StoppingCriteriaList
 
 from mmstitch.errors import UnknownModelError
+from mmstitch.models.added_tokens import named_tokens
 from mmstitch.models.model import Model
-from mmstitch.models.tokenizer_file import load_tokenizer, named_tokens
+from mmstitch.models.tokenizer_file import load_tokenizer
 from mmstitch.runtime.hardware import choose_device, choose_dtype
 from mmstitch.runtime.priority import FairThreads
 from mmstitch.types.prompt import Sampling

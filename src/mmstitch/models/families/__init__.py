@@ -5,7 +5,7 @@ from importlib import import_module
 
 from mmstitch.errors import SetupError
 from mmstitch.models.checkpoint import Checkpoint
-from mmstitch.models.families.base import Family
+from mmstitch.models.families.base import Family, SavedOptionError
 
 # From config.json's model_type to the name of the family's two modules: the one in this package,
 # and the one in mmstitch_encoder.towers.families. A key "a+b" also needs the tower's model_type b.
@@ -36,12 +36,15 @@ def find_family(checkpoint: Checkpoint) -> str:
         return name
     raise SetupError(
         f"the model {checkpoint.name!r} has the unsupported type {model_type!r}; "
-        f"supported: {', '.join(FAMILIES)}"
+        f"supported: {', '.join(FAMILIES)} (config.json: model_type)"
     )
 
 
 def load_family(name: str, checkpoint: Checkpoint, image_options: Mapping[str, str]) -> Family:
     """Call the `load` function of the family's module."""
     module = import_module(f"{__name__}.{name}")
-    family: Family = module.load(checkpoint, image_options)
+    try:
+        family: Family = module.load(checkpoint, image_options)
+    except SavedOptionError as error:
+        raise SetupError(f"{checkpoint.image_config_source}: {error}") from None
     return family

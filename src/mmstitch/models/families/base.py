@@ -14,9 +14,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
-from pydantic import AliasChoices, PositiveInt
+from pydantic import AliasChoices, PositiveInt, ValidationError
 
-from mmstitch.errors import InvalidImageError, SetupError
+from mmstitch.errors import InvalidImageError, SetupError, first_problem
 from mmstitch.models.checkpoint import Checkpoint, ConfigSection, parse_config
 from mmstitch.models.facts import DigestedConfig, Facts
 from mmstitch.types.layout import Grid, Layout, RowRole, Rows, Size
@@ -108,6 +108,10 @@ def read_text_config(checkpoint: Checkpoint) -> TextConfig:
     return checkpoint.parse_with_defaults(TextConfig, "text_config", "llama")
 
 
+class SavedOptionError(SetupError):
+    """An image option's value in the checkpoint is bad. `load_family` adds the file's name."""
+
+
 _Options = TypeVar("_Options", bound=ConfigSection)
 
 
@@ -115,7 +119,21 @@ def resolve_options(
     kind: type[_Options], overrides: Mapping[str, str], **defaults: Any
 ) -> _Options:
     """A family's image options: the user's `overrides`, or else the checkpoint's `defaults`."""
-    return parse_options(kind, overrides, defaults, "image option")
+    try:
+        return parse_options(kind, overrides, defaults, "image option")
+    except SetupError as error:
+        saved_fault = _fault(kind, defaults)
+        if saved_fault and str(error) == f"image option: {saved_fault}":
+            raise SavedOptionError(saved_fault) from None
+        raise
+
+
+def _fault(kind: type[ConfigSection], values: Mapping[str, Any]) -> str | None:
+    try:
+        kind.model_validate(values)
+    except ValidationError as error:
+        return ": ".join(first_problem(error))
+    return None
 
 
 def parse_options(

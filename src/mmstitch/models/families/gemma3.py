@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from pydantic import AliasPath, Field, PositiveInt
+from pydantic import Field, PositiveInt
 
 from mmstitch.errors import SetupError
 from mmstitch.models.checkpoint import Checkpoint, ConfigSection
@@ -19,6 +19,7 @@ from mmstitch.models.families.base import (
     require_visible,
     resolve_options,
 )
+from mmstitch.models.families.size_forms import ExactSize
 from mmstitch.types.layout import Grid, Layout, Part, Rows, Size, Text, Token
 
 _START = Token("<start_of_image>")
@@ -132,8 +133,7 @@ class _Gemma3PatchConfig(ConfigSection):
 
 class _Gemma3ProcessorConfig(ConfigSection):
     do_resize: Literal[True] = True
-    width: int = Field(224, validation_alias=AliasPath("size", "width"))
-    height: int = Field(224, validation_alias=AliasPath("size", "height"))
+    size: ExactSize = Size(224, 224)
 
 
 class _Gemma3Options(DigestedConfig):
@@ -157,14 +157,17 @@ def load(checkpoint: Checkpoint, image_options: Mapping[str, str]) -> Family:
     vision = checkpoint.parse(_Gemma3PatchConfig, "vision_config")
     processor = checkpoint.parse_image_config(_Gemma3ProcessorConfig)
     tile = vision.image_size
-    view = Size(processor.width, processor.height)
-    if view != (tile, tile):
-        raise SetupError(f"the preprocessor resizes to {view}, but the tower takes {tile}x{tile}")
+    if processor.size != (tile, tile):
+        raise SetupError(
+            f"{checkpoint.image_config_source}: size is {processor.size}, "
+            f"but config.json's vision_config has image_size {tile}"
+        )
     side = tile // vision.patch_size
     cells = math.isqrt(config.mm_tokens_per_image)
     if cells**2 != config.mm_tokens_per_image or side % cells:
         raise SetupError(
-            f"{side}x{side} patches do not pool evenly into {config.mm_tokens_per_image} rows"
+            f"config.json: mm_tokens_per_image: {side}x{side} patches (image_size over patch_size) "
+            f"do not pool evenly into {config.mm_tokens_per_image} rows"
         )
     saved = {name: value for name, value in checkpoint.image_config.items() if value is not None}
     options = resolve_options(_Gemma3Options, image_options, **saved)

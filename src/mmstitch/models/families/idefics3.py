@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from pydantic import AliasPath, Field, PositiveInt
+from pydantic import Field, PositiveInt
 
 from mmstitch.errors import SetupError
 from mmstitch.models.checkpoint import Checkpoint, ConfigSection
@@ -18,6 +18,7 @@ from mmstitch.models.families.base import (
     require_visible,
     resolve_options,
 )
+from mmstitch.models.families.size_forms import LongestEdge
 from mmstitch.types.layout import Grid, Layout, Part, Rows, Size, Text, Token
 
 LONGEST_EDGE_CAP = 4096  # a constant of the reference's image processor
@@ -105,8 +106,8 @@ class _Idefics3PatchConfig(ConfigSection):
 class _Idefics3ProcessorConfig(ConfigSection):
     do_resize: Literal[True] = True
     do_image_splitting: bool = True
-    longest_edge: int = Field(1456, validation_alias=AliasPath("size", "longest_edge"))
-    tile: PositiveInt = Field(364, validation_alias=AliasPath("max_image_size", "longest_edge"))
+    longest_edge: LongestEdge = Field(1456, validation_alias="size")
+    tile: LongestEdge = Field(364, validation_alias="max_image_size")
 
 
 class _Idefics3Options(DigestedConfig):
@@ -123,8 +124,8 @@ def load(checkpoint: Checkpoint, image_options: Mapping[str, str]) -> Family:
     processor = checkpoint.parse_image_config(_Idefics3ProcessorConfig)
     if processor.tile != vision.image_size:
         raise SetupError(
-            f"the preprocessor cuts tiles of {processor.tile} pixels, "
-            f"but the tower takes {vision.image_size}"
+            f"{checkpoint.image_config_source}: max_image_size cuts tiles of {processor.tile} "
+            f"pixels, but config.json's vision_config has image_size {vision.image_size}"
         )
     options = resolve_options(
         _Idefics3Options,

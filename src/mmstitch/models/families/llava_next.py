@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field, PositiveInt
 
@@ -19,6 +19,7 @@ from mmstitch.models.families.base import (
     read_text_config,
     resolve_options,
 )
+from mmstitch.models.families.size_forms import Sides
 from mmstitch.types.layout import Grid, Layout, Rows, Size
 
 _Pinpoints = tuple[tuple[PositiveInt, PositiveInt], ...]  # the canvases, as (height, width)
@@ -98,8 +99,8 @@ class _LlavaNextPatchConfig(ConfigSection):
 
 class _LlavaNextProcessorConfig(ConfigSection):
     do_resize: Literal[True] = True
-    size: int | dict[str, int | None]
-    crop_size: int | dict[str, int | None] | None = None
+    size: Sides
+    crop_size: Sides | None = None
     image_grid_pinpoints: _Pinpoints = _DEFAULT_PINPOINTS
 
 
@@ -112,13 +113,19 @@ def load(checkpoint: Checkpoint, image_options: Mapping[str, str]) -> Family:
     tile = vision.image_size
     pinpoints = config.image_grid_pinpoints
     # The reference cuts tiles by the preprocessor's values and lays them out by the model's.
-    sides = _sides(processor.size) | _sides(processor.crop_size)
+    sides = processor.size | (processor.crop_size or set())
+    source = checkpoint.image_config_source
     if sides != {tile}:
-        raise SetupError(f"the preprocessor's sizes {sorted(sides)} are not the tower's {tile}")
+        raise SetupError(
+            f"{source}: size and crop_size have the sides {sorted(sides)}, "
+            f"but config.json's vision_config has image_size {tile}"
+        )
     if set(processor.image_grid_pinpoints) != set(pinpoints):
-        raise SetupError("image_grid_pinpoints differ between config.json and the preprocessor")
+        raise SetupError(f"image_grid_pinpoints differ between config.json and {source}")
     if any(side % tile for pinpoint in pinpoints for side in pinpoint):
-        raise SetupError(f"image_grid_pinpoints are not all multiples of the tile's {tile} pixels")
+        raise SetupError(
+            f"config.json: image_grid_pinpoints are not all multiples of the tile's {tile} pixels"
+        )
     canvases = tuple(Size(width, height) for height, width in pinpoints)
     text = read_text_config(checkpoint)
     return Family(
@@ -128,9 +135,3 @@ def load(checkpoint: Checkpoint, image_options: Mapping[str, str]) -> Family:
         embedding_width=text.hidden_size,
         context_length=text.max_position_embeddings,
     )
-
-
-def _sides(size: Any) -> set[int]:
-    """The lengths in a preprocessor's size, which is a number or an object of numbers."""
-    sides = size.values() if isinstance(size, dict) else [size]
-    return {side for side in sides if side}

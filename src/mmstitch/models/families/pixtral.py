@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from pydantic import AliasPath, Field, PositiveInt
+from pydantic import Field, PositiveInt
 
 from mmstitch.models.checkpoint import Checkpoint, ConfigSection
 from mmstitch.models.facts import DigestedConfig, Facts
@@ -18,6 +18,7 @@ from mmstitch.models.families.base import (
     require_visible,
     resolve_options,
 )
+from mmstitch.models.families.size_forms import BoundingSquare
 from mmstitch.types.layout import Grid, Layout, Part, Rows, Size, Token
 
 _BREAK = Token("[IMG_BREAK]")
@@ -77,7 +78,7 @@ class _PixtralPatchConfig(ConfigSection):
 
 class _PixtralProcessorConfig(ConfigSection):
     do_resize: Literal[True] = True
-    longest_edge: int = Field(1024, validation_alias=AliasPath("size", "longest_edge"))
+    longest_edge: BoundingSquare = Field(1024, validation_alias="size")
 
 
 class _PixtralOptions(DigestedConfig):

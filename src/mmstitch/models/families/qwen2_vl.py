@@ -105,8 +105,17 @@ class QwenPatchConfig(ConfigSection):
 
 
 class _QwenPixelBudget(ConfigSection):
-    shortest_edge: PositiveInt = 56 * 56  # despite their names, both are areas
-    longest_edge: PositiveInt = 28 * 28 * 1280
+    """The processor's `size`. Despite their names, the edges are areas."""
+
+    shortest_edge: PositiveInt | None = None
+    longest_edge: PositiveInt | None = None
+    # Some releases of transformers saved these here. Today's does not read them.
+    min_pixels: PositiveInt | None = None
+    max_pixels: PositiveInt | None = None
+
+
+_DEFAULT_BUDGET = _QwenPixelBudget(shortest_edge=56 * 56, longest_edge=28 * 28 * 1280)
+_EDGE_NAMES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
 
 
 class _QwenProcessorConfig(ConfigSection):
@@ -144,6 +153,25 @@ def read_patch_config(checkpoint: Checkpoint, default_patch: int) -> QwenPatchCo
     return parse_config(QwenPatchConfig, values, "config.json: vision_config")
 
 
+def _saved_area(processor: _QwenProcessorConfig, name: str, source: str) -> int:
+    """The checkpoint's min_pixels or max_pixels: the key beside `size`, or else the edge in it."""
+    beside: int | None = getattr(processor, name)
+    if beside:
+        return beside
+    size = processor.size or _DEFAULT_BUDGET
+    edge_name = _EDGE_NAMES[name]
+    edge: int | None = getattr(size, edge_name)
+    inside: int | None = getattr(size, name)
+    if inside and inside != edge:
+        raise SetupError(
+            f"{source}: size.{name}: transformers refuses it there; "
+            f"put {name} beside size, or call it {edge_name}"
+        )
+    if edge is None:
+        raise SetupError(f"{source}: size.{edge_name} is not set, nor is {name} beside size")
+    return edge
+
+
 def load(
     checkpoint: Checkpoint,
     image_options: Mapping[str, str],
@@ -156,16 +184,16 @@ def load(
     patch, merge = vision.patch_size, vision.spatial_merge_size
     if (processor.patch_size, processor.merge_size) != (patch, merge):
         raise SetupError(
-            f"the preprocessor has patch_size {processor.patch_size} and merge_size "
-            f"{processor.merge_size}, but the tower has {patch} and {merge}"
+            f"{checkpoint.image_config_source}: patch_size and merge_size are "
+            f"{processor.patch_size} and {processor.merge_size}, but config.json's "
+            f"vision_config has patch_size {patch} and spatial_merge_size {merge}"
         )
-    budget = processor.size or _QwenPixelBudget()
-    options = resolve_options(
-        _QwenOptions,
-        image_options,
-        min_pixels=processor.min_pixels or budget.shortest_edge,
-        max_pixels=processor.max_pixels or budget.longest_edge,
-    )
+    saved_budget = {
+        name: _saved_area(processor, name, checkpoint.image_config_source)
+        for name in _EDGE_NAMES
+        if name not in image_options
+    }
+    options = resolve_options(_QwenOptions, image_options, **saved_budget)
     if checkpoint.section("text_config"):
         text = checkpoint.parse_with_defaults(TextConfig, "text_config", "qwen2_vl_text")
     else:  # before transformers 4.52, the language model's keys stood at the top of the file
