@@ -54,7 +54,11 @@ class BackboneConfig(DigestedConfig):
 
     @property
     def head_width(self) -> int:
-        return self.hidden_size // self.num_attention_heads
+        """Raises SetupError if the heads cannot share the width evenly."""
+        width, heads = self.hidden_size, self.num_attention_heads
+        if width % heads:
+            raise SetupError(f"the tower's width {width} does not divide into {heads} heads")
+        return width // heads
 
     def feature_layers(self, layers: int | Sequence[int]) -> list[int]:
         """A config's feature layers, for `BlockStack`. Negative ones count from the end."""
