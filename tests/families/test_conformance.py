@@ -29,6 +29,7 @@ OPTIONS = {"deepseek_v41": {"max_image_tokens": 40, "min_pixels": 900}}
 OPTIONS["gemma3"] = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 20}
 OTHER_OPTIONS = OPTIONS | {"idefics3": {"longest_edge": 50}, "phi3v": {"num_crops": 1}}
 OTHER_OPTIONS |= {"pixtral": {"longest_edge": 30}, "qwen2_5_vl": {"max_pixels": 1000}}
+OTHER_OPTIONS["internvl"] = {"max_patches": 2}
 TURN = "[INST]{0}What is this?[/INST][INST]A house.[/INST][INST]And{0}[/INST]"
 CHAT = Chat(
     [
@@ -45,6 +46,7 @@ CHAT_AS_TEXT = {
     ),
     "pixtral": "<s>" + TURN.format("[IMG]"),
     "mistral3": "<s>" + TURN.format("[IMG]"),
+    "internvl": "<s>" + TURN.format("<IMG_CONTEXT>\n"),
     "llava": TURN.format("<image>\n"),
     "llava_next": TURN.format("<image>\n"),
     "granite": TURN.format("<image>\n"),

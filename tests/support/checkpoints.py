@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import AddedToken
 
-from tests.support.reference import pixtral_processor, smolvlm_processor
+from tests.support.reference import internvl_processor, pixtral_processor, smolvlm_processor
 from tests.support.vocabularies import (
     byte_level_tokenizer,
     gemma_tokenizer,
@@ -342,6 +342,43 @@ def gemma3(folder):
     return _save(config, folder)
 
 
+def _tokenizer(special, **named):
+    """A byte-level vocabulary: BOS, EOS, the other `special` tokens, and those with a name."""
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=byte_level_tokenizer([*special, *named.values()]),
+        bos_token=special[0],
+        eos_token=special[1],
+        extra_special_tokens=named,
+    )
+
+
+def internvl(folder, vision=(), **settings):
+    """A tile is 16 pixels a side and has 4 rows. An image has up to 6, and its whole view."""
+    tokenizer = _tokenizer(
+        ["<s>", "</s>", "[INST]", "[/INST]"],
+        start_image_token="<img>",
+        end_image_token="</img>",
+        context_image_token="<IMG_CONTEXT>",
+        video_token="<video>",
+    )
+    # As in the released files, crop_to_patches is saved as false.
+    images = transformers.GotOcr2ImageProcessorPil(size={"height": 16, "width": 16}, max_patches=6)
+    rows = int(4 * settings.get("downsample_ratio", 0.5)) ** 2
+    template = _turns_template("<IMG_CONTEXT>{{ '\\n' }}")
+    internvl_processor()(images, tokenizer, rows, template).save_pretrained(folder)
+    _save_video_config(folder, "InternVL", size={"height": 16, "width": 16})
+    tower = {"image_size": 16, "patch_size": 4, "attention_bias": True}
+    config = transformers.InternVLConfig(
+        vision_config=VISION | tower | dict(vision),
+        text_config=TEXT | {"model_type": "qwen3", "vocab_size": len(tokenizer)},
+        image_token_id=tokenizer.context_image_token_id,
+        image_seq_length=rows,
+        tie_word_embeddings=False,
+        **settings,
+    )
+    return _save(config, folder)
+
+
 def _save_video_config(folder, classes, **values):
     values["video_processor_type"] = f"{classes}VideoProcessor"
     Path(folder, "video_preprocessor_config.json").write_text(json.dumps(values))
@@ -367,6 +404,7 @@ BUILDERS = {
     "phi3v": phi3v,
     "deepseek_v41": deepseek,
     "gemma3": gemma3,
+    "internvl": internvl,
     **{name: partial(qwen, model_type=name) for name in QWEN},
 }
 

@@ -140,6 +140,22 @@ PRESETS = {
         },
         {"size": {"height": 896, "width": 896}},
     ),
+    "internvl3_5_8b": (
+        {
+            "model_type": "internvl",
+            "text_config": _TEXT | {"model_type": "qwen3", "hidden_size": 4096},
+            "vision_config": {
+                "hidden_size": 1024,
+                "intermediate_size": 4096,
+                "num_hidden_layers": 24,
+                "num_attention_heads": 16,
+                "image_size": [448, 448],
+                "patch_size": [14, 14],
+                "attention_bias": True,
+            },
+        },
+        {"size": {"height": 448, "width": 448}, "crop_to_patches": True},
+    ),
     "pixtral_12b": (
         {
             "model_type": "llava",

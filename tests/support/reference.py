@@ -49,20 +49,14 @@ def smolvlm_processor():
     return SmolVLMProcessor
 
 
-def without_video(name):
-    """A processor that takes an image processor, a tokenizer and a video processor, in this order.
+def internvl_processor():
+    """Without its video processor, which would need torchvision."""
 
-    The last would need torchvision.
-    """
+    class InternVLProcessor(transformers.InternVLProcessor):
+        def __init__(self, image_processor, tokenizer, image_seq_length, chat_template=None, **_):
+            super().__init__(image_processor, tokenizer, None, image_seq_length, chat_template)
 
-    def init(self, image_processor, tokenizer, chat_template=None, **settings):
-        settings.pop("video_processor", None)
-        parent.__init__(
-            self, image_processor, tokenizer, None, chat_template=chat_template, **settings
-        )
-
-    parent = getattr(transformers, name)
-    return type(name, (parent,), {"__init__": init})
+    return InternVLProcessor
 
 
 def processor_class(config):
@@ -72,6 +66,8 @@ def processor_class(config):
         return qwen_processor(config.model_type)
     if config.model_type == "smolvlm":
         return smolvlm_processor()
+    if config.model_type == "internvl":
+        return internvl_processor()
     return transformers.AutoProcessor
 
 

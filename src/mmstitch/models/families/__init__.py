@@ -13,6 +13,7 @@ FAMILIES = {
     "deepseek_v41": "deepseek_v41",
     "gemma3": "gemma3",
     "idefics3": "idefics3",
+    "internvl": "internvl",
     "llava": "llava",
     "llava+pixtral": "pixtral",
     "llava_next": "llava_next",
