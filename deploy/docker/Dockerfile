@@ -3,7 +3,7 @@
 FROM python:3.12-slim AS build
 COPY . /opt/source
 RUN python -m venv /opt/venv \
- && /opt/venv/bin/pip install --no-cache-dir -c /opt/source/requirements-dev.txt "/opt/source[s3]"
+ && /opt/venv/bin/pip install --no-cache-dir -c /opt/source/requirements-dev.txt "/opt/source[mistral,s3]"
 
 FROM python:3.12-slim
 RUN useradd --uid 10001 --no-create-home mmstitch && install -d -o 10001 /models

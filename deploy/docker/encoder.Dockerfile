@@ -7,7 +7,7 @@ FROM python:3.12-slim AS build
 ARG PIP_EXTRA_INDEX_URL
 COPY . /opt/source
 RUN python -m venv /opt/venv \
- && /opt/venv/bin/pip install --no-cache-dir -c /opt/source/requirements-dev.txt "/opt/source[encoder,local]"
+ && /opt/venv/bin/pip install --no-cache-dir -c /opt/source/requirements-dev.txt "/opt/source[encoder,local,mistral]"
 
 FROM python:3.12-slim
 RUN useradd --uid 10001 --no-create-home mmstitch && install -d -o 10001 /models

@@ -9,7 +9,7 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 
 from mmstitch.errors import SetupError
-from mmstitch.models.checkpoint import Checkpoint, ConfigSection, parse_config
+from mmstitch.models.checkpoint import Checkpoint
 
 _PLAIN_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 # What AWQ and GPTQ, compressed-tensors, and FP8 keep beside a layer's weight, or in its place.
@@ -25,22 +25,17 @@ class TensorSource(Protocol):
     def read(self, name: str) -> torch.Tensor: ...
 
 
-class _Index(ConfigSection):
-    weight_map: dict[str, str]  # from a tensor's name to its shard's
-
-
 class SafetensorsFiles:
     """A checkpoint's one file or many shards. A shard is downloaded when it is first read."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self._open: dict[str, Any] = {}
-        name = checkpoint.weights_file
-        if name.endswith(".index.json"):
-            checkpoint.file(name)
-            self._shards = parse_config(_Index, checkpoint.read_json(name), name).weight_map
-        else:
-            self._shards = dict.fromkeys(self._shard(name).keys(), name)
+        shards = checkpoint.read_shard_index()
+        if shards is None:
+            whole = checkpoint.weights_file
+            shards = dict.fromkeys(self._shard(whole).keys(), whole)
+        self._shards = shards
 
     @property
     def names(self) -> Collection[str]:

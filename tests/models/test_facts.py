@@ -11,7 +11,7 @@ from mmstitch.models.families.base import Geometry
 
 
 def descendants(base):
-    for family in FAMILIES.values():
+    for family in [*FAMILIES.values(), "mistral"]:
         import_module(f"mmstitch.models.families.{family}")
         import_module(f"mmstitch_encoder.towers.families.{family}")
     for child in base.__subclasses__():

@@ -53,8 +53,8 @@ def find_image_token(placeholder: Placeholder, vocabulary: Vocabulary) -> int:
     else:
         return token_id
     raise SetupError(
-        f"config.json gives {token_id} as the image token, but the tokenizer {problem} "
-        "(image_token_id or image_token_index)"
+        f"{vocabulary.config_file} gives {token_id} as the image token, "
+        f"but the tokenizer {problem} (image_token_id or image_token_index)"
     )
 
 

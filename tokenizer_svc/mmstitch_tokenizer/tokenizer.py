@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from mmstitch.errors import InvalidRequestError, LimitExceededError
+from mmstitch.errors import InvalidRequestError, LimitExceededError, SetupError
 from mmstitch.media.intake import InspectedImage, image_label, prefix_errors
 from mmstitch.models.families.video import load_video_family
 from mmstitch.models.families.video.base import VideoFamily
+from mmstitch.models.mistral_layout import MistralCheckpoint
 from mmstitch.models.model import Model
 from mmstitch.models.variants import ImageOptions, Variant
 from mmstitch.settings import Limits, TextSettings
@@ -16,7 +17,9 @@ from mmstitch.types.prompt import Chat, Prompt, RawText, TokenIds
 from mmstitch.types.results import PlacedImage, Placement, TokenizedPrompt
 from mmstitch.types.video import PlannedVideo, VideoLayout
 from mmstitch_tokenizer.allowed_tokens import check_allowed_tokens
+from mmstitch_tokenizer.developer_role import without_developer_role
 from mmstitch_tokenizer.escaping import Escaper, TextSegment
+from mmstitch_tokenizer.mistral_chat import MistralChat
 from mmstitch_tokenizer.placeholders import (
     NumberedTags,
     Placeholders,
@@ -37,7 +40,7 @@ class PromptTokenizer:
 
     def __init__(self, model: Model, limits: Limits, text: TextSettings) -> None:
         family = model.family
-        vocabulary = Vocabulary(model.checkpoint, text.tokenizer_mode)
+        vocabulary = Vocabulary(model.checkpoint, text)
         self._checkpoint = model.checkpoint
         self._family = family
         self._variants = model.variants
@@ -73,7 +76,12 @@ class PromptTokenizer:
         self._escaped_tokens = control_tokens.difference(allowed)
         self._template_source = source
         self._template = None
-        if source:
+        self._mistral_chat = None
+        if isinstance(model.checkpoint, MistralCheckpoint):
+            if allowed:
+                raise SetupError("--allowed-control-tokens: in Mistral's layout, none can pass")
+            self._mistral_chat = MistralChat(model.checkpoint, self._image_token)
+        elif source:
             self._template = self._load_template(source, self._placeholders.pattern)
             if allowed:
                 image_ids = {placeholder_token, *self._span(worst).ids}
@@ -175,6 +183,13 @@ class PromptTokenizer:
                 return self._placeholders.in_ids(ids, order)
             case RawText():
                 text = [TextSegment(prompt.text)]
+            case Chat() if self._mistral_chat:
+                chat = without_developer_role(prompt)
+                _check_indices(chat.image_indices, image_count, "image")
+                _check_indices(chat.video_indices, len(videos), "video")
+                return self._placeholders.in_ids(
+                    self._mistral_chat.encode(chat), chat.image_indices
+                )
             case Chat():
                 template = self._video_template if videos else self._template
                 if template is None:

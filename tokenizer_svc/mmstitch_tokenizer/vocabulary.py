@@ -8,17 +8,19 @@ from tokenizers import Tokenizer
 from mmstitch.errors import InvalidRequestError, SetupError
 from mmstitch.models.added_tokens import named_tokens
 from mmstitch.models.checkpoint import Checkpoint
+from mmstitch.models.mistral_split_pattern import check_split_pattern
 from mmstitch.models.tokenizer_file import load_tokenizer
+from mmstitch.settings import TextSettings
 from mmstitch_tokenizer.escaping import TextSegment
 
 
 class Vocabulary:
     """A checkpoint's text tokenizer. It can encode text with its added tokens or without them."""
 
-    def __init__(self, checkpoint: Checkpoint, mode: str) -> None:
-        """`mode` is a value of --tokenizer-mode."""
+    def __init__(self, checkpoint: Checkpoint, text: TextSettings) -> None:
         self._checkpoint = checkpoint
-        self._tokenizer = load_tokenizer(checkpoint, mode)
+        self._tokenizer = load_tokenizer(checkpoint, text.tokenizer_mode)
+        check_split_pattern(self._tokenizer, checkpoint, text.fix_mistral_regex)
         # The same model without the added tokens, so that their spellings are plain text.
         self._plain = Tokenizer(self._tokenizer.model)
         self._plain.normalizer = self._tokenizer.normalizer
@@ -28,6 +30,7 @@ class Vocabulary:
         self._added_ids: dict[str, int] = {t.content: i for i, t in self._added.items()}
         self.size: int = max(self._tokenizer.get_vocab_size(), max(self._added, default=0) + 1)
         self.config = checkpoint.read_json("tokenizer_config.json")
+        self.config_file = checkpoint.config_file  # the model's, for messages
         self.named_tokens = named_tokens(checkpoint)
         # The BOS is whatever special tokens the tokenizer puts before a text. There may be none.
         probe = self._tokenizer.encode("a")

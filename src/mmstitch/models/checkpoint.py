@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -29,6 +29,7 @@ _SMALL_FILES = (
 _VIDEO_FILE = "video_preprocessor_config.json"
 _IMAGE_FILE = "preprocessor_config.json"
 _PROCESSOR_FILE = "processor_config.json"
+_INDEX_SUFFIX = ".index.json"
 # A safetensors file or an index, inside the model's folder.
 _WEIGHTS_NAME = r"^(\w[\w.-]*/)*\w[^/]*\.safetensors(\.index\.json)?$"
 
@@ -55,7 +56,11 @@ class _WeightsConfig(ConfigSection):
     transformers_weights: str | None = Field(None, pattern=_WEIGHTS_NAME)
 
 
-class _SavedConfig(NamedTuple):
+class _ShardIndex(ConfigSection):
+    weight_map: dict[str, str]
+
+
+class SavedConfig(NamedTuple):
     """A processor's settings, and where they were read."""
 
     values: dict[str, Any]
@@ -65,6 +70,8 @@ class _SavedConfig(NamedTuple):
 @dataclass(frozen=True)
 class Checkpoint:
     """A model's folder of files. Every method raises SetupError for a file that is unusable."""
+
+    config_file: ClassVar[str] = "config.json"
 
     name: str  # as the user gave it: a path, or an ID on the hub
     folder: Path
@@ -119,32 +126,32 @@ class Checkpoint:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        """config.json, which must exist."""
-        self.file("config.json")
-        return self.read_json("config.json")
+        """The model's config, which must exist."""
+        self.file(self.config_file)
+        return self.read_json(self.config_file)
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
         return self.read_json("generation_config.json")
 
     @cached_property
-    def _image_settings(self) -> _SavedConfig:
+    def _image_settings(self) -> SavedConfig:
         nested = self._nested_in_processor("image_processor")
-        return nested or _SavedConfig(self.read_json(_IMAGE_FILE), _IMAGE_FILE)
+        return nested or SavedConfig(self.read_json(_IMAGE_FILE), _IMAGE_FILE)
 
     @cached_property
-    def _video_settings(self) -> _SavedConfig:
+    def _video_settings(self) -> SavedConfig:
         if nested := self._nested_in_processor("video_processor"):
             return nested
         if self.on_hub and not (self.folder / _VIDEO_FILE).exists():
             _download(self.name, self.revision, [*_SMALL_FILES, _VIDEO_FILE])
         if values := self.read_json(_VIDEO_FILE):
-            return _SavedConfig(values, _VIDEO_FILE)
+            return SavedConfig(values, _VIDEO_FILE)
         return self._image_settings
 
-    def _nested_in_processor(self, key: str) -> _SavedConfig | None:
+    def _nested_in_processor(self, key: str) -> SavedConfig | None:
         values = _object_at(self.read_json(_PROCESSOR_FILE), key, _PROCESSOR_FILE)
-        return _SavedConfig(values, f"{_PROCESSOR_FILE}: {key}") if values else None
+        return SavedConfig(values, f"{_PROCESSOR_FILE}: {key}") if values else None
 
     @property
     def image_config(self) -> dict[str, Any]:
@@ -169,19 +176,30 @@ class Checkpoint:
         """
         if named := self.parse(_WeightsConfig).transformers_weights:
             return named
-        index = "model.safetensors.index.json"
-        is_sharded = not self.holds("model.safetensors") and self.holds(index)
-        return index if is_sharded else "model.safetensors"
+        return self._whole_or_index("model.safetensors")
+
+    def _whole_or_index(self, whole: str) -> str:
+        index = whole + _INDEX_SUFFIX
+        is_sharded = not self.holds(whole) and self.holds(index)
+        return index if is_sharded else whole
+
+    def read_shard_index(self) -> dict[str, str] | None:
+        """The shard of each tensor, by the tensor's name. None if `weights_file` has them all."""
+        name = self.weights_file
+        if not name.endswith(_INDEX_SUFFIX):
+            return None
+        self.file(name)
+        return parse_config(_ShardIndex, self.read_json(name), name).weight_map
 
     def section(self, name: str) -> dict[str, Any]:
         """One object of config.json, such as vision_config. It is empty if it is absent."""
-        return _object_at(self.config, name, "config.json")
+        return _object_at(self.config, name, self.config_file)
 
     def parse(self, kind: type[_Section], section: str | None = None) -> _Section:
         """Parse config.json, or one section of it."""
         if section is None:
-            return parse_config(kind, self.config, "config.json")
-        return parse_config(kind, self.section(section), f"config.json: {section}")
+            return parse_config(kind, self.config, self.config_file)
+        return parse_config(kind, self.section(section), f"{self.config_file}: {section}")
 
     def parse_with_defaults(
         self, kind: type[_Section], section: str, default_type: str
@@ -195,7 +213,7 @@ class Checkpoint:
             model_type = values.get("model_type", default_type)
             if isinstance(model_type, str) and model_type in CONFIG_MAPPING:
                 values = CONFIG_MAPPING[model_type]().to_dict() | values
-        return parse_config(kind, values, f"config.json: {section}")
+        return parse_config(kind, values, f"{self.config_file}: {section}")
 
     def parse_image_config(self, kind: type[_Section]) -> _Section:
         """Parse the image processor's settings, which must exist."""

@@ -8,6 +8,7 @@ from functools import cached_property
 from mmstitch.models.checkpoint import Checkpoint
 from mmstitch.models.families import find_family, load_family
 from mmstitch.models.families.base import Family
+from mmstitch.models.mistral_layout import in_layout
 from mmstitch.models.variants import Variants
 from mmstitch.settings import ModelSettings
 from mmstitch.types.model_info import ModelIdentity, ModelInfo, WorstCase
@@ -25,6 +26,7 @@ class Model:
     def open(cls, settings: ModelSettings) -> "Model":
         """Read the configs, downloading them if need be. Raises SetupError."""
         checkpoint = Checkpoint.open(settings.model, settings.revision)
+        checkpoint = in_layout(checkpoint, settings.checkpoint_layout)
         name = find_family(checkpoint)
         family = load_family(name, checkpoint, settings.image_options)
         return cls(checkpoint, name, family)

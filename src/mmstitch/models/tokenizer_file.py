@@ -5,6 +5,8 @@ from tokenizers import Tokenizer
 from mmstitch.errors import SetupError
 from mmstitch.models.added_tokens import add_configured_tokens
 from mmstitch.models.checkpoint import Checkpoint
+from mmstitch.models.mistral_layout import MistralCheckpoint
+from mmstitch.models.tekken import convert_tekken
 from mmstitch.models.transformers_tokenizer import load_as_transformers
 
 # transformers builds a tokenizer from any one of these sets of files.
@@ -17,6 +19,8 @@ def load_tokenizer(checkpoint: Checkpoint, mode: str = "file") -> Tokenizer:
     The modes differ because transformers 5 rebuilds some tokenizers from their vocabulary alone,
     and then splits whitespace otherwise than the model saw in training.
     """
+    if isinstance(checkpoint, MistralCheckpoint):
+        return convert_tekken(checkpoint)
     if not checkpoint.holds("tokenizer.json"):
         _require_sources(checkpoint)
         tokenizer = load_as_transformers(checkpoint, "it has no tokenizer.json")

@@ -34,6 +34,11 @@ class ModelSettings(Settings):
     revision: str | None = Field(
         None, description="A branch, tag or commit on the hub; for a folder, a label."
     )
+    checkpoint_layout: Literal["auto", "mistral"] = Field(
+        "auto",
+        description="mistral reads params.json, consolidated.safetensors and tekken.json. "
+        "auto does so only if there is no config.json.",
+    )
     image_options: NamedValues = Field(
         {}, description="Overrides of the family's image options, as NAME=VALUE,NAME=VALUE."
     )
@@ -46,6 +51,11 @@ class TextSettings(Settings):
         "file",
         description="file follows the checkpoint's tokenizer.json. "
         "transformers gives the IDs that transformers, and so vLLM, gives.",
+    )
+    fix_mistral_regex: bool = Field(
+        False,
+        description="Correct the split pattern in the tokenizer.json of Mistral Small 3.1 and "
+        "its relatives, to the one in Mistral's own tokenizer.",
     )
     allowed_control_tokens: CommaList = Field(
         [],

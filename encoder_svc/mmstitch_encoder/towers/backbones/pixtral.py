@@ -35,6 +35,11 @@ class PixtralConfig(BackboneConfig):
 class PixtralBlock(Block):
     """Pixtral's block: RMSNorm, no biases, and a gated MLP."""
 
+    qkv_names = ("attention.q_proj", "attention.k_proj", "attention.v_proj")
+    out_name = "attention.o_proj"
+    gate_up_names = ("feed_forward.gate_proj", "feed_forward.up_proj")
+    down_name = "feed_forward.down_proj"
+
     def __init__(self, weights: Weights, config: PixtralConfig) -> None:
         width = config.hidden_size
         super().__init__(
@@ -42,16 +47,16 @@ class PixtralBlock(Block):
             mlp_norm=RmsNorm.load(weights, "ffn_norm", width, _NORM_EPS),
             attention=SelfAttention(
                 weights,
-                qkv=("attention.q_proj", "attention.k_proj", "attention.v_proj"),
-                out="attention.o_proj",
+                qkv=self.qkv_names,
+                out=self.out_name,
                 width=width,
                 heads=config.num_attention_heads,
                 bias=False,
             ),
             mlp=GatedMlp(
                 weights,
-                gate_up=("feed_forward.gate_proj", "feed_forward.up_proj"),
-                down="feed_forward.down_proj",
+                gate_up=self.gate_up_names,
+                down=self.down_name,
                 width=width,
                 hidden=config.intermediate_size,
                 activation=config.hidden_act,
@@ -69,9 +74,10 @@ class Pixtral:
         config: PixtralConfig,
         pixels: PixelConfig,
         feature_layers: Sequence[int],
+        block_class: type[PixtralBlock] = PixtralBlock,
     ) -> None:
         def load_block(index: int) -> Block:
-            return PixtralBlock(weights.under(f"transformer.layers.{index}."), config)
+            return block_class(weights.under(f"transformer.layers.{index}."), config)
 
         width = config.hidden_size
         self._patches = PatchProjection.load(

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from transformers.utils import logging as transformers_logging
 
 from mmstitch.errors import SetupError
@@ -28,11 +29,22 @@ def load_errors(checkpoint: Checkpoint) -> Iterator[None]:
 
 
 def from_pretrained(model_class: Any, checkpoint: Checkpoint, **options: Any) -> Any:
+    """Load a model from the checkpoint's files."""
+    return _load(model_class, checkpoint, **location(checkpoint), use_safetensors=True, **options)
+
+
+def from_tensors(
+    model_class: Any, checkpoint: Checkpoint, tensors: dict[str, torch.Tensor], **options: Any
+) -> Any:
+    """Load a model from tensors that the caller has read from the checkpoint's files."""
+    source = {"pretrained_model_name_or_path": None, "state_dict": tensors}
+    return _load(model_class, checkpoint, **source, **options)
+
+
+def _load(model_class: Any, checkpoint: Checkpoint, **options: Any) -> Any:
     transformers_logging.disable_progress_bar()
     with load_errors(checkpoint):
         loaded, report = model_class.from_pretrained(
-            **location(checkpoint),
-            use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that the report names them

@@ -6,6 +6,7 @@ from importlib import import_module
 from mmstitch.errors import SetupError
 from mmstitch.models.checkpoint import Checkpoint
 from mmstitch.models.families.base import Family, SavedOptionError
+from mmstitch.models.mistral_layout import MistralCheckpoint
 
 # From config.json's model_type to the name of the family's two modules: the one in this package,
 # and the one in mmstitch_encoder.towers.families. A key "a+b" also needs the tower's model_type b.
@@ -31,6 +32,8 @@ FAMILIES = {
 
 def find_family(checkpoint: Checkpoint) -> str:
     """The name of a checkpoint's family. Raises SetupError if it is not supported."""
+    if isinstance(checkpoint, MistralCheckpoint):
+        return "mistral"  # params.json has no model_type
     model_type = str(checkpoint.config.get("model_type"))
     tower_type = checkpoint.section("vision_config").get("model_type")
     if name := FAMILIES.get(f"{model_type}+{tower_type}") or FAMILIES.get(model_type):
