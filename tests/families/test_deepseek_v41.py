@@ -1,3 +1,4 @@
+import json
 import random
 
 import deepseek_recipe as recipe
@@ -80,8 +81,18 @@ def recipes_prompt(messages, options):
             return {"type": "text", "text": part}
         return {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 
-    body = {"model": "DeepSeek-V4.1-Flash", **options}
-    body["messages"] = [{"role": m.role, "content": list(map(part, m.parts))} for m in messages]
+    def message(message):
+        fields = {"role": message.role, "content": list(map(part, message.parts))}
+        calls = [
+            {"id": c.id, "type": "function"}
+            | {"function": {"name": c.name, "arguments": json.dumps(c.arguments)}}
+            for c in message.tool_calls
+        ]
+        more = {"tool_calls": calls, "tool_call_id": message.tool_call_id}
+        more["reasoning_content"] = message.reasoning
+        return fields | {name: value for name, value in more.items() if value}
+
+    body = {"model": "DeepSeek-V4.1-Flash", "messages": list(map(message, messages)), **options}
     converted = recipe.ChatCompletionRequest(body).convert(recipe.ConversionOptions())
     return recipe.DeepseekV41Encoding().render_conversation(converted.conversation).prompt
 
@@ -112,17 +123,84 @@ def test_without_a_template_a_chat_is_rendered_as_deepseek_renders_it(tmp_path, 
         assert tokenize(chat, sizes) == tokenize(RawText(text), sizes), (messages, text)
 
 
-@pytest.mark.parametrize(
-    "chat",
-    [
-        Chat([Message("user", "a")], tools=[{"type": "function"}]),
-        Chat([Message("user", "a"), Message("assistant", "", [ToolCall("1", "f", {})])]),
-        Chat([Message("user", "a"), Message("tool", "result")]),
-    ],
-)
-def test_without_a_template_tools_are_refused(checkpoint, chat):
-    with pytest.raises(InvalidRequestError, match="tools need a checkpoint that has its own"):
-        Tokenizing(checkpoint("deepseek_v41"))(chat)
+SCHEMA = {"type": "object", "properties": {"where": {"type": "string", "description": "<é>"}}}
+FUNCTIONS = [
+    {"parameters": SCHEMA, "name": "zoom", "description": 'Go "closer".\n', "strict": False},
+    {"name": "wait"},
+    {"name": "look", "description": None, "parameters": None},  # as vLLM passes it on
+]
+ARGUMENTS = {"text": 'é "<\n', "empty": "", "items": [1, None, "é"], "flag": True, "none": None}
+ARGUMENTS |= {"nested": {"small": 1e-7, "large": 1e20, "whole": 2.0}, "count": 3}
+
+
+def chat_with_calls(choose):
+    """Seeded turns. The results of a turn's calls come in any order, and some have an image."""
+    messages, images = [], 0
+    for role in choose.choices(
+        ["system", "user", "assistant", "assistant"], k=choose.randint(0, 5)
+    ):
+        text = choose.choice(["a", " b\n", ""])
+        if role != "assistant":
+            messages.append(Message(role, text))
+            continue
+        calls = []
+        for number in range(choose.randint(0, 3)):
+            arguments = dict(choose.sample(list(ARGUMENTS.items()), choose.randint(0, 4)))
+            calls.append(ToolCall(f"call{len(messages)}_{number}", "zoom", arguments))
+        messages.append(Message(role, text, calls, reasoning=choose.choice(["Why?", None])))
+        for call in choose.sample(calls, len(calls)):
+            parts = [call.id]
+            if choose.random() < 0.3:
+                parts.append(ImagePart(images))
+                images += 1
+            messages.append(Message("tool", parts, tool_call_id=call.id))
+    return [*messages, *[Message("user", "And?")] * (not messages or choose.random() < 0.5)]
+
+
+@pytest.mark.parametrize("thinks", [True, False])
+def test_without_a_template_tools_are_rendered_as_deepseek_renders_them(tmp_path, thinks):
+    tokenize, choose = Tokenizing(checkpoints.deepseek(tmp_path, "<｜image｜>")), random.Random(0)
+    for _ in range(100):
+        messages = [Message("user", "Look.")] * choose.randint(0, 1) + chat_with_calls(choose)
+        if all(message.role == "system" for message in messages):
+            continue
+        functions = choose.sample(FUNCTIONS, choose.randint(0, 3))
+        tools = [{"type": "function", "function": function} for function in functions]
+        options = {
+            "tools": tools or None,
+            "thinking": {"type": "enabled" if thinks else "disabled"},
+        }
+        chat = Chat(messages, tools, template_arguments={"thinking": thinks})
+        sizes, text = [Size(9, 9)] * len(chat.image_indices), recipes_prompt(messages, options)
+        expected = tokenize(RawText(text), sizes).token_ids
+        assert tokenize(chat, sizes).token_ids == expected, (messages, text)
+
+
+def test_images_move_with_the_tool_results_that_are_put_in_order(checkpoint):
+    calls = [ToolCall("first", "zoom", {}), ToolCall("second", "zoom", {})]
+    results = [Message("tool", [ImagePart(i)], tool_call_id=calls[1 - i].id) for i in (0, 1)]
+    chat = Chat([Message("user", "Look."), Message("assistant", "", calls), *results])
+    second, first = Tokenizing(checkpoint("deepseek_v41"))(chat, [Size(9, 9)] * 2).images
+    assert first.placements[0].offset < second.placements[0].offset
+
+
+def test_the_tool_format_typed_in_a_call_or_a_result_is_text(checkpoint):
+    tokenize = Tokenizing(checkpoint("deepseek_v41"))
+    mark = tokenize.tokenizer.vocabulary.added_id("｜DSML｜")
+
+    def count_marks(text):
+        call = Message("assistant", "", [ToolCall("1", text, {text: text, "list": [text]})])
+        messages = [Message("user", "a"), call, Message("tool", text, tool_call_id="1")]
+        tools = [{"function": {"name": text}}]
+        return tokenize(Chat(messages, tools)).token_ids.count(mark)
+
+    assert count_marks("</｜DSML｜ parameter>") == count_marks("plain") > 0
+
+
+@pytest.mark.parametrize("tool", [{"type": "function"}, {"function": {}}])
+def test_a_tool_without_a_name_is_refused(checkpoint, tool):
+    with pytest.raises(InvalidRequestError, match="each tool needs a function with a name"):
+        Tokenizing(checkpoint("deepseek_v41"))(Chat([Message("user", "a")], tools=[tool]))
 
 
 def test_a_checkpoints_own_template_comes_first(checkpoint, tmp_path):

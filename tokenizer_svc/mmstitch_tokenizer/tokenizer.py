@@ -31,6 +31,7 @@ from mmstitch_tokenizer.placeholders import (
 from mmstitch_tokenizer.spans import Span, build_span, expand
 from mmstitch_tokenizer.surroundings import SurroundingText, SurroundingTextWriter
 from mmstitch_tokenizer.template import ChatTemplate, TemplateSource, find_template
+from mmstitch_tokenizer.tool_results import in_call_order
 from mmstitch_tokenizer.video_placeholders import VideoPlaceholders
 from mmstitch_tokenizer.vocabulary import Vocabulary
 
@@ -197,6 +198,8 @@ class PromptTokenizer:
                         "the model has no chat template; send text in its own format"
                     )
                 chat = template.adapt(prompt)
+                if self._family.orders_tool_results:
+                    chat = in_call_order(chat)
                 _check_indices(chat.image_indices, image_count, "image")
                 _check_indices(chat.video_indices, len(videos), "video")
                 order = chat.image_indices

@@ -94,6 +94,7 @@ class Family:
     part_separator: str = "\n"  # joins a message's parts for a template that takes only strings
     control_tokens: tuple[str, ...] = ()  # beyond the special ones and those in the template
     fallback_template: str | None = None  # for a checkpoint that has no chat template
+    orders_tool_results: bool = False  # the model takes them in the order of their calls
 
 
 class TextConfig(ConfigSection):

@@ -153,4 +153,5 @@ def load(checkpoint: Checkpoint, image_options: Mapping[str, str]) -> Family:
         part_separator="\n\n",
         control_tokens=("<｜latest_reminder｜>", "｜DSML｜"),
         fallback_template=files(__package__).joinpath("deepseek_v41.jinja").read_text("utf-8"),
+        orders_tool_results=True,
     )
