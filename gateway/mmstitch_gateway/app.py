@@ -58,7 +58,7 @@ async def running(settings: GatewaySettings) -> AsyncIterator[None]:
 
     media_workers.prestart(1)
     async with AsyncExitStack() as stack:
-        downloader = Downloader(settings.downloads, settings.limits)
+        downloader = Downloader(settings.downloads)
         stack.push_async_callback(downloader.close)
         gateway = await build_core(settings, stack)
 

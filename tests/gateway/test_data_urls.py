@@ -13,6 +13,7 @@ from mmstitch_gateway.frontends.http import data_urls
 from mmstitch_gateway.frontends.http.bodies import SplitBody
 from mmstitch_gateway.frontends.http.data_urls import DataUrl
 from tests.support import harmful
+from tests.support.media_kinds import images
 from tests.support.pictures import data_url, png
 from tests.support.stand_in import StandIn
 
@@ -28,7 +29,7 @@ JSON_ESCAPES = {"/": "\\/", "=": "\\u003d", "+": "\\u002B"}
 
 
 def load(text, limit):
-    return DataUrl.of(f"data:image/png; name=a b; base64,{text}").decode(limit)
+    return DataUrl.of(f"data:image/png; name=a b; base64,{text}").decode(images(max_bytes=limit))
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -47,7 +48,7 @@ def test_any_spelling_gives_the_file_wherever_the_steps_cut_it(monkeypatch):
         text = json.dumps("data:image/png;base64," + choose.choice(list(FORMS.values()))(file))
         text = text.translate(str.maketrans(dict(choose.sample(list(JSON_ESCAPES.items()), 2))))
         (url,) = SplitBody(bytearray(text.encode()), 999).data_urls.values()
-        assert url.decode(200) == file
+        assert url.decode(images(max_bytes=200)) == file
 
 
 def test_without_base64_the_escapes_are_read_as_the_standard_library_reads_them(monkeypatch):
@@ -55,19 +56,19 @@ def test_without_base64_the_escapes_are_read_as_the_standard_library_reads_them(
     for _ in range(500):
         monkeypatch.setattr(data_urls, "_STEP_BYTES", choose.randint(14, 30))
         text = "".join(choose.choices(["%", "=", "4", "a", "z", "_", " ", "\n", "\r", "\\"], k=60))
-        assert DataUrl.of("data:," + text).decode(99) == unquote_to_bytes(text)
+        assert DataUrl.of("data:," + text).decode(images(max_bytes=99)) == unquote_to_bytes(text)
 
 
 @pytest.mark.parametrize("text", ["data:;base64,a!bc", "data:;base64,abcde", "data:abcd"])
 def test_a_broken_url_is_a_client_error(text):
     with pytest.raises(InvalidImageError, match="its data URL"):
-        DataUrl.of(text).decode(99)
+        DataUrl.of(text).decode(images(max_bytes=99))
 
 
 def test_a_url_full_of_escapes_takes_less_memory_than_its_own_text():
     url = DataUrl.of(harmful.escaped_data_url(1_000_000))
     tracemalloc.start()
-    file = url.decode(2**26)
+    file = url.decode(images(max_bytes=2**26))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert (file, peak < len(url.text)) == (bytes(750_000), True)

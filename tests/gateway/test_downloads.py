@@ -18,10 +18,11 @@ import pytest
 import trustme
 
 from mmstitch.errors import InvalidImageError, SetupError
-from mmstitch.settings import DownloadSettings, Limits
+from mmstitch.settings import DownloadSettings
 from mmstitch_gateway.frontends.http import downloads, public_addresses
 from mmstitch_gateway.frontends.http.allowed_hosts import AllowList
 from mmstitch_gateway.frontends.http.downloads import Downloader
+from tests.support.media_kinds import images
 from tests.support.pictures import png, sha256
 from tests.support.processes import PATIENCE_SECONDS, up
 from tests.support.services import eventually
@@ -242,12 +243,12 @@ async def download_any(monkeypatch, tmp_path):
         monkeypatch.setattr(socket, "getaddrinfo", name_server)
         monkeypatch.setattr(public_addresses, "is_public", lambda a: str(a) == "127.0.0.1")
         monkeypatch.setattr(downloads, "_DOWNLOADS", 50)
-        settings = DownloadSettings(allowed_image_hosts="*", image_download_timeout_seconds=600)
-        downloader = Downloader(settings, Limits())
+        settings = DownloadSettings(allowed_image_hosts="*")
+        downloader = Downloader(settings)
 
         def download(url, namespace="default"):
             url = url.format(port=plain.server_port, tls=tls.server_port)
-            return downloader.fetch(url, namespace, lambda _: None)
+            return downloader.fetch(url, images(download_seconds=600), namespace, lambda _: None)
 
         download.seen, download.stalled = plain.seen, stalled
         yield download

@@ -1,16 +1,16 @@
 """An image URL is downloaded again only if its file has changed, or if its embedding is gone."""
 
-import threading
 from email.utils import formatdate
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from mmstitch.errors import InvalidImageError
-from mmstitch.settings import DownloadSettings, Limits
+from mmstitch.settings import DownloadSettings
 from mmstitch_gateway.core.fleet_cache import FleetCache
 from mmstitch_gateway.frontends.http import link_cache, public_addresses
 from mmstitch_gateway.frontends.http.downloads import Downloader
+from tests.support.media_kinds import images
+from tests.support.origin import serving_origin
 from tests.support.pictures import png, sha256
 
 CAT, DOG = png(20, 9), png(9, 20)
@@ -22,38 +22,10 @@ def date(seconds_ago):
     return formatdate(NOW - seconds_ago, usegmt=True)
 
 
-class Origin(BaseHTTPRequestHandler):
-    """It serves `file` with `headers`, answers conditions, and lists its `statuses`."""
-
-    def log_message(self, *_):
-        pass
-
-    def do_GET(self):
-        headers, status = self.server.headers, 200
-        conditions = [("If-None-Match", "ETag"), ("If-Modified-Since", "Last-Modified")]
-        asked = [(self.headers[ask], headers.get(name)) for ask, name in conditions]
-        if next((given == ours for given, ours in asked if given), False):
-            headers, status = self.server.headers_of_304, 304
-        if self.path == "/moved":
-            headers, status = {"Location": self.server.location, "Cache-Control": "max-age=99"}, 302
-        self.server.statuses.append(status)
-        self.send_response_only(status)
-        for header in headers.items():
-            self.send_header(*header)
-        self.end_headers()
-        if status == 200:
-            self.wfile.write(self.server.file)
-
-
 @pytest.fixture
 def origin():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Origin) as server:
-        server.file, server.headers, server.headers_of_304, server.statuses = CAT, ETAG, {}, []
-        server.host = f"127.0.0.1:{server.server_port}"
-        server.url, server.location = f"http://{server.host}/a", "/a"
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    with serving_origin(CAT, ETAG) as server:
         yield server
-        server.shutdown()
 
 
 @pytest.fixture
@@ -76,10 +48,10 @@ def clock(monkeypatch):
 async def fetch(origin, clock, monkeypatch):
     """The hash of what a URL has. Any host is allowed, in a world where loopback is public."""
     monkeypatch.setattr(public_addresses, "is_public", lambda address: address.is_loopback)
-    downloader = Downloader(DownloadSettings(allowed_image_hosts="*"), Limits())
+    downloader = Downloader(DownloadSettings(allowed_image_hosts="*"))
 
     async def fetch(url=origin.url, namespace="default"):
-        fetched = await downloader.fetch(url, namespace, lambda _: None)
+        fetched = await downloader.fetch(url, images(), namespace, lambda _: None)
         return sha256(fetched) if isinstance(fetched, bytes) else fetched.sha256
 
     yield fetch

@@ -132,11 +132,11 @@ async def test_one_tenants_slow_data_urls_leave_a_thread_for_another(services, t
     gateway = await services.gateway(tiny, **KEYS)
     decode, go_on, held = DataUrl.decode, threading.Event(), []
 
-    def slow_for_percents(url, max_bytes):
+    def slow_for_percents(url, kind):
         if url.text[-1:] == b"%":
             held.append(url)
             go_on.wait(PATIENCE_SECONDS)
-        return decode(url, max_bytes)
+        return decode(url, kind)
 
     def post(key, *urls):
         parts = [{"type": "image_url", "image_url": url} for url in urls]

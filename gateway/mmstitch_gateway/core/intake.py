@@ -70,7 +70,12 @@ class Intake:
         fleet_videos = self._video_variants.of({}) if self._video_variants.takes_video else None
         self.fleet_options = MediaOptions({}, fleet_videos)
 
-    def options(self, kwargs: ProcessorKwargs | None, files: Sequence[RequestFile]) -> MediaOptions:
+    def options(
+        self,
+        kwargs: ProcessorKwargs | None,
+        files: Sequence[RequestFile],
+        field_name: str = _OPTIONS_FIELD,
+    ) -> MediaOptions:
         """A request's options. Each is honoured, refused by name, or for a medium that it lacks."""
         has_videos = any(isinstance(file, RequestVideo) for file in files)
         has_images = any(isinstance(file, RequestImage) for file in files)
@@ -89,7 +94,7 @@ class Intake:
                 video_names = self._video_variants.option_paths
                 images = self._variants.of_processor_kwargs(kwargs, video_names).overrides
         except InvalidRequestError as error:
-            raise InvalidRequestError(f"{_OPTIONS_FIELD}: {error}", _OPTIONS_FIELD) from None
+            raise InvalidRequestError(f"{field_name}: {error}", field_name) from None
         return MediaOptions(images, videos)
 
     async def identify(

@@ -285,15 +285,18 @@ class AccessSettings(Settings):
 
 
 class DownloadSettings(Settings):
-    """How the gateway downloads images that a request names by URL."""
+    """How the gateway downloads the images and videos that a request names by URL."""
 
     allowed_image_hosts: CommaList = Field(
         [],
-        description="Where http(s) images may come from: HOST, HOST:PORT or *.DOMAIN, with commas. "
-        "* is any host whose addresses are public.",
+        description="Where http(s) images and videos may come from: HOST, HOST:PORT or *.DOMAIN, "
+        "with commas. * is any host whose addresses are public.",
     )
     image_download_timeout_seconds: float = Field(
         10, gt=0, description="How long one image's download may take, with its redirects."
+    )
+    video_download_timeout_seconds: float = Field(
+        60, gt=0, description="How long one video's download may take, with its redirects."
     )
 
 

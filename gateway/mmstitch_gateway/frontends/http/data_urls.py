@@ -15,13 +15,18 @@ from typing import Self
 
 import pybase64
 
-from mmstitch.errors import InvalidImageError, LimitExceededError
+from mmstitch.errors import LimitExceededError
+from mmstitch_gateway.frontends.http.media_kinds import MediaKind
 
 _STEP_BYTES = 2**17
 _LONGEST_JSON_ESCAPE = len(r"\u0000")
 _STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
 _NOT_DATA = b"= \t\r\n"
 _LONE_PERCENT = re.compile(rb"%(?![0-9a-fA-F]{2})")
+
+
+class _MalformedError(Exception):
+    """A data URL cannot be decoded. Its message is for the client."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,14 +40,17 @@ class DataUrl:
     def of(cls, url: str) -> Self:
         return cls(memoryview(json.dumps(url).encode())[1:-1])
 
-    def decode(self, max_bytes: int) -> bytes:
+    def decode(self, kind: MediaKind) -> bytes:
         """The file. The media type is ignored: it is often wrong, and the bytes tell."""
         payload = self._base64_payload()
         if payload is not None:
             with suppress(ValueError):  # the usual form, in one pass
-                if len(payload) * 3 // 4 <= max_bytes:
+                if len(payload) * 3 // 4 <= kind.max_bytes:
                     return pybase64.b64decode(payload, validate=True)
-        return self._decode_in_steps(max_bytes)
+        try:
+            return self._decode_in_steps(kind)
+        except _MalformedError as error:
+            raise kind.invalid(error) from None
 
     def _base64_payload(self) -> memoryview | None:
         if self.is_bare:
@@ -50,23 +58,23 @@ class DataUrl:
         header, comma, _ = bytes(self.text[:_STEP_BYTES]).partition(b",")
         return self.text[len(header) + 1 :] if comma and _says_base64(header) else None
 
-    def _decode_in_steps(self, max_bytes: int) -> bytes:
+    def _decode_in_steps(self, kind: MediaKind) -> bytes:
         """Clients also send escapes, the URL-safe alphabet, line breaks, and no padding."""
         pieces = _without_json_escapes(self.text)
         if self.is_bare:
             pieces = chain([b"data:;base64,"], pieces)
         header, comma, first_piece = next(pieces).partition(b",")
         if not comma:
-            raise InvalidImageError("its data URL has no comma before the data")
+            raise _MalformedError("its data URL has no comma before the data")
         pieces = _without_percent_escapes(chain([first_piece], pieces))
         if _says_base64(header):
             pieces = _from_base64(pieces)
         file = io.BytesIO()
         for piece in pieces:
             file.write(piece)
-            if file.tell() > max_bytes:
+            if file.tell() > kind.max_bytes:
                 raise LimitExceededError(
-                    f"its file is over the limit of {max_bytes} bytes (--max-image-bytes)"
+                    f"its file is over the limit of {kind.max_bytes} bytes ({kind.bytes_flag})"
                 )
         return file.getvalue()
 
@@ -89,7 +97,7 @@ def _without_json_escapes(text: memoryview) -> Iterator[bytes]:
         try:
             yield json.loads(b'"' + piece + b'"').encode()
         except ValueError:
-            raise InvalidImageError("its data URL has an escape that is not valid JSON") from None
+            raise _MalformedError("its data URL has an escape that is not valid JSON") from None
 
 
 def _up_to_split_escape(piece: bytes) -> bytes:
@@ -134,4 +142,4 @@ def _from_base64(pieces: Iterable[bytes]) -> Iterator[bytes]:
             yield pybase64.b64decode(digits[:whole], validate=True)
         yield pybase64.b64decode(held + b"=" * (-len(held) % 4), validate=True)
     except ValueError:
-        raise InvalidImageError("its data URL is not valid base64") from None
+        raise _MalformedError("its data URL is not valid base64") from None

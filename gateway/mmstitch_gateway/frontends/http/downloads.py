@@ -1,7 +1,8 @@
-"""Fetches http(s) images, from the hosts that --allowed-image-hosts allows."""
+"""Fetches http(s) images and videos, from the hosts that --allowed-image-hosts allows."""
 
 import asyncio
 import hashlib
+import io
 import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, suppress
@@ -10,13 +11,13 @@ from dataclasses import dataclass
 import httpx
 
 import mmstitch
-from mmstitch.errors import InvalidImageError
 from mmstitch.media.intake import check_limit
 from mmstitch.runtime.priority import Priority, PrioritySemaphore
-from mmstitch.settings import DownloadSettings, Limits
+from mmstitch.settings import DownloadSettings
 from mmstitch_gateway.frontends.http.allowed_hosts import DEFAULT_PORTS, AllowList, host_of
 from mmstitch_gateway.frontends.http.content_encoding import ContentEncodingError, unpacked
 from mmstitch_gateway.frontends.http.link_cache import KnownLink, LinkCache, is_reusable
+from mmstitch_gateway.frontends.http.media_kinds import MediaKind
 from mmstitch_gateway.frontends.http.public_addresses import PublicResolver
 from mmstitch_gateway.metrics import IMAGE_LINKS
 
@@ -25,7 +26,7 @@ CountBytes = Callable[[int], None]  # is called with each chunk's length, and ma
 _MAX_REDIRECTS = 5
 _DOWNLOADS = 256  # at a time
 _SPARE_DOWNLOADS = 32  # for namespaces that have none, while others have taken all
-# Images are compressed already. A store may send gzip all the same, if the object was saved so.
+# Media are compressed already. A store may send gzip all the same, if the object was saved so.
 _HEADERS = {
     "Accept": "image/*, */*",
     "Accept-Encoding": "identity",
@@ -37,17 +38,16 @@ _HEADERS = {
 class _Fetch:
     """One fetch of a URL, over all of its redirects."""
 
+    kind: MediaKind
     namespace: str
     count: CountBytes
     may_reuse: bool
 
 
 class Downloader:
-    """An HTTP client for images, which checks the allow list again at every redirect."""
+    """An HTTP client for media, which checks the allow list again at every redirect."""
 
-    def __init__(self, settings: DownloadSettings, limits: Limits) -> None:
-        self._settings = settings
-        self._limits = limits
+    def __init__(self, settings: DownloadSettings) -> None:
         self._allowed = AllowList(settings.allowed_image_hosts)
         self._links = LinkCache()
         self._resolver = PublicResolver()
@@ -64,26 +64,28 @@ class Downloader:
         await self._transport.aclose()
         await self._public_transport.aclose()
 
-    async def fetch(self, url: str, namespace: str, count: CountBytes) -> bytes | KnownLink:
+    async def fetch(
+        self, url: str, kind: MediaKind, namespace: str, count: CountBytes
+    ) -> bytes | KnownLink:
         """The file at `url`, or only its hash if `namespace` has downloaded that file before.
 
         Errors name at most the host, because a URL may hold a secret.
         """
-        return await self._run(url, _Fetch(namespace, count, may_reuse=True))
+        return await self._run(url, _Fetch(kind, namespace, count, may_reuse=True))
 
-    async def download(self, url: str, namespace: str, count: CountBytes) -> bytes:
+    async def download(self, url: str, kind: MediaKind, namespace: str, count: CountBytes) -> bytes:
         """`fetch`, for a caller that needs the file itself."""
-        file = await self._run(url, _Fetch(namespace, count, may_reuse=False))
+        file = await self._run(url, _Fetch(kind, namespace, count, may_reuse=False))
         assert isinstance(file, bytes)
         return file
 
     async def _run(self, url: str, fetch: _Fetch) -> bytes | KnownLink:
-        limit = self._settings.image_download_timeout_seconds
+        limit = fetch.kind.download_seconds
         try:
             async with asyncio.timeout(limit):
                 return await self._follow(httpx.URL(url), fetch)
         except TimeoutError:
-            cause = f"it took over {limit:g} seconds (--image-download-timeout-seconds)"
+            cause = f"it took over {limit:g} seconds ({fetch.kind.timeout_flag})"
         except (httpx.InvalidURL, UnicodeError):
             cause = "its URL, or one that it redirects to, is not valid"
         except ContentEncodingError as error:
@@ -92,7 +94,7 @@ class Downloader:
             cause = "its server cannot be reached, or its certificate is not trusted"
         except httpx.HTTPError:
             cause = "its server broke off"
-        raise InvalidImageError(f"cannot download it: {cause}")
+        raise fetch.kind.invalid(f"cannot download it: {cause}")
 
     async def _follow(self, url: httpx.URL, fetch: _Fetch) -> bytes | KnownLink:
         """Redirects are never cached, so a known file is reached only by way of allowed hosts."""
@@ -107,14 +109,14 @@ class Downloader:
                 outcome = await self._ask(url, fetch, known)
             if outcome is None:
                 origin = f"{url.scheme}://{url.netloc.decode()[:100]}"
-                raise InvalidImageError(
+                raise fetch.kind.invalid(
                     f"it {'redirects to' if hop else 'is at'} {origin}, which is not allowed "
                     "(--allowed-image-hosts); send it as a data URL"
                 )
             if not isinstance(outcome, httpx.URL):
                 return outcome
             url = outcome
-        raise InvalidImageError(f"cannot download it: it redirects over {_MAX_REDIRECTS} times")
+        raise fetch.kind.invalid(f"cannot download it: it redirects over {_MAX_REDIRECTS} times")
 
     async def _ask(
         self, url: httpx.URL, fetch: _Fetch, known: KnownLink | None
@@ -179,34 +181,34 @@ class Downloader:
         self, url: httpx.URL, response: httpx.Response, fetch: _Fetch
     ) -> bytes:
         if response.status_code != httpx.codes.OK:
-            raise InvalidImageError(
+            raise fetch.kind.invalid(
                 f"cannot download it: its server answered {response.status_code}"
             )
         is_recorded = is_reusable(response.headers)
-        chunks = []
+        file = io.BytesIO()  # grows in place, where joining the chunks would take twice the memory
         digest = hashlib.sha256()
-        async for chunk in _body(response, self._limits.max_image_bytes):
+        async for chunk in _body(response, fetch.kind):
             fetch.count(len(chunk))
-            chunks.append(chunk)
+            file.write(chunk)
             if is_recorded:
                 digest.update(chunk)  # while the next chunk is on its way
         if is_recorded:
             self._links.put(fetch.namespace, str(url), digest.hexdigest(), response.headers)
         IMAGE_LINKS.labels("downloaded").inc()
-        return b"".join(chunks)
+        return file.getvalue()
 
 
-def _body(response: httpx.Response, max_bytes: int) -> AsyncIterator[bytes]:
+def _body(response: httpx.Response, kind: MediaKind) -> AsyncIterator[bytes]:
     """A file's chunks. It is capped both packed and unpacked: gzip may also unpack to nothing."""
     announced = int(response.headers.get("content-length", 0))
-    check_limit(announced, "bytes", max_bytes, "--max-image-bytes")
-    packed = _capped(response.aiter_raw(), max_bytes)
-    return _capped(unpacked(packed, response.headers.get("content-encoding", "")), max_bytes)
+    check_limit(announced, "bytes", kind.max_bytes, kind.bytes_flag)
+    packed = _capped(response.aiter_raw(), kind)
+    return _capped(unpacked(packed, response.headers.get("content-encoding", "")), kind)
 
 
-async def _capped(chunks: AsyncIterator[bytes], max_bytes: int) -> AsyncIterator[bytes]:
+async def _capped(chunks: AsyncIterator[bytes], kind: MediaKind) -> AsyncIterator[bytes]:
     length = 0
     async for chunk in chunks:
         length += len(chunk)
-        check_limit(length, "bytes", max_bytes, "--max-image-bytes")
+        check_limit(length, "bytes", kind.max_bytes, kind.bytes_flag)
         yield chunk

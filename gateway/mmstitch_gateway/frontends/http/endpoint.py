@@ -1,6 +1,6 @@
 """What every HTTP route that takes a prompt has in common.
 
-It reads the body, parses it, loads its images, and watches for the client leaving. A route adds a
+It reads the body, parses it, loads its media, and watches for the client leaving. A route adds a
 function that parses its requests, and a method that answers them.
 """
 
@@ -17,43 +17,27 @@ from mmstitch.errors import MmstitchError, UnavailableError, unforeseen_error
 from mmstitch.runtime.admission import Admission
 from mmstitch.runtime.call import this_call
 from mmstitch.runtime.priority import FairThreads
-from mmstitch.types.prompt import ImagePart
 from mmstitch_gateway.core.gateway import Gateway
-from mmstitch_gateway.core.request_files import RequestFile
 from mmstitch_gateway.frontends.http.bodies import SplitBody, read_body
 from mmstitch_gateway.frontends.http.downloads import Downloader
 from mmstitch_gateway.frontends.http.exchange import Exchange
-from mmstitch_gateway.frontends.http.image_urls import (
-    ImageUrl,
+from mmstitch_gateway.frontends.http.media_fields import MediaFields
+from mmstitch_gateway.frontends.http.media_urls import (
+    LoadedMedia,
+    MediaLoader,
     bytes_saved_by_decoding,
-    load_images,
 )
 from mmstitch_gateway.frontends.http.served_model import ServedModel
-from mmstitch_gateway.json_object import JsonObject
 from mmstitch_gateway.tasks import race
 
 _SMALL_BODY_BYTES = 2**13  # parsing this much costs about as little as handing it to a thread
-
-
-@dataclass(frozen=True)
-class ImageFields:
-    """What a request's body says of its images. The lists have an entry for each image part."""
-
-    urls: list[str] = field(default_factory=list)  # empty for one that has only its uuid
-    uuids: list[str | None] = field(default_factory=list)
-    options: JsonObject | None = None  # `mm_processor_kwargs`
-
-    def add(self, url: str, uuid: str | None) -> ImagePart:
-        self.urls.append(url)
-        self.uuids.append(uuid)
-        return ImagePart(len(self.urls) - 1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ParsedRequest:
     """An HTTP request in the core's terms. Each kind of route adds its own fields."""
 
-    images: ImageFields = field(default_factory=ImageFields)
+    media: MediaFields = field(default_factory=MediaFields)
 
 
 Parsed = TypeVar("Parsed", bound=ParsedRequest)
@@ -91,7 +75,7 @@ class Endpoint(ABC, Generic[Parsed]):
         """The function that parses the route's requests."""
 
     @abstractmethod
-    async def _answer(self, request: Parsed, images: list[RequestFile], exchange: Exchange) -> None:
+    async def _answer(self, request: Parsed, media: LoadedMedia, exchange: Exchange) -> None:
         """Call the core, and send the reply."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -111,35 +95,34 @@ class Endpoint(ABC, Generic[Parsed]):
             raise
 
     async def _handle(self, body: bytearray, exchange: Exchange) -> None:
-        limits = self._context.gateway.settings.limits
-        downloader = self._context.downloader
         threads = self._context.threads
         call = this_call()
         parse = await self._parser()
         if len(body) <= _SMALL_BODY_BYTES:
-            request, urls = self._split_and_parse(body, parse)
+            request, fields = self._split_and_parse(body, parse)
         else:
             namespace = call.caller.namespace
-            request, urls = await threads.run(namespace, self._split_and_parse, body, parse)
-        images = await load_images(urls, downloader, threads, limits, request.images.uuids)
+            request, fields = await threads.run(namespace, self._split_and_parse, body, parse)
+        loader = MediaLoader(self._context.gateway, self._context.downloader, threads)
+        media = await loader.load(fields)
         # A stream may last minutes, and from here on needs only the files.
-        call.request_bytes.shrink(bytes_saved_by_decoding(urls, images))
-        del body, urls
-        await self._answer(request, images, exchange)
+        call.request_bytes.shrink(bytes_saved_by_decoding(fields, media.files))
+        del body, fields
+        await self._answer(request, media, exchange)
 
     def _split_and_parse(
         self, body: bytearray, parse: RequestParser[Parsed]
-    ) -> tuple[Parsed, list[ImageUrl]]:
-        """The request, and its images' URLs with the data URLs back in place."""
+    ) -> tuple[Parsed, MediaFields]:
+        """The request, and its media with the data URLs back in place."""
         gateway = self._context.gateway
         model = ServedModel.of(gateway)
         split = SplitBody(body, gateway.max_prompt_bytes, bare_base64=self.has_bare_base64)
         request = parse(split.json(), model)
         # A string that starts with "data:" may also be a caller's text, which must stay as it is.
-        texts = split.data_urls.keys() - set(request.images.urls)
+        texts = split.data_urls.keys() - set(request.media.urls)
         if texts:
             request = parse(split.json(texts), model)
-        return request, [split.data_urls.get(url, url) for url in request.images.urls]
+        return request, request.media.with_data_urls(split)
 
     async def _raise_on_shutdown(self) -> None:
         await self._context.drain_expired.wait()

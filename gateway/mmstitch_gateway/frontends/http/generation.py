@@ -9,9 +9,9 @@ from mmstitch.types.prompt import Prompt
 from mmstitch_gateway.backends.events import GenerationStep
 from mmstitch_gateway.backends.request import GenerationOptions
 from mmstitch_gateway.core.gateway import GenerationEvent, GenerationReport
-from mmstitch_gateway.core.request_files import RequestFile
 from mmstitch_gateway.frontends.http.endpoint import Endpoint, ParsedRequest
 from mmstitch_gateway.frontends.http.exchange import Exchange
+from mmstitch_gateway.frontends.http.media_urls import LoadedMedia
 from mmstitch_gateway.json_object import JsonObject
 
 
@@ -44,12 +44,12 @@ class GenerationEndpoint(Endpoint[ParsedGeneration]):
     """An endpoint that has the core generate, and relays its events."""
 
     async def _answer(
-        self, request: ParsedGeneration, images: list[RequestFile], exchange: Exchange
+        self, request: ParsedGeneration, media: LoadedMedia, exchange: Exchange
     ) -> None:
         gateway = self._context.gateway
         reply = request.reply
         options = exchange.with_routing_headers(request.options)
-        generation = gateway.generate(request.prompt, images, options, request.images.options)
+        generation = gateway.generate(request.prompt, media.files, options, media.processor_kwargs)
         async with aclosing(generation) as events:
             if options.stream:
                 async for event in events:
@@ -70,4 +70,5 @@ class GenerationEndpoint(Endpoint[ParsedGeneration]):
 def mmstitch_field(report: GenerationReport) -> JsonObject:
     """Our one addition to each API's reply."""
     images = [asdict(image) for image in report.images]
-    return {"mmstitch": {"images": images, "timings_ms": report.timings_ms}}
+    videos = [asdict(video) for video in report.videos]
+    return {"mmstitch": {"images": images, "videos": videos, "timings_ms": report.timings_ms}}

@@ -120,5 +120,9 @@ def _path_within(value: Any, location: Sequence[int | str]) -> list[str]:
 
 
 def _union_tags(part: JsonObject) -> tuple[object, ...]:
-    is_untyped_image = "image_url" in part and not part.get("type")
-    return ("image_url",) if is_untyped_image else (part.get("type"),)
+    return (part.get("type") or implied_type(part),)
+
+
+def implied_type(part: JsonObject) -> str | None:
+    """The type of a message's part that has none, if it holds an image or a video."""
+    return next((key for key in ("image_url", "video_url") if key in part), None)

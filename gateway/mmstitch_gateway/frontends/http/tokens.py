@@ -1,4 +1,4 @@
-"""POST /tokenize and POST /detokenize, which are vLLM's own routes. No image is encoded."""
+"""POST /tokenize and POST /detokenize, which are vLLM's own routes. Nothing is encoded."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -7,10 +7,10 @@ from pydantic import BaseModel, Field
 
 from mmstitch.runtime.stopwatch import Stopwatch
 from mmstitch.types.prompt import Chat
-from mmstitch_gateway.core.request_files import RequestFile
 from mmstitch_gateway.frontends.http.endpoint import Endpoint, ParsedRequest, RequestParser
 from mmstitch_gateway.frontends.http.exchange import Exchange
-from mmstitch_gateway.frontends.http.openai.chat_requests import chat_and_images
+from mmstitch_gateway.frontends.http.media_urls import LoadedMedia
+from mmstitch_gateway.frontends.http.openai.chat_requests import chat_and_media
 from mmstitch_gateway.frontends.http.openai.chat_schema import ChatPrompt
 from mmstitch_gateway.frontends.http.schema import parse_body
 from mmstitch_gateway.frontends.http.served_model import ServedModel, resolve_model_name
@@ -32,20 +32,20 @@ class _ParsedTokenize(ParsedRequest):
 
 
 class TokenizeEndpoint(Endpoint[_ParsedTokenize]):
-    """The token IDs of a text, or of a chat with its images expanded."""
+    """The token IDs of a text, or of a chat with its images and videos expanded."""
 
     async def _parser(self) -> RequestParser[_ParsedTokenize]:
         return _parse_tokenize
 
     async def _answer(
-        self, request: _ParsedTokenize, images: list[RequestFile], exchange: Exchange
+        self, request: _ParsedTokenize, media: LoadedMedia, exchange: Exchange
     ) -> None:
         gateway = self._context.gateway
         fields = request.fields
         resolve_model_name(gateway, fields.model)
         if isinstance(request.prompt, Chat):
             tokenized = await gateway.tokenize(
-                request.prompt, images, Stopwatch(), request.images.options
+                request.prompt, media.files, Stopwatch(), media.processor_kwargs
             )
             ids = tokenized.token_ids
         else:
@@ -66,8 +66,8 @@ def _parse_tokenize(body: bytes, model: ServedModel) -> _ParsedTokenize:
     fields = parse_body(_TokenizeRequest, body)
     if fields.prompt is not None:
         return _ParsedTokenize(fields=fields, prompt=fields.prompt)
-    chat, images = chat_and_images(parse_body(ChatPrompt, body), model.capabilities)
-    return _ParsedTokenize(fields=fields, prompt=chat, images=images)
+    chat, media = chat_and_media(parse_body(ChatPrompt, body), model.capabilities)
+    return _ParsedTokenize(fields=fields, prompt=chat, media=media)
 
 
 class _DetokenizeRequest(BaseModel):
@@ -87,7 +87,7 @@ class DetokenizeEndpoint(Endpoint[_ParsedDetokenize]):
         return lambda body, _: _ParsedDetokenize(fields=parse_body(_DetokenizeRequest, body))
 
     async def _answer(
-        self, request: _ParsedDetokenize, images: list[RequestFile], exchange: Exchange
+        self, request: _ParsedDetokenize, media: LoadedMedia, exchange: Exchange
     ) -> None:
         gateway = self._context.gateway
         resolve_model_name(gateway, request.fields.model)

@@ -5,7 +5,6 @@ from functools import partial
 
 from mmstitch.runtime.stopwatch import Stopwatch
 from mmstitch.types.prompt import Chat
-from mmstitch_gateway.core.request_files import RequestFile
 from mmstitch_gateway.frontends.http.anthropic import schema, translation
 from mmstitch_gateway.frontends.http.anthropic.replies import MessagesReply
 from mmstitch_gateway.frontends.http.anthropic.template_traits import TemplateProbe, TemplateTraits
@@ -17,8 +16,9 @@ from mmstitch_gateway.frontends.http.endpoint import (
 )
 from mmstitch_gateway.frontends.http.exchange import Exchange
 from mmstitch_gateway.frontends.http.generation import GenerationEndpoint, ParsedGeneration
+from mmstitch_gateway.frontends.http.media_urls import LoadedMedia
 from mmstitch_gateway.frontends.http.openai.chat_requests import (
-    chat_and_images,
+    chat_and_media,
     parse_translated,
 )
 from mmstitch_gateway.frontends.http.openai.chat_schema import ChatPrompt
@@ -64,13 +64,11 @@ class CountTokensEndpoint(Endpoint[_ParsedCount]):
     async def _parser(self) -> RequestParser[_ParsedCount]:
         return partial(_parse_count, await self._template.traits())
 
-    async def _answer(
-        self, request: _ParsedCount, images: list[RequestFile], exchange: Exchange
-    ) -> None:
+    async def _answer(self, request: _ParsedCount, media: LoadedMedia, exchange: Exchange) -> None:
         gateway = self._context.gateway
         resolve_model_name(gateway, request.model)
         tokenized = await gateway.tokenize(
-            request.chat, images, Stopwatch(), request.images.options
+            request.chat, media.files, Stopwatch(), media.processor_kwargs
         )
         count = len(tokenized.token_ids)
         await exchange.send_json(
@@ -82,5 +80,5 @@ def _parse_count(traits: TemplateTraits, body: bytes, model: ServedModel) -> _Pa
     request = parse_body(schema.CountTokensRequest, body)
     fields = translation.chat_prompt(request, traits)
     prompt = parse_fields(ChatPrompt, fields, translation.FIELD_NAMES)
-    chat, images = chat_and_images(prompt, model.capabilities)
-    return _ParsedCount(model=request.model, chat=chat, images=images)
+    chat, media = chat_and_media(prompt, model.capabilities)
+    return _ParsedCount(model=request.model, chat=chat, media=media)

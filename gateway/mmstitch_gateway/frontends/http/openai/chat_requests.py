@@ -9,26 +9,29 @@ from contextlib import suppress
 
 from mmstitch.errors import InvalidRequestError
 from mmstitch.media.intake import prefix_errors
-from mmstitch.types.prompt import Chat, ImagePart, Message, ToolCall
+from mmstitch.types.prompt import Chat, Message, MessagePart, ToolCall
 from mmstitch.wire.prompts import parse_json_object
 from mmstitch_gateway.backends.base import BackendCapabilities
 from mmstitch_gateway.backends.request import GenerationOptions
-from mmstitch_gateway.frontends.http.endpoint import ImageFields, RequestParser
+from mmstitch_gateway.frontends.http.endpoint import RequestParser
 from mmstitch_gateway.frontends.http.generation import (
     GenerationEndpoint,
     ParsedGeneration,
     ReplyFormat,
 )
+from mmstitch_gateway.frontends.http.media_fields import MediaFields
 from mmstitch_gateway.frontends.http.openai import chat_schema as schema
 from mmstitch_gateway.frontends.http.openai.chat_replies import ChatReply
 from mmstitch_gateway.frontends.http.schema import parse_body, parse_fields
 from mmstitch_gateway.frontends.http.served_model import ServedModel
 from mmstitch_gateway.frontends.http.surrogates import replace_lone_surrogates
+from mmstitch_gateway.frontends.http.video_kwargs import VideoKwargs
 from mmstitch_gateway.json_object import JsonObject, without_none
 
 # Claude Code opens its system prompt with this line. It differs in each request, so it would spoil
 # the prefix cache, and vLLM drops it.
 BILLING_HEADER = "x-anthropic-billing-header"
+_NOT_FORWARDED = {"messages", "mm_processor_kwargs", "media_io_kwargs"}
 
 
 class ChatEndpoint(GenerationEndpoint):
@@ -63,11 +66,11 @@ def _generation(
     request: schema.ChatRequest, model: ServedModel, reply: ReplyFormat
 ) -> ParsedGeneration:
     capabilities = model.capabilities
-    chat, images = chat_and_images(request, capabilities)
+    chat, media = chat_and_media(request, capabilities)
     max_tokens = request.max_completion_tokens
     if max_tokens is None:
         max_tokens = request.max_tokens
-    fields = request.model_dump(exclude={"messages", "mm_processor_kwargs"}, exclude_unset=True)
+    fields = request.model_dump(exclude=_NOT_FORWARDED, exclude_unset=True)
     options = GenerationOptions(
         # Some models mark their tool calls with special tokens.
         sampling=request.sampling(max_tokens, skips_special_by_default=not chat.tools),
@@ -76,18 +79,21 @@ def _generation(
         parse_output=True,
         passthrough=without_none(fields) if capabilities.passthrough_fields else None,
     )
-    return ParsedGeneration(prompt=chat, images=images, options=options, reply=reply)
+    return ParsedGeneration(prompt=chat, media=media, options=options, reply=reply)
 
 
-def chat_and_images(
+def chat_and_media(
     request: schema.ChatPrompt, capabilities: BackendCapabilities
-) -> tuple[Chat, ImageFields]:
-    """The chat, and the images that it refers to by index."""
-    images = ImageFields(options=request.mm_processor_kwargs)
+) -> tuple[Chat, MediaFields]:
+    """The chat, and the images and videos that it refers to by index."""
+    video_kwargs = request.media_io_kwargs.video if request.media_io_kwargs else None
+    media = MediaFields(
+        processor_kwargs=request.mm_processor_kwargs, video_kwargs=video_kwargs or VideoKwargs()
+    )
     messages = []
     for index, message in enumerate(request.messages):
         with prefix_errors(f"messages.{index}"):
-            messages.append(_message(message, images))
+            messages.append(_message(message, media))
     chat = Chat(
         messages=messages,
         tools=_tools(request, capabilities),
@@ -98,14 +104,14 @@ def chat_and_images(
         continue_final_message=bool(request.continue_final_message),
         add_special_tokens=bool(request.add_special_tokens),
     )
-    return chat, images
+    return chat, media
 
 
-def _message(message: schema.ChatMessage, images: ImageFields) -> Message:
+def _message(message: schema.ChatMessage, media: MediaFields) -> Message:
     reasoning = message.reasoning or message.reasoning_content
     return Message(
         role=message.role,
-        content=_content(message, images),
+        content=_content(message, media),
         tool_calls=[_tool_call(call) for call in message.tool_calls or ()],
         tool_call_id=message.tool_call_id if message.role == "tool" else None,
         name=message.name,
@@ -113,8 +119,8 @@ def _message(message: schema.ChatMessage, images: ImageFields) -> Message:
     )
 
 
-def _content(message: schema.ChatMessage, images: ImageFields) -> str | list[str | ImagePart]:
-    """A message's content. Its images are added to `images`."""
+def _content(message: schema.ChatMessage, media: MediaFields) -> str | list[MessagePart]:
+    """A message's content. Its images and videos are added to `media`."""
 
     def shown(text: str | None) -> str | None:
         if text and message.role == "system" and text.startswith(BILLING_HEADER):
@@ -124,10 +130,12 @@ def _content(message: schema.ChatMessage, images: ImageFields) -> str | list[str
     content = message.content or message.refusal or ""
     if isinstance(content, str):
         return shown(content) or ""
-    parts: list[str | ImagePart] = []
+    parts: list[MessagePart] = []
     for part in content:
         if isinstance(part, schema.ImageUrlPart):
-            parts.append(images.add(part.url, part.uuid))
+            parts.append(media.add_image(part.url, part.uuid))
+        elif isinstance(part, schema.VideoUrlPart):
+            parts.append(media.add_video(part.url, part.uuid))
         elif (text := shown(part.text)) is not None:
             parts.append(text)
     if message.role == "tool" and all(isinstance(part, str) for part in parts):

@@ -9,7 +9,13 @@ from mmstitch_gateway.frontends.http.openai.sampling import (
     NEVER_FORWARDED,
     SamplingFields,
 )
-from mmstitch_gateway.frontends.http.schema import CheckedObject, RefusedFields, StringOrList
+from mmstitch_gateway.frontends.http.schema import (
+    CheckedObject,
+    RefusedFields,
+    StringOrList,
+    implied_type,
+)
+from mmstitch_gateway.frontends.http.video_kwargs import MediaIoKwargs
 
 # Keys that bring media. On the wrong kind of part, or on a message, it would be lost in silence.
 _MEDIA_KEYS = (
@@ -28,6 +34,17 @@ _MEDIA_KEYS = (
 )
 # Qwen's own examples size an image with these.
 _RESIZING_KEYS = ("max_pixels", "min_pixels", "resized_height", "resized_width")
+# And they sample, size or cut a video with these too.
+_VIDEO_OPTION_KEYS = (
+    "fps",
+    "max_frames",
+    "min_frames",
+    "nframes",
+    "num_frames",
+    "total_pixels",
+    "video_end",
+    "video_start",
+)
 
 
 class _Part(CheckedObject):
@@ -95,17 +112,45 @@ class ImageUrlPart(_Part):
         return self
 
 
+class VideoUrl(_Part):
+    """Where a video is: a data URL, an http(s) URL, or sha256:<hex>."""
+
+    refused: ClassVar[RefusedFields] = {**_Part.refused, **dict.fromkeys(_VIDEO_OPTION_KEYS, ())}
+
+    url: str | None = None
+
+
+class VideoUrlPart(_Part):
+    """A video in a message's content. Its `uuid` is the caller's own name for it."""
+
+    refused: ClassVar[RefusedFields] = {key: () for key in VideoUrl.refused if key != "video_url"}
+
+    type: Literal["video_url"]
+    video_url: Annotated[VideoUrl | None, BeforeValidator(_wrap_bare_url)] = None
+    uuid: str | None = Field(None, coerce_numbers_to_str=True)
+
+    @property
+    def url(self) -> str:
+        return (self.video_url and self.video_url.url) or ""
+
+    @model_validator(mode="after")
+    def _require_url_or_uuid(self) -> Self:
+        if not (self.url or self.uuid):
+            raise ValueError("a video needs a url, or the uuid of one that was sent before")
+        return self
+
+
 def _with_type(part: Any) -> Any:
-    """A bare string is text, and an image may come without its type."""
+    """A bare string is text, and an image or a video may come without its type."""
     if isinstance(part, str):
         return {"type": "text", "text": part}
-    if isinstance(part, dict) and part.get("type") is None and "image_url" in part:
-        return part | {"type": "image_url"}
+    if isinstance(part, dict) and part.get("type") is None and (implied := implied_type(part)):
+        return part | {"type": implied}
     return part
 
 
 ContentPart = Annotated[
-    TextPart | RefusalPart | ThinkingPart | ToolReferencePart | ImageUrlPart,
+    TextPart | RefusalPart | ThinkingPart | ToolReferencePart | ImageUrlPart | VideoUrlPart,
     Field(discriminator="type"),
     BeforeValidator(_with_type),
 ]
@@ -171,7 +216,6 @@ Tool = Annotated[dict[str, Any], AfterValidator(_require_function)]
 SHAPES_THE_PROMPT: RefusedFields = {
     "chat_template": (),
     "documents": ([],),
-    "media_io_kwargs": ({},),
 }
 
 
@@ -185,6 +229,7 @@ class ChatPrompt(CheckedObject):
     tool_choice: Any = None
     chat_template_kwargs: dict[str, Any] | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
+    media_io_kwargs: MediaIoKwargs | None = None
     reasoning_effort: str | None = None
     add_special_tokens: bool | None = None
     add_generation_prompt: bool | None = None

@@ -9,9 +9,9 @@ from mmstitch.errors import ContextLengthError, OverloadedError, UnavailableErro
 from mmstitch.types.prompt import TokenIds
 from mmstitch_gateway.backends.events import GenerationStep
 from mmstitch_gateway.backends.request import GenerationOptions
-from mmstitch_gateway.core.request_files import RequestFile
 from mmstitch_gateway.frontends.http.endpoint import Endpoint, ParsedRequest, RequestParser
 from mmstitch_gateway.frontends.http.exchange import Exchange
+from mmstitch_gateway.frontends.http.media_urls import LoadedMedia
 from mmstitch_gateway.frontends.http.openai.chunks import error_chunk
 from mmstitch_gateway.frontends.http.openai.completions import schema
 from mmstitch_gateway.frontends.http.openai.completions.replies import (
@@ -63,7 +63,7 @@ class CompletionsEndpoint(Endpoint[_ParsedCompletion]):
         return _parse
 
     async def _answer(
-        self, request: _ParsedCompletion, images: list[RequestFile], exchange: Exchange
+        self, request: _ParsedCompletion, media: LoadedMedia, exchange: Exchange
     ) -> None:
         reply = request.reply
         options = exchange.with_routing_headers(request.options)

@@ -2,9 +2,13 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from mmstitch_gateway.frontends.http.openai.chat_schema import ChatMessage, MessageContent
+from mmstitch_gateway.frontends.http.openai.chat_schema import (
+    ChatMessage,
+    MessageContent,
+    VideoUrlPart,
+)
 from mmstitch_gateway.frontends.http.openai.sampling import NEVER_FORWARDED
 from mmstitch_gateway.frontends.http.schema import CheckedObject, RefusedFields, StringOrList
 
@@ -29,10 +33,20 @@ class Tool(_Echoed):
     execution: str | None = None  # who runs a tool search: "client" or "server"
 
 
+def _refuse_video(content: MessageContent) -> MessageContent:
+    if isinstance(content, list) and any(isinstance(part, VideoUrlPart) for part in content):
+        raise ValueError("a video_url part is not supported here; use /v1/chat/completions")
+    return content
+
+
+_Content = Annotated[MessageContent, AfterValidator(_refuse_video)]
+
+
 class MessageItem(ChatMessage):
     """A message. vLLM reads it as one of a chat request."""
 
     type: Literal["message"]
+    content: _Content | None = None
     status: Any = None
 
 
@@ -77,7 +91,7 @@ class CallOutputItem(BaseModel):
 
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str | None = None
-    output: MessageContent | None = None
+    output: _Content | None = None
 
 
 class SearchCallItem(BaseModel):

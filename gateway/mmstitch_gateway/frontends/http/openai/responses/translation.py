@@ -9,6 +9,7 @@ from mmstitch_gateway.frontends.http.openai.chat_schema import (
     ChatToolCall,
     ImageUrlPart,
     MessageContent,
+    VideoUrlPart,
 )
 from mmstitch_gateway.frontends.http.openai.responses import schema
 from mmstitch_gateway.frontends.http.openai.responses.tools import (
@@ -113,7 +114,7 @@ def _assistant_content(parts: MessageContent) -> MessageContent:
     """One part becomes a string, as in vLLM. Several are all kept, where vLLM keeps the first."""
     if isinstance(parts, str):
         return parts
-    texts = [part.text or "" for part in parts if not isinstance(part, ImageUrlPart)]
+    texts = [part.text or "" for part in parts if not isinstance(part, ImageUrlPart | VideoUrlPart)]
     if len(texts) < len(parts):
         raise InvalidRequestError("input: an assistant's message cannot hold an image", "input")
     return texts[0] if len(texts) == 1 else parts

@@ -1,0 +1,69 @@
+"""A request's `media_io_kwargs`, which in vLLM go to the code that decodes and samples a video."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from mmstitch.errors import InvalidRequestError
+from mmstitch.models.processor_kwargs import VIDEO_SECTION
+from mmstitch_gateway.frontends.http.schema import CheckedObject, RefusedFields, unsupported
+from mmstitch_gateway.json_object import JsonObject
+
+FIELD = "media_io_kwargs.video"
+
+_NO_LIMIT = -1  # vLLM's value of `num_frames` for that
+
+
+class _ClosedObject(CheckedObject):
+    """An object that refuses every field that it does not know, unless that is null or {}."""
+
+    @model_validator(mode="after")
+    def _refuse_unknown(self) -> Self:
+        for name, value in (self.model_extra or {}).items():
+            if name not in self.refused and value not in (None, {}):
+                raise unsupported(name)
+        return self
+
+
+class VideoKwargs(_ClosedObject):
+    """`media_io_kwargs.video`."""
+
+    refused: ClassVar[RefusedFields] = {"do_sample_frames": (False,)}
+
+    fps: float | None = Field(None, gt=0, allow_inf_nan=False)
+    min_frames: int | None = None
+    max_frames: int | None = None
+    num_frames: int | None = None
+
+    def file_options(self) -> JsonObject:
+        """The video options that it sets for a file. The model's family judges them."""
+        options = self.given("fps", "min_frames", "max_frames", "num_frames")
+        if self.num_frames == _NO_LIMIT:
+            del options["num_frames"]
+        return options
+
+
+class MediaIoKwargs(_ClosedObject):
+    """`media_io_kwargs`, by medium. Images are always read in one way."""
+
+    video: VideoKwargs | None = None
+
+
+def with_video_options(
+    processor_kwargs: JsonObject | None, options: Mapping[str, Any]
+) -> JsonObject | None:
+    """`mm_processor_kwargs`, with the options from `media_io_kwargs` in its section for videos."""
+    kwargs = processor_kwargs or {}
+    section = kwargs.get(VIDEO_SECTION) or {}
+    if not options or not isinstance(section, dict):  # the core refuses such a section
+        return processor_kwargs
+    added = {}
+    for name, value in options.items():
+        others = [place[name] for place in (kwargs, section) if place.get(name) is not None]
+        if any(other != value for other in others):
+            field = f"{FIELD}.{name}"
+            raise InvalidRequestError(f"{field}: mm_processor_kwargs gives it another value", field)
+        if not others:
+            added[name] = value
+    return kwargs | {VIDEO_SECTION: section | added}
