@@ -2,7 +2,10 @@
 
 import random
 
+import pytest
+
 from mmstitch import Chat, Size
+from mmstitch.errors import InvalidImageError
 from tests.support.pictures import picture, png
 from tests.support.reference import FLOAT32_PARITY, Reference, relative_error
 from tests.support.services import Embedder, Tokenizing
@@ -32,3 +35,22 @@ async def assert_same_rows(folder, sizes=((70, 41), (23, 90)), options=(), **pro
         image = png(*size)
         expected = reference.embedding(image, **processor_kwargs)
         assert relative_error(await embed(image), expected) < FLOAT32_PARITY, size
+
+
+def assert_same_canvases(geometry, reference):
+    """`reference` takes a width and a height. It gives (height, width), or raises ValueError.
+
+    No size may have more rows than the geometry's worst case.
+    """
+    most_rows = geometry.worst_layout().embedding_count
+    strips = [Size(short, 200 * short + extra) for short in range(1, 60) for extra in (-1, 0, 1)]
+    for size in [*strips, *seeded_sizes(2000, 1, 9000)]:
+        try:
+            height, width = reference(*size)
+        except ValueError:
+            with pytest.raises(InvalidImageError, match=f"{size} is too thin"):
+                geometry.layout(size)
+            continue
+        layout = geometry.layout(size)
+        assert layout.canvas == (width, height), size
+        assert layout.embedding_count <= most_rows, size

@@ -20,6 +20,8 @@ from mmstitch.models.families.base import (
 from mmstitch.types.layout import Grid, Layout, Rows, Size
 
 MAX_RATIO = 200  # of the long side to the short one: a constant of the reference
+# transformers' names for the budget's two ends.
+BUDGET_ALIASES = {"size.shortest_edge": "min_pixels", "size.longest_edge": "max_pixels"}
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,16 @@ class QwenGeometry(Geometry):
         """A cell's side, in pixels."""
         return self.patch * self.merge
 
+    def budget_frames(self) -> int:
+        """How many times an image's pixels count against the budget."""
+        return 1
+
+    def size_to_fit(self, size: Size) -> Size:
+        """The size that is fitted to the budget. Some families first enlarge a thin image's."""
+        return size
+
     def layout(self, size: Size) -> Layout:
-        if max(size) / min(size) > MAX_RATIO:
+        if self._is_too_thin(size):
             raise InvalidImageError(
                 f"{size} is too thin for this model: one side is over {MAX_RATIO} times the other"
             )
@@ -57,17 +67,23 @@ class QwenGeometry(Geometry):
         )
 
     def _cells(self, size: Size) -> Grid:
-        return fit_cells(size, self._cell, self.min_pixels, self.max_pixels)
+        fitted = self.size_to_fit(size)
+        return fit_cells(fitted, self._cell, self.min_pixels, self.max_pixels, self.budget_frames())
+
+    def _is_too_thin(self, size: Size) -> bool:
+        fitted = self.size_to_fit(size)
+        return max(fitted) / min(fitted) > MAX_RATIO
 
     def worst_case(self) -> Size:
-        sizes = (size for size in self._costly_sizes() if max(size) / min(size) <= MAX_RATIO)
+        sizes = (size for size in self._costly_sizes() if not self._is_too_thin(size))
         return max(sizes, key=lambda size: self._cells(size).area)
 
     def _costly_sizes(self) -> Iterator[Size]:
         """The sizes that fill the budget, and those that the reference's rounding takes past it."""
         cell = self._cell
-        most = self.max_pixels // cell**2  # both in cells
-        least = self.min_pixels / cell**2
+        cell_cost = self.budget_frames() * cell**2
+        most = self.max_pixels // cell_cost  # both in cells
+        least = self.min_pixels / cell_cost
         for rows in range(math.isqrt(most), 0, -1):
             yield Size(most // rows * cell, rows * cell)
         # A shrunk image keeps one row of cells, however thin it is.
@@ -104,7 +120,7 @@ class QwenPatchConfig(ConfigSection):
     spatial_merge_size: PositiveInt = 2
 
 
-class _QwenPixelBudget(ConfigSection):
+class PixelBudget(ConfigSection):
     """The processor's `size`. Despite their names, the edges are areas."""
 
     shortest_edge: PositiveInt | None = None
@@ -114,7 +130,7 @@ class _QwenPixelBudget(ConfigSection):
     max_pixels: PositiveInt | None = None
 
 
-_DEFAULT_BUDGET = _QwenPixelBudget(shortest_edge=56 * 56, longest_edge=28 * 28 * 1280)
+_DEFAULT_BUDGET = PixelBudget(shortest_edge=56 * 56, longest_edge=28 * 28 * 1280)
 _EDGE_NAMES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
 
 
@@ -122,7 +138,7 @@ class _QwenProcessorConfig(ConfigSection):
     do_resize: Literal[True] = True
     patch_size: PositiveInt = 14
     merge_size: PositiveInt = 2
-    size: _QwenPixelBudget | None = None
+    size: PixelBudget | None = None
     min_pixels: PositiveInt | None = None
     max_pixels: PositiveInt | None = None
 
@@ -144,7 +160,9 @@ class PixelBudgetOptions(ConfigSection):
         return most
 
 
-class _QwenOptions(PixelBudgetOptions, DigestedConfig):
+class QwenOptions(PixelBudgetOptions, DigestedConfig):
+    """The image options of every family that has this geometry."""
+
     facts = Facts(always=("min_pixels", "max_pixels"))
 
 
@@ -153,12 +171,14 @@ def read_patch_config(checkpoint: Checkpoint, default_patch: int) -> QwenPatchCo
     return parse_config(QwenPatchConfig, values, "config.json: vision_config")
 
 
-def _saved_area(processor: _QwenProcessorConfig, name: str, source: str) -> int:
+def _saved_area(
+    processor: _QwenProcessorConfig, default: PixelBudget, name: str, source: str
+) -> int:
     """The checkpoint's min_pixels or max_pixels: the key beside `size`, or else the edge in it."""
     beside: int | None = getattr(processor, name)
     if beside:
         return beside
-    size = processor.size or _DEFAULT_BUDGET
+    size = processor.size or default
     edge_name = _EDGE_NAMES[name]
     edge: int | None = getattr(size, edge_name)
     inside: int | None = getattr(size, name)
@@ -172,14 +192,13 @@ def _saved_area(processor: _QwenProcessorConfig, name: str, source: str) -> int:
     return edge
 
 
-def load(
+def read_options(
     checkpoint: Checkpoint,
     image_options: Mapping[str, str],
-    default_patch: int = 14,
-    levels: int = 1,
-) -> Family:
-    """Qwen3-VL calls it too, with its own `default_patch` and DeepStack's `levels`."""
-    vision = read_patch_config(checkpoint, default_patch)
+    vision: QwenPatchConfig,
+    default: PixelBudget,
+) -> QwenOptions:
+    """The budget in force. Raises SetupError if the processor's cells are not the tower's."""
     processor = checkpoint.parse_image_config(_QwenProcessorConfig)
     patch, merge = vision.patch_size, vision.spatial_merge_size
     if (processor.patch_size, processor.merge_size) != (patch, merge):
@@ -189,18 +208,29 @@ def load(
             f"vision_config has patch_size {patch} and spatial_merge_size {merge}"
         )
     saved_budget = {
-        name: _saved_area(processor, name, checkpoint.image_config_source)
+        name: _saved_area(processor, default, name, checkpoint.image_config_source)
         for name in _EDGE_NAMES
         if name not in image_options
     }
-    options = resolve_options(_QwenOptions, image_options, **saved_budget)
+    return resolve_options(QwenOptions, image_options, **saved_budget)
+
+
+def load(
+    checkpoint: Checkpoint,
+    image_options: Mapping[str, str],
+    default_patch: int = 14,
+    levels: int = 1,
+) -> Family:
+    """Qwen3-VL calls it too, with its own `default_patch` and DeepStack's `levels`."""
+    vision = read_patch_config(checkpoint, default_patch)
+    options = read_options(checkpoint, image_options, vision, _DEFAULT_BUDGET)
     if checkpoint.section("text_config"):
         text = checkpoint.parse_with_defaults(TextConfig, "text_config", "qwen2_vl_text")
     else:  # before transformers 4.52, the language model's keys stood at the top of the file
         text = checkpoint.parse(TextConfig)
     config = checkpoint.parse(_QwenModelConfig)
     geometry = QwenGeometry(
-        min_pixels=options.min_pixels, max_pixels=options.max_pixels, patch=patch, merge=merge
+        **options.model_dump(), patch=vision.patch_size, merge=vision.spatial_merge_size
     )
     return Family(
         geometry=geometry,
@@ -208,7 +238,7 @@ def load(
         placeholder=Placeholder(config.image_token_id, ("<|image_pad|>",)),
         embedding_width=text.hidden_size * levels,
         context_length=text.max_position_embeddings,
-        option_aliases={"size.shortest_edge": "min_pixels", "size.longest_edge": "max_pixels"},
+        option_aliases=BUDGET_ALIASES,
         embedding_levels=levels,
         part_separator="",
     )
