@@ -47,6 +47,11 @@ class VllmBackend(Backend):
         self._checkpoint_context_length = model.family.context_length
         self._input_format = vllm_input(model.family_name)
         transport: str = settings.backend_transport
+        if self._input_format.refuses_inline and transport == "inline":
+            raise SetupError(
+                "this model cannot use --backend-transport inline: vLLM would give its images the "
+                "positions of text. Use the connector."
+            )
         if self._input_format.needs_connector and transport == "inline":
             logger.warning(
                 "inline, this model is exact only on vLLM 0.32 with VLLM_USE_V2_MODEL_RUNNER=0: "

@@ -18,6 +18,8 @@ class VllmInput:
     grid_kwargs: Callable[[Mapping[str, Grid]], GridKwargs] = lambda _: {}
     # For a class that takes no `image_embeds`, and attends to images differently from text.
     needs_connector: bool = False
+    # For such a class with M-RoPE: vLLM does not number prompt embeddings by row and column.
+    refuses_inline: bool = False
 
 
 def _qwen_grid(grids: Mapping[str, Grid]) -> GridKwargs:
