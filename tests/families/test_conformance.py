@@ -30,6 +30,7 @@ OPTIONS["gemma3"] = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 20}
 OTHER_OPTIONS = OPTIONS | {"idefics3": {"longest_edge": 50}, "phi3v": {"num_crops": 1}}
 OTHER_OPTIONS |= {"pixtral": {"longest_edge": 30}, "qwen2_5_vl": {"max_pixels": 1000}}
 OTHER_OPTIONS["internvl"] = {"max_patches": 2}
+OTHER_OPTIONS["glm4v"] = {"max_pixels": 2000}
 TURN = "[INST]{0}What is this?[/INST][INST]A house.[/INST][INST]And{0}[/INST]"
 CHAT = Chat(
     [
@@ -47,6 +48,9 @@ CHAT_AS_TEXT = {
     "pixtral": "<s>" + TURN.format("[IMG]"),
     "mistral3": "<s>" + TURN.format("[IMG]"),
     "internvl": "<s>" + TURN.format("<IMG_CONTEXT>\n"),
+    **dict.fromkeys(
+        ["glm4v", "glm_ocr"], "<s>" + TURN.format("<|begin_of_image|><|image|><|end_of_image|>")
+    ),
     "llava": TURN.format("<image>\n"),
     "llava_next": TURN.format("<image>\n"),
     "granite": TURN.format("<image>\n"),
@@ -68,6 +72,7 @@ CHAT_AS_TEXT = {
 }
 TOO_THIN = {"pixtral": (65, 1), "mistral3": (1, 65), "phi3v": (1345, 1), "deepseek_v41": (1, 4000)}
 TOO_THIN["qwen2_vl"] = (201, 1)
+TOO_THIN["glm4v"] = (1, 201)
 TOO_THIN["llava"] = (140_000, 1)
 
 

@@ -379,6 +379,48 @@ def internvl(folder, vision=(), **settings):
     return _save(config, folder)
 
 
+def _with_rope_theta(vision):
+    """transformers saves a tower's rope_theta inside rope_parameters."""
+    theta = vision.pop("rope_theta", 10000.0)
+    return vision | {"rope_parameters": {"rope_type": "axial", "rope_theta": theta}}
+
+
+def glm(folder, model_type, vision=()):
+    """Cells are 8 pixels a side, and an image has from 4 to 60 of them."""
+    keys = ["image_start", "image_end", "image", "video_start", "video_end", "video"]
+    marks = ["begin_of_{}", "end_of_{}", "{}"]
+    tokens = [f"<|{mark.format(kind)}|>" for kind in ("image", "video") for mark in marks]
+    tokenizer = _tokenizer(["<s>", "</s>", "[INST]", "[/INST]", *tokens])
+    tokenizer.save_pretrained(folder)
+    Path(folder, "chat_template.jinja").write_text(
+        _turns_template("<|begin_of_image|><|image|><|end_of_image|>")
+    )
+    tower = {"depth": 2, "num_heads": 2, "patch_size": 4, "image_size": 20}
+    tower |= {"hidden_size": 32, "intermediate_size": 48, "out_hidden_size": 64} | dict(vision)
+    classes = "Glm46V" if model_type in ("glm46v", "glm_ocr") else "Glm4v"
+    cells = {"patch_size": 4, "merge_size": tower.get("spatial_merge_size", 2)}
+    cells["temporal_patch_size"] = tower.get("temporal_patch_size", 2)
+    cells["size"] = {"shortest_edge": 2 * 4 * 64, "longest_edge": 2 * 60 * 64}
+    cells["processor_class"] = f"{classes}Processor"
+    images = {"image_processor_type": f"{classes}ImageProcessor"} | cells
+    Path(folder, "preprocessor_config.json").write_text(json.dumps(images))
+    _save_video_config(folder, classes, **cells)
+    rope = {"rope_type": "default", "rope_theta": 100.0}
+    rope |= {"partial_rotary_factor": 0.5, "mrope_section": [2, 3, 3]}
+    text = TEXT | {"hidden_size": 64, "vocab_size": len(tokenizer), "rope_parameters": rope}
+    if model_type == "glm_ocr":
+        rope |= {"partial_rotary_factor": 1.0, "mrope_section": [4, 6, 6]}
+    if model_type == "glm4v_moe":
+        text |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    config = transformers.AutoConfig.for_model(
+        model_type,
+        vision_config=_with_rope_theta(tower),
+        text_config=text,
+        **{f"{key}_token_id": number for number, key in enumerate(keys, start=4)},
+    )
+    return _save(config, folder)
+
+
 def _save_video_config(folder, classes, **values):
     values["video_processor_type"] = f"{classes}VideoProcessor"
     Path(folder, "video_preprocessor_config.json").write_text(json.dumps(values))
@@ -405,6 +447,7 @@ BUILDERS = {
     "deepseek_v41": deepseek,
     "gemma3": gemma3,
     "internvl": internvl,
+    **{name: partial(glm, model_type=name) for name in ("glm4v", "glm_ocr")},
     **{name: partial(qwen, model_type=name) for name in QWEN},
 }
 

@@ -103,6 +103,15 @@ def _qwen3(model_type, **vision):
     return config, pixels | {"size": {"shortest_edge": 65536, "longest_edge": 16777216}}
 
 
+def _glm(model_type, width, **vision):
+    rope = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [16, 24, 24]}
+    text = _TEXT | {"hidden_size": width, "rope_parameters": rope}
+    config = {"model_type": model_type, "text_config": text}
+    config["vision_config"] = {"depth": 24, "out_hidden_size": width, **vision}
+    size = {"shortest_edge": 12544, "longest_edge": 9633792}
+    return config, {"image_processor_type": "Glm4vImageProcessor", "size": size}
+
+
 # config.json and preprocessor_config.json. The presets in data/vectors have the same names.
 PRESETS = {
     "smolvlm_256m": (
@@ -140,6 +149,8 @@ PRESETS = {
         },
         {"size": {"height": 896, "width": 896}},
     ),
+    "glm_4_1v_9b": _glm("glm4v", 4096, hidden_size=1536, intermediate_size=13696, num_heads=12),
+    "glm_ocr": _glm("glm_ocr", 1536, hidden_size=1024, intermediate_size=4096, num_heads=16),
     "internvl3_5_8b": (
         {
             "model_type": "internvl",

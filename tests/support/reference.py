@@ -30,7 +30,11 @@ def qwen_processor(model_type):
     """Without its video processor, which would need torchvision."""
     generation = {"qwen2_vl": "Qwen2VL", "qwen2_5_vl": "Qwen2_5_VL"}.get(model_type, "Qwen3VL")
 
-    class Processor(getattr(transformers, f"{generation}Processor")):
+    return _without_video(getattr(transformers, f"{generation}Processor"))
+
+
+def _without_video(parent):
+    class Processor(parent):
         def __init__(self, image_processor, tokenizer, chat_template=None, **_):
             super().__init__(image_processor, tokenizer, None, chat_template=chat_template)
 
@@ -59,6 +63,12 @@ def internvl_processor():
     return InternVLProcessor
 
 
+def glm_processor(model_type):
+    """Without its video processor, which would need torchvision."""
+    generation = "Glm4v" if model_type.startswith("glm4v") else "Glm46V"
+    return _without_video(getattr(transformers, f"{generation}Processor"))
+
+
 def processor_class(config):
     if config.vision_config.model_type == "pixtral" and config.model_type != "llava_next":
         return pixtral_processor()
@@ -68,6 +78,8 @@ def processor_class(config):
         return smolvlm_processor()
     if config.model_type == "internvl":
         return internvl_processor()
+    if config.model_type.startswith("glm"):
+        return glm_processor(config.model_type)
     return transformers.AutoProcessor
 
 

@@ -13,6 +13,10 @@ from mmstitch.models.mistral_layout import MistralCheckpoint
 FAMILIES = {
     "deepseek_v41": "deepseek_v41",
     "gemma3": "gemma3",
+    "glm46v": "glm4v",
+    "glm4v": "glm4v",
+    "glm4v_moe": "glm4v",
+    "glm_ocr": "glm4v",
     "idefics3": "idefics3",
     "internvl": "internvl",
     "llava": "llava",
