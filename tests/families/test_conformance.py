@@ -31,6 +31,7 @@ OTHER_OPTIONS = OPTIONS | {"idefics3": {"longest_edge": 50}, "phi3v": {"num_crop
 OTHER_OPTIONS |= {"pixtral": {"longest_edge": 30}, "qwen2_5_vl": {"max_pixels": 1000}}
 OTHER_OPTIONS["internvl"] = {"max_patches": 2}
 OTHER_OPTIONS["glm4v"] = {"max_pixels": 2000}
+OTHER_OPTIONS["paddleocr_vl"] = {"max_pixels": 1000}
 TURN = "[INST]{0}What is this?[/INST][INST]A house.[/INST][INST]And{0}[/INST]"
 CHAT = Chat(
     [
@@ -51,6 +52,7 @@ CHAT_AS_TEXT = {
     **dict.fromkeys(
         ["glm4v", "glm_ocr"], "<s>" + TURN.format("<|begin_of_image|><|image|><|end_of_image|>")
     ),
+    "paddleocr_vl": "<s>" + TURN.format("<|IMAGE_START|><|IMAGE_PLACEHOLDER|><|IMAGE_END|>"),
     "llava": TURN.format("<image>\n"),
     "llava_next": TURN.format("<image>\n"),
     "granite": TURN.format("<image>\n"),
@@ -73,6 +75,7 @@ CHAT_AS_TEXT = {
 TOO_THIN = {"pixtral": (65, 1), "mistral3": (1, 65), "phi3v": (1345, 1), "deepseek_v41": (1, 4000)}
 TOO_THIN["qwen2_vl"] = (201, 1)
 TOO_THIN["glm4v"] = (1, 201)
+TOO_THIN["paddleocr_vl"] = (201, 1)
 TOO_THIN["llava"] = (140_000, 1)
 
 

@@ -30,6 +30,7 @@ pytestmark = pytest.mark.real_sizes
         ("internvl3_5_8b", (640, 320), (768, 4096), 337.6e6, None),
         ("glm_4_1v_9b", (320, 240), (99, 4096), 892.5e6, None),
         ("glm_ocr", (320, 240), (99, 1536), 434.1e6, None),
+        ("paddleocr_vl", (320, 240), (192, 1024), 439e6, None),
         ("gemma3_4b", (320, 240), (256, 2560), 419.8e6, None),
     ],
 )

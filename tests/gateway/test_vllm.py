@@ -89,7 +89,7 @@ async def test_inline_the_references_ids_and_rows_arrive(stand_in, in_front, ref
     assert [image["cache"] for image in reply["mmstitch"]["images"]] == ["miss", "miss"]
 
 
-@pytest.mark.parametrize("name", BUILDERS)
+@pytest.mark.parametrize("name", [name for name in BUILDERS if name != "paddleocr_vl"])
 async def test_each_family_sends_the_rows_that_prepare_gives(stand_in, in_front, checkpoint, name):
     server = await stand_in(checkpoint(name))
     client = (await in_front(server, model=checkpoint(name), backend_transport="inline")).client
@@ -124,6 +124,16 @@ async def test_qwens_item_has_its_grid_of_patches(stand_in, in_front, checkpoint
         "image_grid_thw"
     ].tolist()
     assert relative_error(tensors["image_embeds"], reference.embedding(WIDE)) < FLOAT32_PARITY
+
+
+async def test_paddles_rows_never_go_inline_and_have_their_grid(stand_in, in_front, checkpoint):
+    server = await stand_in(model := checkpoint("paddleocr_vl"), connector=True)
+    with pytest.raises(errors.SetupError, match="cannot use --backend-transport inline"):
+        await in_front(server, model=model, backend_transport="inline")
+    await (await in_front(server, model=model)).client.generate("What?", [WIDE])
+    tensors, _ = decode_item(server.generated[0]["features"]["kwargs_data"]["image"][0])
+    (expected,) = Reference(model).inputs("", [WIDE])["image_grid_thw"].tolist()
+    assert tensors["image_grid_thw"].tolist() == expected
 
 
 async def test_gemmas_rows_go_through_the_connector_even_without_redis(

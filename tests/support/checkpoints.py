@@ -421,6 +421,35 @@ def glm(folder, model_type, vision=()):
     return _save(config, folder)
 
 
+def paddleocr_vl(folder, **vision):
+    """Cells are 8 pixels a side, and an image has from 4 to 60 of them."""
+    marks = ["<|IMAGE_START|>", "<|IMAGE_END|>", "<|video_pad|>"]
+    tokenizer = _tokenizer(
+        ["<s>", "</s>", "[INST]", "[/INST]", *marks], image_token="<|IMAGE_PLACEHOLDER|>"
+    )
+    tokenizer.save_pretrained(folder)
+    Path(folder, "chat_template.jinja").write_text(
+        _turns_template("<|IMAGE_START|><|IMAGE_PLACEHOLDER|><|IMAGE_END|>")
+    )
+    transformers.PaddleOCRVLImageProcessorPil(
+        size={"shortest_edge": 4 * 64, "longest_edge": 60 * 64},
+        patch_size=4,
+        merge_size=vision.get("spatial_merge_size", 2),
+    ).save_pretrained(folder)
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5]}
+    text = {"vocab_size": len(tokenizer), "rope_parameters": rope, "tie_word_embeddings": False}
+    config = transformers.PaddleOCRVLConfig(
+        vision_config=_with_rope_theta(VISION | {"image_size": 22, "patch_size": 4} | vision),
+        text_config=TEXT | text,
+        vision_start_token_id=4,
+        vision_end_token_id=5,
+        video_token_id=6,
+        image_token_id=7,
+        tie_word_embeddings=False,
+    )
+    return _save(config, folder)
+
+
 def _save_video_config(folder, classes, **values):
     values["video_processor_type"] = f"{classes}VideoProcessor"
     Path(folder, "video_preprocessor_config.json").write_text(json.dumps(values))
@@ -447,6 +476,7 @@ BUILDERS = {
     "deepseek_v41": deepseek,
     "gemma3": gemma3,
     "internvl": internvl,
+    "paddleocr_vl": paddleocr_vl,
     **{name: partial(glm, model_type=name) for name in ("glm4v", "glm_ocr")},
     **{name: partial(qwen, model_type=name) for name in QWEN},
 }

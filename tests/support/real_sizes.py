@@ -151,6 +151,15 @@ PRESETS = {
     ),
     "glm_4_1v_9b": _glm("glm4v", 4096, hidden_size=1536, intermediate_size=13696, num_heads=12),
     "glm_ocr": _glm("glm_ocr", 1536, hidden_size=1024, intermediate_size=4096, num_heads=16),
+    "paddleocr_vl": (
+        {
+            "model_type": "paddleocr_vl",
+            "text_config": _TEXT | {"hidden_size": 1024},
+            "vision_config": _SIGLIP_400M
+            | {"model_type": "paddleocr_vl", "image_size": 384, "patch_size": 14},
+        },
+        {"min_pixels": 147384, "max_pixels": 2822400, "image_mean": 0.5, "image_std": 0.5},
+    ),
     "internvl3_5_8b": (
         {
             "model_type": "internvl",

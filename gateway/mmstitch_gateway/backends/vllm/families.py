@@ -36,6 +36,7 @@ _INPUTS = {
     "gemma3": VllmInput(needs_connector=True),
     "glm4v": VllmInput(as_image_embeds=True, grid_kwargs=_qwen_grid),
     "idefics3": VllmInput(as_image_embeds=True),
+    "paddleocr_vl": VllmInput(grid_kwargs=_qwen_grid, needs_connector=True, refuses_inline=True),
     "qwen2_vl": VllmInput(as_image_embeds=True, grid_kwargs=_qwen_grid),
     "qwen3_vl": VllmInput(as_image_embeds=True, grid_kwargs=_qwen_grid),
 }

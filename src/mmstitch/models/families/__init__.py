@@ -23,6 +23,7 @@ FAMILIES = {
     "llava+pixtral": "pixtral",
     "llava_next": "llava_next",
     "mistral3": "pixtral",
+    "paddleocr_vl": "paddleocr_vl",
     "phi3_v": "phi3v",
     "qwen2_5_vl": "qwen2_vl",
     "qwen2_vl": "qwen2_vl",
