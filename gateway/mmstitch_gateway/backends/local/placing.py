@@ -1,5 +1,6 @@
 """Feeds a prompt's images to a transformers model: their embeddings, positions and attention."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -28,7 +29,9 @@ def placed(model: Any, prepared: PreparedPrompt) -> Iterator[dict[str, torch.Ten
 
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     if is_bidirectional.any():
-        inputs["token_type_ids"] = is_bidirectional
+        # transformers' newer classes take the mask under another name.
+        is_newer = "mm_token_type_ids" in inspect.signature(model.forward).parameters
+        inputs["mm_token_type_ids" if is_newer else "token_type_ids"] = is_bidirectional
     if any(run.position_grid for _, run in runs):
         # M-RoPE. transformers takes the plain index, for its mask, ahead of the three axes.
         plain_index = torch.arange(ids.shape[1])[None]  # (1, length)
