@@ -136,12 +136,12 @@ def load(checkpoint: Checkpoint, image_options: Mapping[str, str]) -> Family:
     processor = checkpoint.parse_image_config(_InternVlProcessorConfig)
     tile = processor.width
     if processor.height != tile:
-        raise SetupError(f"the preprocessor's size {tile}x{processor.height} is not a square")
+        raise SetupError(f"{checkpoint.image_config_source}: size is not a square")
     side = tile // vision.patch_size
     merge = 1 / config.downsample_ratio
     if not side or not merge.is_integer() or side % merge:
         raise SetupError(
-            f"{side}x{side} patches do not merge evenly at a downsample_ratio of "
+            f"config.json: {side}x{side} patches do not merge evenly at a downsample_ratio of "
             f"{config.downsample_ratio}"
         )
     options = resolve_options(

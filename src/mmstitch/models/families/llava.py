@@ -114,8 +114,11 @@ def load(checkpoint: Checkpoint, image_options: Mapping[str, str]) -> Family:
     vision = checkpoint.parse_with_defaults(_LlavaPatchConfig, "vision_config", "clip_vision_model")
     processor = checkpoint.parse_image_config(LlavaProcessorConfig)
     tile = vision.image_size
-    squaring, short_side = _read_resize(processor)
-    _require_tile(processor, squaring, short_side, tile)
+    try:
+        squaring, short_side = _read_resize(processor)
+        _require_tile(processor, squaring, short_side, tile)
+    except SetupError as error:
+        raise SetupError(f"{checkpoint.image_config_source}: {error}") from None
     text = read_text_config(checkpoint)
     geometry = LlavaGeometry(
         squaring=squaring, short_side=short_side, tile=tile, side=tile // vision.patch_size
@@ -156,17 +159,17 @@ def _require_tile(
     if crops is None:
         crops = processor.kind != "Siglip"
     if squaring == "crop" and not crops:
-        raise SetupError("the preprocessor keeps an image's shape, so it needs do_center_crop")
+        raise SetupError("its size keeps an image's shape, so it needs do_center_crop")
     side = _square_side(processor.crop_size, "crop_size") if crops else short_side
     if side != tile:
-        raise SetupError(f"the preprocessor gives {side}x{side}, but the tower takes {tile}x{tile}")
+        raise SetupError(f"it gives {side}x{side}, but the tower takes {tile}x{tile}")
     if short_side < side:
-        raise SetupError(f"the preprocessor's size {short_side} is under its crop_size {side}")
+        raise SetupError(f"its size {short_side} is under its crop_size {side}")
 
 
 def _square_side(size: int | _Sides, key: str) -> int:
     if isinstance(size, int):
         return size
     if not size.height or size.height != size.width:
-        raise SetupError(f"the preprocessor's {key} is not a square")
+        raise SetupError(f"{key} is not a square")
     return size.height
