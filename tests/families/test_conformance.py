@@ -53,6 +53,8 @@ CHAT_AS_TEXT = {
         ["glm4v", "glm_ocr"], "<s>" + TURN.format("<|begin_of_image|><|image|><|end_of_image|>")
     ),
     "paddleocr_vl": "<s>" + TURN.format("<|IMAGE_START|><|IMAGE_PLACEHOLDER|><|IMAGE_END|>"),
+    "gemma4": "<|turn>user\n<|image|>What is this?<turn|>\n<|turn>assistant\nA house.<turn|>\n"
+    "<|turn>user\nAnd<|image|><turn|>\n<|turn>model\n",
     "llava": TURN.format("<image>\n"),
     "llava_next": TURN.format("<image>\n"),
     "granite": TURN.format("<image>\n"),

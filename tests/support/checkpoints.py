@@ -10,7 +10,12 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import AddedToken
 
-from tests.support.reference import internvl_processor, pixtral_processor, smolvlm_processor
+from tests.support.reference import (
+    gemma4_processor,
+    internvl_processor,
+    pixtral_processor,
+    smolvlm_processor,
+)
 from tests.support.vocabularies import (
     byte_level_tokenizer,
     gemma_tokenizer,
@@ -450,6 +455,72 @@ def paddleocr_vl(folder, **vision):
     return _save(config, folder)
 
 
+GEMMA4_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|turn>{{ m.role + '\\n' }}{% for p in m.content %}"
+    "{{ p.text if p.type == 'text' else '<|' + p.type + '|>' }}{% endfor %}{{ '<turn|>\\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '<|turn>model\\n' }}{% endif %}"
+)
+
+
+def gemma4(folder, small=False, **vision):
+    """Cells are 6 pixels a side, and an image has up to 70. `small` is E2B's and E4B's design."""
+    named = {"boi": "<|image>", "eoi": "<image|>", "image": "<|image|>", "video": "<|video|>"}
+    named |= {"boa": "<|audio>", "eoa": "<audio|>", "audio": "<|audio|>"}
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=gemma_tokenizer(["<|turn>", "<turn|>", *named.values()]),
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token="<s>",
+        extra_special_tokens={f"{name}_token": token for name, token in named.items()},
+    )
+    tower = {"patch_size": 2, "pooling_kernel_size": 3, "position_embedding_size": 420}
+    tower |= {"num_key_value_heads": 2, "head_dim": 16, "rope_theta": 100.0}
+    tower |= {"use_clipped_linears": small, "standardize": not small} | vision
+    cells = {name: tower[name] for name in ("patch_size", "pooling_kernel_size")}
+    images = transformers.Gemma4ImageProcessorPil(max_soft_tokens=70, **cells)
+    audio = transformers.Gemma4AudioFeatureExtractor()
+    gemma4_processor()(audio, images, tokenizer, GEMMA4_TEMPLATE).save_pretrained(folder)
+    _save_video_config(folder, "Gemma4", **cells)
+    text = {"vocab_size": len(tokenizer), "global_head_dim": 64, "sliding_window": 48}
+    text |= {"layer_types": ["sliding_attention", "full_attention"], "tie_word_embeddings": False}
+    if small:
+        text |= {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": len(tokenizer)}
+        text |= {"num_hidden_layers": 4, "num_kv_shared_layers": 2}
+        text["layer_types"] *= 2
+    else:
+        text |= {"hidden_size_per_layer_input": 0, "use_bidirectional_attention": "vision"}
+    ids = {f"{name}_token_id": tokenizer.convert_tokens_to_ids(t) for name, t in named.items()}
+    config = transformers.Gemma4Config(
+        vision_config=_with_rope_theta(VISION | tower),
+        text_config=TEXT | text,
+        tie_word_embeddings=False,
+        **ids,
+    )
+    _save(config, folder)
+    _randomise_gemma4(Path(folder, "model.safetensors"))
+    return folder
+
+
+def _randomise_gemma4(path):
+    """Its bounds and statistics are buffers, which `randomise` leaves. These bounds do clip."""
+    tensors, generator = load_file(path), torch.Generator().manual_seed(0)
+    for name, tensor in sorted(tensors.items()):
+        noise = torch.rand(tensor.shape, generator=generator)
+        if name.endswith(("put_min", "put_max")):
+            # As in the released files, most layers that read one input clip it alike.
+            size = 2.0 if "input" in name and "v_proj" not in name else 1 + noise
+            tensor.fill_(-size if name.endswith("min") else size)
+        elif name.endswith(("std_bias", "std_scale")):
+            tensor.copy_(0.5 + noise)
+        elif name.endswith("q_norm.weight"):
+            tensor /= 8  # Gemma 4 does not scale attention down, so it is sharp enough already
+        elif name.endswith("position_embedding_table"):
+            tensor.copy_(noise - 0.5)
+    # No answer has a byte past ASCII: broken UTF-8 decodes otherwise in a stream than as a whole.
+    tensors["lm_head.weight"][2 + 0x80 : 2 + 0x100] = 0
+    save_file(tensors, path, {"format": "pt"})
+
+
 def _save_video_config(folder, classes, **values):
     values["video_processor_type"] = f"{classes}VideoProcessor"
     Path(folder, "video_preprocessor_config.json").write_text(json.dumps(values))
@@ -475,6 +546,7 @@ BUILDERS = {
     "phi3v": phi3v,
     "deepseek_v41": deepseek,
     "gemma3": gemma3,
+    "gemma4": gemma4,
     "internvl": internvl,
     "paddleocr_vl": paddleocr_vl,
     **{name: partial(glm, model_type=name) for name in ("glm4v", "glm_ocr")},

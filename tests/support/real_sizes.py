@@ -112,6 +112,13 @@ def _glm(model_type, width, **vision):
     return config, {"image_processor_type": "Glm4vImageProcessor", "size": size}
 
 
+def _gemma4(width, **vision):
+    text = _TEXT | {"hidden_size": width, "hidden_size_per_layer_input": 0}
+    vision["num_key_value_heads"] = vision["num_attention_heads"]
+    config = {"model_type": "gemma4", "text_config": text, "vision_config": vision}
+    return config, {"max_soft_tokens": 280}
+
+
 # config.json and preprocessor_config.json. The presets in data/vectors have the same names.
 PRESETS = {
     "smolvlm_256m": (
@@ -159,6 +166,17 @@ PRESETS = {
             | {"model_type": "paddleocr_vl", "image_size": 384, "patch_size": 14},
         },
         {"min_pixels": 147384, "max_pixels": 2822400, "image_mean": 0.5, "image_std": 0.5},
+    ),
+    "gemma4_e4b": _gemma4(
+        2560,
+        hidden_size=768,
+        intermediate_size=3072,
+        num_hidden_layers=16,
+        num_attention_heads=12,
+        use_clipped_linears=True,
+    ),
+    "gemma4_31b": _gemma4(
+        5376, **_SIGLIP_400M | {"model_type": "gemma4_vision"}, head_dim=72, standardize=True
     ),
     "internvl3_5_8b": (
         {
@@ -233,7 +251,7 @@ TOWERS = [
 ]
 _TINY = {
     **dict.fromkeys(["hidden_size", "embed_dim", "out_hidden_size", "image_dim_out"], 64),
-    **dict.fromkeys(["num_attention_heads", "num_heads"], 1),
+    **dict.fromkeys(["num_attention_heads", "num_heads", "num_key_value_heads"], 1),
     **dict.fromkeys(["num_hidden_layers", "depth"], 2),
     **dict.fromkeys(["fullatt_block_indexes", "deepstack_visual_indexes"], (0,)),
     "intermediate_size": 64,
@@ -336,6 +354,8 @@ class RandomTensors:
     def _draw(self, name):
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
         noise = torch.randn(self.shapes[name], generator=generator)
+        if noise.ndim == 0:  # a clipped layer's bound
+            return torch.tensor(-2.5 if name.endswith("min") else 2.5)
         if noise.ndim == 1:
             return 0.1 * noise + name.endswith("weight")
         return noise * noise[0].numel() ** -0.5

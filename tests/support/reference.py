@@ -69,6 +69,20 @@ def glm_processor(model_type):
     return _without_video(getattr(transformers, f"{generation}Processor"))
 
 
+def gemma4_processor():
+    """Without its video processor, which would need torchvision."""
+
+    class DropsVideo(transformers.ProcessorMixin):
+        def __init__(self, video_processor, **parts):
+            super().__init__(**parts)
+
+    class Gemma4Processor(transformers.Gemma4Processor, DropsVideo):
+        def __init__(self, feature_extractor, image_processor, tokenizer, chat_template=None, **_):
+            super().__init__(feature_extractor, image_processor, tokenizer, None, chat_template)
+
+    return Gemma4Processor
+
+
 def processor_class(config):
     if config.vision_config.model_type == "pixtral" and config.model_type != "llava_next":
         return pixtral_processor()
@@ -80,6 +94,8 @@ def processor_class(config):
         return internvl_processor()
     if config.model_type.startswith("glm"):
         return glm_processor(config.model_type)
+    if config.model_type == "gemma4":
+        return gemma4_processor()
     return transformers.AutoProcessor
 
 

@@ -34,6 +34,7 @@ def _deepseek_grid(grids: Mapping[str, Grid]) -> GridKwargs:
 _INPUTS = {
     "deepseek_v41": VllmInput(as_image_embeds=True, grid_kwargs=_deepseek_grid),
     "gemma3": VllmInput(needs_connector=True),
+    "gemma4": VllmInput(needs_connector=True),
     "glm4v": VllmInput(as_image_embeds=True, grid_kwargs=_qwen_grid),
     "idefics3": VllmInput(as_image_embeds=True),
     "paddleocr_vl": VllmInput(grid_kwargs=_qwen_grid, needs_connector=True, refuses_inline=True),

@@ -13,6 +13,7 @@ from mmstitch.models.mistral_layout import MistralCheckpoint
 FAMILIES = {
     "deepseek_v41": "deepseek_v41",
     "gemma3": "gemma3",
+    "gemma4": "gemma4",
     "glm46v": "glm4v",
     "glm4v": "glm4v",
     "glm4v_moe": "glm4v",
