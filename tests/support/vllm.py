@@ -25,8 +25,13 @@ NEAR_TIE = 1e-3  # in log-probability
 
 def install_connector(folder, source=Path(__file__).parents[2]):
     """As docs/backends.md installs it, but into a folder for vLLM's PYTHONPATH."""
+    return pip_install(folder, source, "redis", "hiredis", "xxhash")
+
+
+def pip_install(folder, *packages):
+    """Into a folder of their own, and without their dependencies."""
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder]
-    subprocess.run([*install, source, "redis", "hiredis", "xxhash"], check=True)
+    subprocess.run([*install, *packages], check=True)
     return folder
 
 

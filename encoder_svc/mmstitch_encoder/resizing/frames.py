@@ -20,7 +20,7 @@ _MODES = {
     Resampling.BICUBIC: "bicubic",
     Resampling.LANCZOS: "lanczos",
 }
-_FIRST_TORCH_WITH_LANCZOS = "2.13"
+_FIRST_TORCH_WITH_LANCZOS = "2.12"
 
 
 def check_resample(resample: Resampling) -> None:

@@ -19,8 +19,6 @@ class BackendCapabilities:
     tool_calls: bool = False
     # A request picks a LoRA adapter by its model name. Otherwise, any name means the one model.
     model_names: bool = False
-    # It places a video's rows.
-    videos: bool = False
     # How many of one request's prompts are worth giving it at once.
     batch_size: int = 1
 

@@ -43,7 +43,7 @@ class EmbeddingSource(ABC):
 
     @abstractmethod
     async def references(self, allow_direct: bool) -> tuple[StoredEmbedding, ...] | None:
-        """For each image, where vLLM's connector finds its embedding. None if Redis refused one.
+        """For each file, where vLLM's connector finds its embedding. None if Redis refused one.
 
         With `allow_direct`, a new entry may be offered by its encoder before it is in Redis.
         """

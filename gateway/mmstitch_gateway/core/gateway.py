@@ -31,7 +31,7 @@ from mmstitch_gateway.core.context_length import check_length
 from mmstitch_gateway.core.fleet_cache import FleetCache
 from mmstitch_gateway.core.intake import IdentifiedFiles, Intake, MediaOptions
 from mmstitch_gateway.core.media import RequestMedia
-from mmstitch_gateway.core.request_files import RequestFile, RequestVideo
+from mmstitch_gateway.core.request_files import RequestFile
 from mmstitch_gateway.core.suspects import Suspects
 from mmstitch_gateway.core.uploads import Uploads, spare_files
 from mmstitch_gateway.peers.encoder import EncoderPeer
@@ -186,8 +186,6 @@ class Gateway:
         """The backend's steps, and then one report. A bad request fails before the first step."""
         if self._backend is None:
             raise UnsupportedError("this gateway runs no language model (--backend none)")
-        if not self.capabilities.videos and any(isinstance(file, RequestVideo) for file in files):
-            raise UnsupportedError("this gateway's backend takes no video")
         watch = Stopwatch()
         namespace = this_call().caller.namespace
         with self._generations.take(1, namespace):

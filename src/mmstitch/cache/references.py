@@ -1,6 +1,7 @@
 """The protocol between the gateway and the connector inside vLLM, in `ec_transfer_params`.
 
 An item is one of vLLM's multimodal inputs: a range of the prompt that takes embedding rows.
+Several items may refer to one entry, as an image's tiles or a video's frames do.
 
 A request has {"mmstitch": {an item's key: a Reference}}. When that is empty, it is a handshake, and
 the connector answers {"mmstitch": {"protocols": [...]}}. So the gateway learns that a server has

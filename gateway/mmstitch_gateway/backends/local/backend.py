@@ -36,7 +36,7 @@ _GREEDY_TEMPERATURE = 1e-5
 class LocalBackend(Backend):
     """A backend in the gateway's own process. It writes plain text, one answer at a time."""
 
-    capabilities = BackendCapabilities(videos=True)
+    capabilities = BackendCapabilities()
     default_max_generations = 64
 
     def __init__(self, model: Model, dtype: str) -> None:

@@ -44,6 +44,7 @@ class VllmBackend(Backend):
 
     def __init__(self, model: Model, settings: BackendSettings) -> None:
         self._name = model.checkpoint.name
+        self._checkpoint = model.checkpoint
         self._checkpoint_context_length = model.family.context_length
         self._input_format = vllm_input(model.family_name)
         transport: str = settings.backend_transport
@@ -108,6 +109,7 @@ class VllmBackend(Backend):
         generation = VllmGeneration(
             request,
             input_format=self._input_format,
+            checkpoint=self._checkpoint,
             always_uses_connector=self._always_uses_connector,
             special_ids=self._special_ids,
         )

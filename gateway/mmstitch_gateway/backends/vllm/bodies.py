@@ -7,7 +7,7 @@ as a JSON library would, doubles the memory that the embeddings take, and holds 
 import asyncio
 import json
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from functools import partial
 
 import pybase64
@@ -36,35 +36,35 @@ _CHUNK_BYTES = 3 * 2**17  # a multiple of three, so that the chunks' base64 join
 class GenerateBody:
     """A JSON request body that is encoded chunk by chunk. It can be sent once."""
 
-    def __init__(self, head: bytes, items: Sequence[Packed] = (), tail: bytes = b"") -> None:
-        """Between `head` and `tail` go the items, as JSON strings of base64."""
-        self._head = head
-        self._items = items
-        self._tail = tail
+    def __init__(self, parts: Sequence[bytes | Packed]) -> None:
+        """The body is its parts in order. Bytes go as they are, and an item as its base64."""
+        self._parts = parts
         self.on_sent: Callable[[], Awaitable[None]] | None = None
 
     def __len__(self) -> int:
-        length = len(self._head) + len(self._tail)
-        for item in self._items:
-            byte_count = sum(map(len, item))
-            length += 4 * math.ceil(byte_count / 3) + len('""')
-        commas = max(0, len(self._items) - 1)
-        return length + commas
+        length = 0
+        for part in self._parts:
+            if isinstance(part, bytes):
+                length += len(part)
+            else:
+                length += 4 * math.ceil(sum(map(len, part)) / 3)
+        return length
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        items = self._items
-        self._items = ()  # vLLM's answer may take long, and the embeddings are not kept meanwhile
-        pending = bytearray(self._head)
-        for index, item in enumerate(items):
-            pending += b',"' if index else b'"'
-            for chunk in _base64(item):
+        parts = self._parts
+        self._parts = ()  # vLLM's answer may take long, and the embeddings are not kept meanwhile
+        pending = bytearray()
+        for part in parts:
+            if isinstance(part, bytes):
+                pending += part
+                continue
+            for chunk in _base64(part):
                 pending += chunk
                 if len(pending) >= _CHUNK_BYTES:
                     yield bytes(pending)
                     pending.clear()
                     await asyncio.sleep(0)  # a socket that keeps up would let nothing else run
-            pending += b'"'
-        yield bytes(pending + self._tail)
+        yield bytes(pending)
         if self.on_sent:
             await self.on_sent()
 
@@ -88,7 +88,7 @@ def inline(
     return _with_features(
         request,
         items,
-        inline_modality(input_format),
+        partial(inline_modality, input_format=input_format),
         partial(pack_inline, input_format=input_format),
     )
 
@@ -104,7 +104,7 @@ def by_reference(request: JsonObject, items: Sequence[MultimodalItem]) -> Genera
     if direct_sources:
         parameters[DIRECT_SOURCES_KEY] = direct_sources
     request = request | {"ec_transfer_params": parameters}
-    return _with_features(request, items, "image", pack_reference)
+    return _with_features(request, items)
 
 
 def enclosed(request: JsonObject, items: Sequence[MultimodalItem]) -> GenerateBody:
@@ -117,7 +117,7 @@ def enclosed(request: JsonObject, items: Sequence[MultimodalItem]) -> GenerateBo
         if isinstance(embedding, Embedding)
     }
     request = request | {"ec_transfer_params": parameters}
-    return _with_features(request, items, "image", pack_reference)
+    return _with_features(request, items)
 
 
 def _connector_parameters(items: Sequence[MultimodalItem]) -> JsonObject:
@@ -130,19 +130,39 @@ def _connector_parameters(items: Sequence[MultimodalItem]) -> JsonObject:
 def _with_features(
     request: JsonObject,
     items: Sequence[MultimodalItem],
-    modality: str,
-    pack: Callable[[MultimodalItem], Packed],
+    modality_of: Callable[[MultimodalItem], str] = lambda item: item.modality,
+    pack: Callable[[MultimodalItem], Packed] = pack_reference,
 ) -> GenerateBody:
     """The request, with the items in `features`, which is vLLM's field for multimodal input."""
     request = {name: value for name, value in request.items() if name != "features"}
     if not items:
-        return GenerateBody(json.dumps(request).encode())
-    placeholders = [{"offset": item.offset, "length": item.length} for item in items]
+        return GenerateBody([json.dumps(request).encode()])
+    groups: dict[str, list[MultimodalItem]] = {}
+    for item in items:
+        groups.setdefault(modality_of(item), []).append(item)
     request["features"] = {
-        "mm_hashes": {modality: [item.key for item in items]},
-        "mm_placeholders": {modality: placeholders},
-        "kwargs_data": {modality: []},  # last, so that the text ends with this list
+        "mm_hashes": {modality: [item.key for item in group] for modality, group in groups.items()},
+        "mm_placeholders": {
+            modality: [{"offset": item.offset, "length": item.length} for item in group]
+            for modality, group in groups.items()
+        },
+        "kwargs_data": {},  # last, so that the text ends with this object
     }
-    tail = b"]}}}"
+    tail = b"}}}"
     head = json.dumps(request).encode().removesuffix(tail)
-    return GenerateBody(head, [pack(item) for item in items], tail)
+    return GenerateBody([head, *_item_lists(groups, pack), tail])
+
+
+def _item_lists(
+    groups: Mapping[str, Sequence[MultimodalItem]], pack: Callable[[MultimodalItem], Packed]
+) -> Iterator[bytes | Packed]:
+    """The inside of a JSON object with a list of strings for each modality: `"image":["…"]`."""
+    for group_index, (modality, items) in enumerate(groups.items()):
+        if group_index:
+            yield b","
+        yield f'"{modality}":['.encode()
+        for index, item in enumerate(items):
+            yield b',"' if index else b'"'
+            yield pack(item)
+            yield b'"'
+        yield b"]"

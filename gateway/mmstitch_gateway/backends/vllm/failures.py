@@ -9,6 +9,9 @@ from mmstitch_gateway.json_object import JsonObject
 _MAX_MESSAGE_CHARACTERS = 1000
 # After a validation error's causes, vLLM adds the place in its own source that raised it.
 _SOURCE_LOCATION = re.compile(r'\s+File ".*', re.DOTALL)
+_ITEM_TOO_LARGE = re.compile(
+    r"(?P<modality>\w+) item with (?P<rows>\d+) embedding tokens.* encoder cache size (?P<room>\d+)"
+)
 
 
 class UnreachableError(errors.UnavailableError):
@@ -37,6 +40,8 @@ def from_error(error: JsonObject, status: int, server: str) -> errors.MmstitchEr
     message = _SOURCE_LOCATION.sub("", str(error.get("message", f"status {status}")))
     message = message[:_MAX_MESSAGE_CHARACTERS]
     match status:
+        case 400 if too_large := _ITEM_TOO_LARGE.search(message):
+            return _item_too_large(server, **too_large.groupdict())
         case 400 | 422:
             return errors.InvalidRequestError(message, field=error.get("param"))
         case 401:
@@ -57,4 +62,13 @@ def from_error(error: JsonObject, status: int, server: str) -> errors.MmstitchEr
             return errors.BackendError(f"{server} failed: {message}")
     return errors.IncompatibleError(
         f"{server} is not vLLM 0.32 or later with --enable-scale-out: {message}"
+    )
+
+
+def _item_too_large(server: str, modality: str, rows: str, room: str) -> errors.InvalidRequestError:
+    """vLLM's own message names --limit-mm-per-prompt, which sets this size only indirectly."""
+    return errors.InvalidRequestError(
+        f"one {modality} takes {rows} rows, and the encoder cache of {server} holds {room}; "
+        f"start vLLM with --max-num-batched-tokens {rows} or more, "
+        f"or set {modality} options that give fewer rows"
     )

@@ -12,7 +12,8 @@ from contextlib import AsyncExitStack, aclosing, contextmanager, nullcontext
 from functools import partial
 
 from mmstitch.errors import BackendError, InvalidRequestError, UnavailableError
-from mmstitch.types.results import Embedding
+from mmstitch.models.checkpoint import Checkpoint
+from mmstitch.types.results import Embedding, EmbeddingHeader
 from mmstitch_gateway.backends.request import GenerationRequest
 from mmstitch_gateway.backends.vllm import bodies
 from mmstitch_gateway.backends.vllm.connection import DERENDER, RENDER, RENDER_COMPLETION
@@ -23,7 +24,7 @@ from mmstitch_gateway.backends.vllm.failures import (
     UnreachableError,
 )
 from mmstitch_gateway.backends.vllm.families import VllmInput
-from mmstitch_gateway.backends.vllm.items import items_of
+from mmstitch_gateway.backends.vllm.items import MultimodalItem, items_of
 from mmstitch_gateway.backends.vllm.requests import is_completion
 from mmstitch_gateway.backends.vllm.server import VllmServer
 from mmstitch_gateway.json_object import JsonObject
@@ -48,6 +49,7 @@ class VllmGeneration:
         request: GenerationRequest,
         *,
         input_format: VllmInput,
+        checkpoint: Checkpoint,
         always_uses_connector: bool,
         special_ids: set[int],
     ) -> None:
@@ -56,6 +58,7 @@ class VllmGeneration:
         self._options = request.options
         self._is_completion = is_completion(request)
         self._input_format = input_format
+        self._checkpoint = checkpoint
         self._always_uses_connector = always_uses_connector
         self._special_ids = special_ids
         self.sampling_params: JsonObject = {}  # of the last attempt
@@ -169,7 +172,7 @@ class VllmGeneration:
         # Encoding takes time, in which the server may have restarted without its connector.
         if not references or not server.uses_connector or server.problem:
             return None
-        body = bodies.by_reference(rendered, items_of(self._prompt, references, self._input_format))
+        body = bodies.by_reference(rendered, self._items(references))
         try:
             return await self._begin(server, body, rendered["stream"])
         except BackendError:  # vLLM does not say whether it was the connector that failed
@@ -192,13 +195,16 @@ class VllmGeneration:
     async def _body_with_values(
         self, server: VllmServer, rendered: JsonObject, embeddings: Sequence[Embedding]
     ) -> bodies.GenerateBody:
-        items = items_of(self._prompt, embeddings, self._input_format)
+        items = self._items(embeddings)
         if not (self._always_uses_connector and items):
             return bodies.inline(rendered, items, self._input_format)
         body = await asyncio.to_thread(bodies.enclosed, rendered, items)
         if server.problem:  # it may have restarted without its connector
             raise TryNextReplica(UnavailableError(str(server.problem)))
         return body
+
+    def _items(self, embeddings: Sequence[EmbeddingHeader]) -> list[MultimodalItem]:
+        return items_of(self._prompt, embeddings, self._input_format, self._checkpoint)
 
     async def _begin(
         self, server: VllmServer, body: bodies.GenerateBody, stream: bool

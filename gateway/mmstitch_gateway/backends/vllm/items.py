@@ -1,17 +1,20 @@
-"""A prompt's images as vLLM's multimodal items, and those items in vLLM's msgpack format."""
+"""A prompt's images and videos as vLLM's multimodal items, and those in vLLM's msgpack format."""
 
 import hashlib
+import json
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import msgpack
 
-from mmstitch.types.results import Embedding, EmbeddingHeader, Placement, TokenizedPrompt
+from mmstitch.models.checkpoint import Checkpoint
+from mmstitch.types.results import Embedding, EmbeddingHeader, Placement, Run, TokenizedPrompt
 from mmstitch_gateway.backends.vllm.families import GridKwargs, VllmInput
 
-Packed = Sequence[bytes | memoryview]  # one msgpack value, in pieces that are not copied together
+Modality = Literal["image", "video"]
+Packed = list[bytes | memoryview]  # one msgpack value, in pieces that are not copied together
 
 _RAW_BYTES = 3  # vLLM's msgpack extension type for a tensor's values
 _EXT_32 = 0xC9  # msgpack's marker for an extension value with a 32-bit length
@@ -19,50 +22,73 @@ _EXT_32 = 0xC9  # msgpack's marker for an extension value with a 32-bit length
 
 @dataclass(frozen=True)
 class MultimodalItem:
-    """A range of prompt positions that takes consecutive rows of one image's embedding."""
+    """A range of prompt positions that takes consecutive rows of one embedding."""
 
     embedding: EmbeddingHeader
     offset: int  # in the prompt
     length: int
     first_row: int  # in the embedding
     grid_kwargs: GridKwargs
+    modality: Modality = "image"  # a video's frame or pair that goes alone is an image
 
     @property
     def key(self) -> str:
-        """What vLLM caches it under. If two items shared a key, one would get the other's rows."""
+        """What vLLM caches it under. If two items shared a key, one would get the other's rows.
+
+        The entry's key covers a video's sampling and size. vLLM's prefix cache goes by this key
+        too, so it must also cover time positions that the prompt's tokens do not show.
+        """
         text = f"{self.embedding.cache_key} {self.first_row} {self.length}"
+        if self.modality == "video":
+            text += f" {json.dumps(self.grid_kwargs)}"
         return hashlib.sha256(text.encode()).hexdigest()
 
 
 def items_of(
-    prompt: TokenizedPrompt, embeddings: Sequence[EmbeddingHeader], input_format: VllmInput
+    prompt: TokenizedPrompt,
+    embeddings: Sequence[EmbeddingHeader],
+    input_format: VllmInput,
+    checkpoint: Checkpoint,
 ) -> list[MultimodalItem]:
-    """The items of a prompt, in its order. `embeddings` has one for each image."""
+    """The items of a prompt, in its order. `embeddings` follows `prompt.media`."""
     items: list[MultimodalItem] = []
-    for image, embedding in zip(prompt.images, embeddings, strict=True):
-        grid_kwargs = input_format.grid_kwargs(image.grids)
-        for placement in image.placements:
-            items += _placement_items(placement, embedding, grid_kwargs)
+    for placed, embedding in zip(prompt.media, embeddings, strict=True):
+        for placement in placed.placements:
+            modality: Modality
+            if placed.plan and input_format.video_kwargs:
+                modality = "video"
+                grid_kwargs = input_format.video_kwargs(placed, checkpoint)
+            else:
+                modality = "image"
+                grid_kwargs = input_format.grid_kwargs(placed.grids)
+            for first, length in _unbroken_runs(placement):
+                item = MultimodalItem(
+                    embedding=embedding,
+                    offset=first.offset,
+                    length=length,
+                    first_row=first.first_row,
+                    grid_kwargs=grid_kwargs,
+                    modality=modality,
+                )
+                items.append(item)
     return sorted(items, key=lambda item: item.offset)
 
 
-def _placement_items(
-    placement: Placement, embedding: EmbeddingHeader, grid_kwargs: GridKwargs
-) -> Iterator[MultimodalItem]:
-    """One item for each group of runs that have no text token between them."""
+def _unbroken_runs(placement: Placement) -> Iterator[tuple[Run, int]]:
+    """Each group of runs that have no text token between them: its first run, and its length."""
     first = placement.runs[0]
     length = 0
     for run in placement.runs:
         if run.offset != first.offset + length:
-            yield MultimodalItem(embedding, first.offset, length, first.first_row, grid_kwargs)
+            yield first, length
             first = run
             length = 0
         length += run.length
-    yield MultimodalItem(embedding, first.offset, length, first.first_row, grid_kwargs)
+    yield first, length
 
 
-def inline_modality(input_format: VllmInput) -> str:
-    return "image" if input_format.as_image_embeds else "prompt_embeds"
+def inline_modality(item: MultimodalItem, input_format: VllmInput) -> str:
+    return item.modality if input_format.as_image_embeds else "prompt_embeds"
 
 
 def pack_inline(item: MultimodalItem, input_format: VllmInput) -> Packed:
@@ -77,7 +103,7 @@ def pack_inline(item: MultimodalItem, input_format: VllmInput) -> Packed:
     # msgpack would copy the rows. They end the value, so it is packed with none, and then the
     # empty extension at its end is swapped for the header of the real one.
     no_rows = msgpack.ExtType(_RAW_BYTES, b"")
-    name = "image_embeds" if input_format.as_image_embeds else "embedding"
+    name = f"{item.modality}_embeds" if input_format.as_image_embeds else "embedding"
     tensor = {
         "field": _batching(item, input_format),
         "data": [embedding.dtype.value, [item.length, width], no_rows],
@@ -106,9 +132,14 @@ def pack_reference(item: MultimodalItem) -> Packed:
 def _grid_tensors(grid_kwargs: GridKwargs) -> dict[str, Any]:
     tensors = {}
     for name, values in grid_kwargs.items():
-        data = struct.pack(f"<{len(values)}q", *values)
+        if isinstance(values, Sequence):
+            dtype, shape = "int64", [len(values)]
+            data = struct.pack(f"<{len(values)}q", *values)
+        else:
+            dtype, shape = "float64", []
+            data = struct.pack("<d", values)
         tensors[name] = {
             "field": ["batched", {"keep_on_cpu": True}],
-            "data": ["int64", [len(values)], msgpack.ExtType(_RAW_BYTES, data)],
+            "data": [dtype, shape, msgpack.ExtType(_RAW_BYTES, data)],
         }
     return tensors

@@ -4,9 +4,10 @@ Nothing in a message, a tool call or the usage is lost. A field becomes a typed 
 a value. Nulls, and fields that we do not know, stay in `extra`.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
-from mmstitch.types.results import TokenizedPrompt
+from mmstitch.types.results import PlacedImage, TokenizedPrompt
 from mmstitch_gateway.backends.events import (
     ChoiceDelta,
     GenerationStep,
@@ -100,15 +101,21 @@ def _tool_call(call: JsonObject) -> ToolCallDelta:
 
 def _usage(usage: JsonObject, prompt: TokenizedPrompt) -> TokenUsage:
     details = usage.get("prompt_tokens_details")
-    if details and prompt.images:  # the chat route counts these, and the generate route does not
-        places = (place for image in prompt.images for place in image.placements)
-        details["multimodal_tokens"] = {"image": sum(place.length for place in places)}
+    if details and prompt.media:  # the chat route counts these, and the generate route does not
+        by_modality = {"image": prompt.images, "video": prompt.videos}
+        details["multimodal_tokens"] = {
+            modality: _token_count(media) for modality, media in by_modality.items() if media
+        }
     return TokenUsage(
         prompt_tokens=_take(usage, "prompt_tokens"),
         completion_tokens=_take(usage, "completion_tokens"),
         total_tokens=_take(usage, "total_tokens"),
         extra=usage,
     )
+
+
+def _token_count(media: Sequence[PlacedImage]) -> int:
+    return sum(placement.length for placed in media for placement in placed.placements)
 
 
 def _take(fields: JsonObject, name: str) -> Any:

@@ -4,7 +4,8 @@ import hashlib
 import json
 
 from mmstitch.errors import InvalidRequestError
-from mmstitch.types.prompt import Chat, ImagePart, Message, Sampling
+from mmstitch.types.prompt import Chat, ImagePart, Message, MessagePart, Sampling, VideoPart
+from mmstitch.types.results import TokenizedPrompt
 from mmstitch_gateway.backends.request import GenerationRequest
 from mmstitch_gateway.json_object import JsonObject
 
@@ -73,17 +74,25 @@ def conversation_key(request: GenerationRequest) -> str:
 
 
 def _opening(request: GenerationRequest) -> object:
-    """A chat up to its first user message. Of a raw prompt, its first image or first tokens."""
-    hashes = [image.sha256 for image in request.tokenized.images]
+    """A chat up to its first user message. Of a raw prompt, its first file or first tokens."""
+    tokenized = request.tokenized
     if not isinstance(request.prompt, Chat):
-        return hashes[:1] or request.tokenized.token_ids[:_OPENING_TOKENS]
+        hashes = [placed.sha256 for placed in tokenized.media]
+        return hashes[:1] or tokenized.token_ids[:_OPENING_TOKENS]
     opening = []
     for message in request.prompt.messages:
-        for part in message.parts:
-            opening.append(hashes[part.index] if isinstance(part, ImagePart) else part)
+        opening += [_text_or_hash(part, tokenized) for part in message.parts]
         if message.role == "user":
             break
     return opening
+
+
+def _text_or_hash(part: MessagePart, tokenized: TokenizedPrompt) -> str | None:
+    if isinstance(part, ImagePart):
+        return tokenized.images[part.index].sha256
+    if isinstance(part, VideoPart):
+        return tokenized.videos[part.index].sha256
+    return part
 
 
 def _digest(*values: object) -> str:
