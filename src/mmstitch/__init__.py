@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from mmstitch.errors import MmstitchError
+from mmstitch.media.video.frame_list import video_from_frames
 from mmstitch.runtime.tls import Tls
 from mmstitch.types.cache_reports import (
     CacheStatus,
@@ -97,4 +98,5 @@ __all__ = [
     "VideoInfo",
     "VideoPart",
     "VideoPlan",
+    "video_from_frames",
 ]

@@ -12,6 +12,8 @@ from mmstitch.errors import InvalidImageError, LimitExceededError
 from mmstitch_gateway.frontends.http import data_urls
 from mmstitch_gateway.frontends.http.bodies import SplitBody
 from mmstitch_gateway.frontends.http.data_urls import DataUrl
+from mmstitch_gateway.frontends.http.frame_lists import pack_frame_list
+from mmstitch_gateway.frontends.http.video_kwargs import VideoKwargs
 from tests.support import harmful
 from tests.support.media_kinds import images
 from tests.support.pictures import data_url, png
@@ -51,6 +53,15 @@ def test_any_spelling_gives_the_file_wherever_the_steps_cut_it(monkeypatch):
         assert url.decode(images(max_bytes=200)) == file
 
 
+def test_a_list_gives_its_files_wherever_the_steps_cut_it(monkeypatch):
+    choose = random.Random(2)
+    for _ in range(200):
+        monkeypatch.setattr(data_urls, "_STEP_BYTES", choose.randint(30, 70))
+        files = [choose.randbytes(choose.randint(0, 90)) for _ in range(choose.randint(1, 5))]
+        text = ",".join(map(choose.choice(list(FORMS.values())), files))
+        assert list(DataUrl.of(f"data:video/jpeg;base64,{text}").decode_list(images())) == files
+
+
 def test_without_base64_the_escapes_are_read_as_the_standard_library_reads_them(monkeypatch):
     choose = random.Random(1)
     for _ in range(500):
@@ -72,6 +83,15 @@ def test_a_url_full_of_escapes_takes_less_memory_than_its_own_text():
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert (file, peak < len(url.text)) == (bytes(750_000), True)
+
+
+def test_a_frame_list_takes_less_memory_than_its_own_text():
+    url = DataUrl.of("data:video/jpeg;base64," + ",".join([FORMS["padded"](bytes(10**5))] * 80))
+    tracemalloc.start()
+    video = pack_frame_list(url, VideoKwargs(), images(), images())
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert 80 * 10**5 < len(video.data) <= peak < len(url.text)
 
 
 def test_the_parser_is_not_given_the_images():

@@ -1,20 +1,24 @@
 """`video_url` parts and `media_io_kwargs`, through real HTTP and judged by transformers."""
 
 import base64
+import json
+import re
+import weakref
 from functools import cache
 
 import openai
 import pytest
 import pytest_asyncio
 
-from mmstitch import Chat, ImagePart, Message
-from mmstitch.types.prompt import VideoPart
+from mmstitch import Chat, ImagePart, Message, VideoPart, video_from_frames
+from mmstitch_gateway.core.intake import Intake
+from mmstitch_gateway.frontends.http.bodies import SplitBody
 from tests.support.api_requests import text, turn
 from tests.support.clips import clip
 from tests.support.origin import serving_origin
-from tests.support.pictures import data_url, png, sha256
+from tests.support.pictures import as_file, data_url, picture, png, sha256
 from tests.support.services import Services
-from tests.support.video_reference import VideoReference
+from tests.support.video_reference import Sampled, VideoReference
 
 CLIP, SHORT, IMAGE = clip(110, size=(70, 46)), clip(6), png(40, 30)
 MAX_BYTES = len(CLIP)
@@ -26,6 +30,14 @@ def video(source, **keys):
     if isinstance(source, bytes):
         source = "data:video/mp4;base64," + base64.b64encode(source).decode()
     return {"type": "video_url", "video_url": {"url": source}, **keys}
+
+
+def frames(files):
+    return video("data:video/jpeg;base64," + ",".join(base64.b64encode(f).decode() for f in files))
+
+
+def jpeg(seed, size=(40, 30)):
+    return as_file(picture(*size, seed), "JPEG")
 
 
 def image(file):
@@ -266,3 +278,104 @@ async def test_media_io_kwargs_never_reach_vllm(before_vllm):
     assert await before_vllm.prompt_of(route, body_of(video_kwargs={"fps": 3})) == expected
     assert "media_io_kwargs" not in before_vllm.server.rendered[-1]
     assert "video is not supported" in (await refusal(before_vllm, video(SHORT)))["message"]
+
+
+@in_module_loop
+async def test_a_frame_list_is_taken_whole_with_its_description_and_needs_no_flag(gateway, model):
+    many = [jpeg(seed) for seed in range(35)]  # vLLM would drop three
+    plain = Sampled(many, 1, list(range(35)), 35, 35)
+    assert await tokens(gateway.strict, frames(many)) == expected_ids(model, [plain])
+
+    sampled = Sampled(many[:3], 25, [10, 60, 240], 250, 10)
+    kwargs = sampled.description() | {"num_frames": 3, "do_sample_frames": False}
+    body = json.dumps(body_of(frames(sampled.images), video_kwargs=kwargs))
+    escaped = body.replace("/", "\\/")  # as PHP writes JSON
+    for content in (body, escaped):
+        response = await gateway.strict.http.post("/tokenize", content=content)
+        assert response.json()["tokens"] == expected_ids(model, [sampled])
+
+
+@in_module_loop
+async def test_a_frame_list_is_cached_as_the_file_that_python_makes_of_it(gateway, model):
+    sampled = Sampled([jpeg(seed) for seed in (40, 41, 42)], 2, [0, 3, 9], 12, 6)
+    _, expected = reference_of(model).greedy(Chat.question("What?", 0, 1), [sampled], 4)
+    file = video_from_frames(sampled.images, **sampled.description()).data
+    first = await gateway.ask(frames(sampled.images), video_kwargs=sampled.description())
+    by_hash = await gateway.ask(video(f"sha256:{sha256(file)}"))
+    assert [reply.choices[0].message.content for reply in (first, by_hash)] == [expected] * 2
+    assert by_hash.mmstitch["videos"][0]["cache"] == "memory"
+
+
+@in_module_loop
+async def test_fps_describes_a_list_and_samples_a_file_beside_it(gateway, model):
+    sampled = Sampled([jpeg(0), jpeg(1)], 4, [0, 1], 2, 0.5)
+    ids = await tokens(gateway, frames(sampled.images), video(CLIP), video_kwargs={"fps": 4})
+    assert ids == expected_ids(model, [sampled, CLIP], fps=4)
+
+
+TWO = [jpeg(0), jpeg(1)]
+
+
+@in_module_loop
+@pytest.mark.parametrize(
+    ("part", "kwargs", "cause"),
+    [
+        (frames([*TWO, jpeg(2, (30, 40))]), {}, "frame 3 of the list: it is 30x40, not 40x30"),
+        (frames([*TWO, b""]), {}, "frame 3 of the list: the file is empty"),
+        (frames([jpeg(0), jpeg(1)[:-90]]), {}, "frame 2 of the list: the JPEG file is damaged"),
+        (frames([jpeg(0), IMAGE + b"a"]), {}, "frame 2 of the list: .* \\(--max-image-bytes"),
+        (video("data:video/jpeg;base64,AAAA,a!bc"), {}, "frame 2 of the list: .*not valid base64"),
+        (frames(TWO * 40), {}, ".*--max-video-bytes"),
+        (frames(TWO), {"frames_indices": [1]}, "frames_indices has 1 number"),
+        (frames(TWO), {"total_num_frames": 1}, "total_num_frames is 1"),
+        (frames(TWO), {"max_frames": 1}, "media_io_kwargs.video.max_frames is 1"),
+        (frames(TWO), {"num_frames": 1}, "media_io_kwargs.video.num_frames is 1"),
+        (frames(TWO), {"min_frames": 3}, "media_io_kwargs.video.min_frames is 3"),
+        (frames(TWO), {"duration": 1, "total_num_frames": 10**6}, ".*--max-video-seconds"),
+        (frames(TWO), {"duration": 1, "frames_indices": [0, 10**6]}, ".*--max-video-seconds"),
+    ],
+)
+async def test_a_bad_frame_list_is_refused_with_its_cause(gateway, part, kwargs, cause):
+    error = await refusal(gateway, part, video_kwargs=kwargs)
+    assert re.match(f"video 1: {cause}", error["message"])
+    assert error["code"] != "invalid_image"
+
+
+@in_module_loop
+async def test_a_description_without_a_frame_list_is_refused(gateway):
+    error = await refusal(gateway, video(SHORT), video_kwargs={"duration": 2})
+    assert error["param"] == "media_io_kwargs.video.duration"
+
+
+@in_module_loop
+async def test_a_list_takes_the_options_that_size_and_refuses_those_that_sample(gateway, model):
+    sampled, size = Sampled(TWO, 1, [0, 1], 2, 2), {"shortest_edge": 9000, "longest_edge": 9999}
+    ids = await tokens(gateway, frames(TWO), mm_processor_kwargs={"size": size})
+    chat, reference = Chat.question("What?", 0, 1), VideoReference(model, size=size)
+    assert ids == reference.inputs(reference.text(chat), [sampled])["input_ids"][0].tolist()
+    assert ids != expected_ids(model, [sampled])
+    for kwargs in ({"fps": 2}, {"videos_kwargs": {"fps": 2}}):
+        error = await refusal(gateway, frames(TWO), mm_processor_kwargs=kwargs)
+        assert error["message"].startswith("mm_processor_kwargs: fps cannot apply")
+
+
+@in_module_loop
+async def test_the_body_is_let_go_while_a_known_link_may_yet_be_downloaded(
+    gateway, origin, monkeypatch
+):
+    bodies, held = [], []
+    split, identify = SplitBody.__init__, Intake.identify
+
+    def note_body(self, *arguments, **keywords):
+        split(self, *arguments, **keywords)
+        bodies.extend(map(weakref.ref, self.data_urls.values()))
+
+    def note_held(self, files, *arguments):
+        held.append((files[-1].download is not None, bodies[-1]() is not None))
+        return identify(self, files, *arguments)
+
+    monkeypatch.setattr(SplitBody, "__init__", note_body)
+    monkeypatch.setattr(Intake, "identify", note_held)
+    for _ in range(2):
+        await tokens(gateway, video(SHORT), video(origin.url))
+    assert held == [(False, False), (True, False)]

@@ -17,6 +17,7 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's 
 
 @pytest.fixture(scope="module")
 def file():
+    pool.close_idle()  # those of earlier tests
     yield clip(format="mov", rotation=90)
     pool.close_idle()
 

@@ -68,7 +68,9 @@ def _connector():
 
 
 def _members(path, kind):
-    if issubclass(kind, enum.Enum):
+    if inspect.isfunction(kind):
+        yield _signature(path, kind)
+    elif issubclass(kind, enum.Enum):
         yield from (f"{path}.{member.name} {member.value}" for member in kind)
     elif not issubclass(kind, Exception):
         yield _signature(path, kind)

@@ -6,6 +6,8 @@ a VideoInfo: it then has a length, a rate and a size, but no pixels.
 """
 
 import sys
+from copy import deepcopy
+from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib import import_module
 from unittest.mock import Mock, patch
@@ -41,14 +43,36 @@ def _video_module(package):
         return import_module(f"transformers.models.{package}.video_processing_{package}")
 
 
+@dataclass
+class Sampled:
+    """Frames that a client has sampled, as image files, and the metadata that it gives."""
+
+    images: list[bytes]
+    fps: float
+    frames_indices: list[int]
+    total_num_frames: int
+    duration: float
+
+    def description(self):
+        return {name: value for name, value in vars(self).items() if name != "images"}
+
+    def pixels(self):
+        frames = np.stack([opened(image).convert("RGB") for image in self.images])
+        return torch.from_numpy(frames).permute(0, 3, 1, 2).contiguous()
+
+
 class _WithoutTorchvision(BaseVideoProcessor):
-    """A video is a file, or its VideoInfo. `resizes` records each (width, height) asked for."""
+    """A video is a file, its VideoInfo, or Sampled. `resizes` has each (width, height) asked."""
 
     def _decode_and_sample_videos(
         self, videos, video_metadata, do_sample_frames, sample_indices_fn
     ):
         frames, metadata = [], []
         for given in self.waiting:
+            if isinstance(given, Sampled):
+                frames.append(given.pixels())
+                metadata.append(VideoMetadata(**deepcopy(given.description())))
+                continue
             video = scan(given) if isinstance(given, bytes) else given
             about = VideoMetadata(video.frame_count, video.fps, *video.size, video.duration)
             # Qwen2-VL's sampler can give an index past the end, which vLLM takes for the last.

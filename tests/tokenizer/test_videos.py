@@ -1,13 +1,15 @@
 """Prompts with videos, and with images beside them, judged by transformers' processor."""
 
+import random
 from functools import cache
 
 import numpy as np
 import pytest
 
-from mmstitch import Chat, Image, ImagePart, Message, RawText, Size, TokenIds
-from mmstitch.errors import InvalidRequestError, LimitExceededError
+from mmstitch import Chat, Image, ImagePart, Message, RawText, Size, TokenIds, video_from_frames
+from mmstitch.errors import InvalidRequestError, InvalidVideoError, LimitExceededError
 from mmstitch.media.intake import inspect
+from mmstitch.media.video.scan import scan
 from mmstitch.models.families.video import load_video_family
 from mmstitch.models.video_variants import VideoVariant
 from mmstitch.runtime.video_inspector import inspect_video_file
@@ -15,10 +17,11 @@ from mmstitch.runtime.video_planner import lay_out_video
 from mmstitch.settings import Limits, VideoLimits
 from mmstitch.types.prompt import VideoPart
 from mmstitch.types.video import PlannedVideo, VideoInfo
+from tests.support.clip_kinds import KINDS, file_of
 from tests.support.clips import clip
 from tests.support.pictures import png
 from tests.support.services import Tokenizing, open_model
-from tests.support.video_reference import VideoReference
+from tests.support.video_reference import Sampled, VideoReference
 
 QWEN = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5"]
 IMAGE = png(40, 30)
@@ -33,6 +36,7 @@ MIXED = Chat(
     ]
 )
 reference_of = cache(VideoReference)
+scan_once = cache(scan)
 
 
 @cache
@@ -63,6 +67,51 @@ def test_a_chat_with_videos_and_images_has_the_references_ids_and_positions(chec
         for placement in video.placements:
             ids = [result.token_ids[run.offset :][: run.length] for run in placement.runs]
             assert np.concatenate(ids).tolist() == [token] * video.embedding_count
+
+
+@pytest.mark.parametrize("name", ["smolvlm", *QWEN])
+def test_each_kind_of_file_has_the_references_ids(checkpoint, name):
+    """The reference is told what was written, and we scan the file."""
+    folder, chat = checkpoint(name), Chat.question("What?", 0, 1)
+    reference = reference_of(folder)
+    text = reference.text(chat)
+    for kind, (_, shown, seconds) in KINDS.items():
+        scanned = scan_once(file_of(kind))
+        if len(shown) == 1 and name in QWEN:
+            with pytest.raises(InvalidVideoError, match="it has one frame"):
+                tokenize(folder, chat, [scanned])
+            continue
+        written = VideoInfo(len(shown), len(shown) / seconds, seconds, Size(96, 64))
+        expected = reference.inputs(text, [written])["input_ids"][0].tolist()
+        assert tokenize(folder, chat, [scanned]).token_ids == expected, kind
+
+
+@pytest.mark.parametrize("name", ["smolvlm", *QWEN])
+def test_a_frame_list_has_the_references_ids_and_positions(checkpoint, name):
+    folder, chat = checkpoint(name), Chat.question("What?", 0, 1)
+    reference = reference_of(folder)
+    choose = random.Random(name)
+    for count in (2, 3, 4, 7, 12, 70):  # the last is past SmolVLM2's max_frames
+        sampled = Sampled(
+            images=[png(choose.randint(20, 70), choose.randint(20, 70))] * count,
+            fps=choose.choice([0.5, 1, 12.5, 29.97]),
+            frames_indices=sorted(choose.choices(range(20 * count), k=count)),
+            total_num_frames=choose.choice([count, 20 * count]),
+            duration=choose.uniform(0.5, 4000),
+        )
+        file = video_from_frames(sampled.images, **sampled.description()).data
+        result = tokenize(folder, chat, [inspect_video_file(file, Limits(), VideoLimits()).info])
+        inputs = reference.inputs(reference.text(chat), [sampled])
+        assert result.token_ids == inputs["input_ids"][0].tolist()
+        if name in QWEN:
+            np.testing.assert_array_equal(result.position_ids(), reference.position_ids(inputs))
+
+
+@pytest.mark.parametrize(("name", "count"), [("qwen2_vl", 1), ("smolvlm", 1000)])
+def test_a_list_of_a_length_that_the_model_cannot_take_is_refused(checkpoint, name, count):
+    video = VideoInfo(2000, 1, 2000, Size(64, 48), listed_frames=tuple(range(count)))
+    with pytest.raises(InvalidVideoError, match="and this model"):
+        tokenize(checkpoint(name), Chat.question("", 0, 1), [video])
 
 
 @pytest.mark.parametrize("name", ["smolvlm", "qwen2_vl", "qwen3_vl"])

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from mmstitch.errors import InvalidImageError, InvalidRequestError, LimitExceededError
 from mmstitch.media.image.header import Header
+from mmstitch.media.video import frame_list
 from mmstitch.media.workers import jobs
 from mmstitch.settings import Limits
 from mmstitch.types.layout import Size
@@ -124,6 +125,14 @@ def require_hash(image: InspectedFile | PlacedImage) -> str:
 def check_request_pixels(images: Sequence[InspectedImage], limits: Limits) -> None:
     pixels = sum(image.size.pixels for image in images if image.size)
     check_limit(pixels, "pixels in all", limits.max_request_pixels, "--max-request-pixels")
+
+
+def check_listed_frames(file: bytes, size: Size, limits: Limits) -> None:
+    """Hold each frame of a frame list to the limits on an image."""
+    for position, frame in enumerate(frame_list.unpack(file).frames):
+        with prefix_errors(frame_list.frame_label(position)):
+            check_limit(len(frame.file), "bytes", limits.max_image_bytes, "--max-image-bytes")
+            _check_size(size, limits)
 
 
 def _check_size(size: Size, limits: Limits) -> None:

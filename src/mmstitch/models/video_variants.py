@@ -41,7 +41,9 @@ class VideoVariant:
 @lru_cache(_RECENT_LAYOUTS)
 def _layout(geometry: VideoGeometry, video: VideoInfo) -> VideoLayout:
     """One request asks several times, and a plan of many frames takes milliseconds."""
-    return geometry.layout(geometry.plan(video))
+    plan = geometry.plan(video)
+    assert video.listed_frames in ((), plan.frames), "a family must take a frame list whole"
+    return geometry.layout(plan)
 
 
 class VideoVariants:

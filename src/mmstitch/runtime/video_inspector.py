@@ -8,7 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from cachetools import LRUCache
 
 from mmstitch.errors import InvalidVideoError
-from mmstitch.media.intake import InspectedVideo, check_limit, prefix_errors, video_label
+from mmstitch.media.intake import (
+    InspectedVideo,
+    check_limit,
+    check_listed_frames,
+    prefix_errors,
+    video_label,
+)
 from mmstitch.media.quarantine import Quarantine
 from mmstitch.media.workers import video_jobs
 from mmstitch.media.workers.jobs import HARMFUL_FILE_ERRORS
@@ -29,7 +35,7 @@ class VideoInspector:
         self._video_limits = video_limits
         self._quarantine = quarantine
         # By namespace too, or a fast reply would tell one tenant what another has sent.
-        self._known: LRUCache[tuple[str, str], VideoInfo] = LRUCache(_KNOWN_VIDEOS)
+        self._known: LRUCache[tuple[str, str], VideoInfo] = LRUCache(_KNOWN_VIDEOS, _weight)
         self._slots = PrioritySemaphore(_SCANNERS, spare=1)
         self._threads = ThreadPoolExecutor(self._slots.max_holders, "scan")
 
@@ -69,8 +75,15 @@ class VideoInspector:
                 )
             except HARMFUL_FILE_ERRORS as error:
                 raise self._quarantine.add(namespace, sha256, error) from None
+        if info.listed_frames:
+            await asyncio.to_thread(check_listed_frames, file, info.size, self._limits)
         self._known[namespace, sha256] = info
         return info
+
+
+def _weight(info: VideoInfo) -> int:
+    """Sixteen listed frames take about as much memory as the rest of a VideoInfo."""
+    return 1 + len(info.listed_frames) // 16
 
 
 def check_video_bytes(size: int, limits: VideoLimits) -> None:

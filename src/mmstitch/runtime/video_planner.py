@@ -15,7 +15,7 @@ def lay_out_video(video: VideoInfo, variant: VideoVariant, limits: VideoLimits) 
 
     Raises InvalidVideoError, or LimitExceededError with the flag that sets the limit.
     """
-    seconds = math.ceil(video.duration)
+    seconds = math.ceil(video.longest_time)
     check_limit(seconds, "seconds", limits.max_video_seconds, "--max-video-seconds")
     check_limit(video.size.pixels, "pixels a frame", limits.max_video_pixels, "--max-video-pixels")
     layout = variant.layout(video)

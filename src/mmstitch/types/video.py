@@ -3,8 +3,11 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 
 from mmstitch.types.layout import Grid, Part, Rows, Size
+
+MAX_LISTED_FRAMES = 4096
 
 
 @dataclass(frozen=True)
@@ -20,13 +23,28 @@ class VideoInfo:
     size: Size  # as displayed
     rotation: int = 0  # 0, 90, 180 or 270 degrees counterclockwise, from stored to displayed
     # For a list of frames that a client has sampled itself: their numbers. The model sees them all.
+    # They ascend, and may repeat. The count, rate and duration are then what the client says of its
+    # source, so a number may be past the count.
     listed_frames: tuple[int, ...] = ()
 
     @property
     def is_sound(self) -> bool:
         """Whether a plan can be made from it. Check one that comes from a peer or from Redis."""
         amounts = (self.frame_count, self.fps, self.duration, *self.size)
-        return all(0 < amount < math.inf for amount in amounts)
+        return (
+            all(0 < amount < math.inf for amount in amounts)
+            and len(self.listed_frames) <= min(self.frame_count, MAX_LISTED_FRAMES)
+            and all(0 <= number < 2**32 for number in self.listed_frames)
+            and all(earlier <= later for earlier, later in pairwise(self.listed_frames))
+            and self.longest_time < math.inf
+        )
+
+    @property
+    def longest_time(self) -> float:
+        """The duration, or more if a frame list's other numbers give more. Limits go by this."""
+        if not self.listed_frames:
+            return self.duration
+        return max(self.duration, self.time_of(max(self.frame_count, self.listed_frames[-1])))
 
     def time_of(self, frame: int) -> float:
         """A frame's time in seconds, as the models count it: never by its own timestamp."""

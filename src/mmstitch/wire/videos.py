@@ -45,7 +45,10 @@ def video_info_from_proto(video: video_pb2.VideoInfo) -> VideoInfo:
         listed_frames=tuple(video.listed_frames),
     )
     if not info.is_sound:
-        raise InvalidRequestError("a video's frame count, rate, duration and size are all above 0")
+        raise InvalidRequestError(
+            "a video's frame count, rate, duration and size are all above 0, "
+            "and its listed frames ascend and are no more than its count"
+        )
     return info
 
 

@@ -8,9 +8,10 @@ import io
 import json
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, groupby
+from operator import itemgetter
 from typing import Self
 
 import pybase64
@@ -47,10 +48,16 @@ class DataUrl:
             with suppress(ValueError):  # the usual form, in one pass
                 if len(payload) * 3 // 4 <= kind.max_bytes:
                     return pybase64.b64decode(payload, validate=True)
-        try:
-            return self._decode_in_steps(kind)
-        except _MalformedError as error:
-            raise kind.invalid(error) from None
+        with _refusing(kind):
+            header, pieces = self._header_and_data()
+            return _join(_from_base64(pieces) if _says_base64(header) else pieces, kind)
+
+    def decode_list(self, kind: MediaKind) -> Iterator[bytes]:
+        """The files of a URL that has several in base64, with commas between. One at a time."""
+        with _refusing(kind):
+            _, pieces = self._header_and_data()
+            for _, numbered in groupby(_numbered_by_commas(pieces), key=itemgetter(0)):
+                yield _join(_from_base64(piece for _, piece in numbered), kind)
 
     def _base64_payload(self) -> memoryview | None:
         if self.is_bare:
@@ -58,25 +65,45 @@ class DataUrl:
         header, comma, _ = bytes(self.text[:_STEP_BYTES]).partition(b",")
         return self.text[len(header) + 1 :] if comma and _says_base64(header) else None
 
-    def _decode_in_steps(self, kind: MediaKind) -> bytes:
-        """Clients also send escapes, the URL-safe alphabet, line breaks, and no padding."""
+    def _header_and_data(self) -> tuple[bytes, Iterator[bytes]]:
+        """The header, and the data in steps, without JSON's escapes and without a URL's."""
         pieces = _without_json_escapes(self.text)
         if self.is_bare:
             pieces = chain([b"data:;base64,"], pieces)
         header, comma, first_piece = next(pieces).partition(b",")
         if not comma:
             raise _MalformedError("its data URL has no comma before the data")
-        pieces = _without_percent_escapes(chain([first_piece], pieces))
-        if _says_base64(header):
-            pieces = _from_base64(pieces)
-        file = io.BytesIO()
-        for piece in pieces:
-            file.write(piece)
-            if file.tell() > kind.max_bytes:
-                raise LimitExceededError(
-                    f"its file is over the limit of {kind.max_bytes} bytes ({kind.bytes_flag})"
-                )
-        return file.getvalue()
+        return header, _without_percent_escapes(chain([first_piece], pieces))
+
+
+@contextmanager
+def _refusing(kind: MediaKind) -> Iterator[None]:
+    try:
+        yield
+    except _MalformedError as error:
+        raise kind.invalid(error) from None
+
+
+def _join(pieces: Iterable[bytes], kind: MediaKind) -> bytes:
+    file = io.BytesIO()
+    for piece in pieces:
+        file.write(piece)
+        if file.tell() > kind.max_bytes:
+            raise LimitExceededError(
+                f"its file is over the limit of {kind.max_bytes} bytes ({kind.bytes_flag})"
+            )
+    return file.getvalue()
+
+
+def _numbered_by_commas(pieces: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
+    """The pieces, cut at commas. Each comes with the number of commas before it."""
+    commas = 0
+    for piece in pieces:
+        first, *others = piece.split(b",")
+        yield commas, first
+        for other in others:
+            commas += 1
+            yield commas, other
 
 
 def _says_base64(header: bytes) -> bool:
@@ -133,6 +160,7 @@ def _unquote(text: bytes) -> bytes:
 
 
 def _from_base64(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """Clients also send the URL-safe alphabet, line breaks, and no padding."""
     held = b""  # up to three digits, which make no whole group yet
     try:
         for piece in pieces:

@@ -95,6 +95,7 @@ class Endpoint(ABC, Generic[Parsed]):
             raise
 
     async def _handle(self, body: bytearray, exchange: Exchange) -> None:
+        gateway = self._context.gateway
         threads = self._context.threads
         call = this_call()
         parse = await self._parser()
@@ -103,8 +104,7 @@ class Endpoint(ABC, Generic[Parsed]):
         else:
             namespace = call.caller.namespace
             request, fields = await threads.run(namespace, self._split_and_parse, body, parse)
-        loader = MediaLoader(self._context.gateway, self._context.downloader, threads)
-        media = await loader.load(fields)
+        media = await MediaLoader(fields, gateway, self._context.downloader, threads).load()
         # A stream may last minutes, and from here on needs only the files.
         call.request_bytes.shrink(bytes_saved_by_decoding(fields, media.files))
         del body, fields

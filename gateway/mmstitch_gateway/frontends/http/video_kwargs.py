@@ -12,7 +12,8 @@ from mmstitch_gateway.json_object import JsonObject
 
 FIELD = "media_io_kwargs.video"
 
-_NO_LIMIT = -1  # vLLM's value of `num_frames` for that
+NO_LIMIT = -1  # vLLM's value of `num_frames` for that
+_SAMPLING_OPTIONS = ("fps", "min_frames", "max_frames", "num_frames")
 
 
 class _ClosedObject(CheckedObject):
@@ -27,19 +28,32 @@ class _ClosedObject(CheckedObject):
 
 
 class VideoKwargs(_ClosedObject):
-    """`media_io_kwargs.video`."""
+    """`media_io_kwargs.video`: how to sample a file, and what a frame list is from."""
 
     refused: ClassVar[RefusedFields] = {"do_sample_frames": (False,)}
 
+    # For a file, the rate to sample at. For a frame list, its source's rate.
     fps: float | None = Field(None, gt=0, allow_inf_nan=False)
     min_frames: int | None = None
     max_frames: int | None = None
     num_frames: int | None = None
+    frames_indices: list[int] | None = Field(None, fail_fast=True)
+    total_num_frames: int | None = None
+    duration: float | None = None
+
+    def require_no_source(self) -> None:
+        """For a request that has videos, but no frame list."""
+        for name in self.given("frames_indices", "total_num_frames", "duration"):
+            raise InvalidRequestError(
+                f"{FIELD}.{name}: it describes a data:video/jpeg frame list, and the request has "
+                "none; a list that is named by its hash or uuid keeps the description it came with",
+                f"{FIELD}.{name}",
+            )
 
     def file_options(self) -> JsonObject:
         """The video options that it sets for a file. The model's family judges them."""
-        options = self.given("fps", "min_frames", "max_frames", "num_frames")
-        if self.num_frames == _NO_LIMIT:
+        options = self.given(*_SAMPLING_OPTIONS)
+        if self.num_frames == NO_LIMIT:
             del options["num_frames"]
         return options
 
@@ -48,6 +62,20 @@ class MediaIoKwargs(_ClosedObject):
     """`media_io_kwargs`, by medium. Images are always read in one way."""
 
     video: VideoKwargs | None = None
+
+
+def refuse_sampling_options(processor_kwargs: JsonObject | None) -> None:
+    """For a request whose videos are all frame lists, on which these would have no effect."""
+    kwargs = processor_kwargs or {}
+    section = kwargs.get(VIDEO_SECTION)
+    places = [kwargs, section] if isinstance(section, dict) else [kwargs]
+    for name in _SAMPLING_OPTIONS:
+        if any(place.get(name) is not None for place in places):
+            raise InvalidRequestError(
+                f"mm_processor_kwargs: {name} cannot apply to a frame list, which is never "
+                f"sampled; describe the list in {FIELD}",
+                "mm_processor_kwargs",
+            )
 
 
 def with_video_options(

@@ -21,14 +21,14 @@ AvifImagePlugin.DEFAULT_MAX_THREADS = _DECODER_THREADS
 
 def run(job: ImageJob, file: bytes, channel: Channel) -> Result:
     if job.header is None:
-        return Result(header=_read_header(file, job.memory_bytes))
+        return Result(header=read_header(file, job.memory_bytes))
     pixels = channel.pixels(decoded_bytes(job.header.size))
     with memory_limit(job.memory_bytes):
         decode_into(pixels, file, job.header)
     return Result()
 
 
-def _read_header(file: bytes, memory_bytes: int) -> Header:
+def read_header(file: bytes, memory_bytes: int) -> Header:
     untouched_bytes = _WEBP_CANVAS_BYTES if claimed_format(file) == "WEBP" else 0
     with memory_limit(memory_bytes + untouched_bytes):
         image = open_image(file)

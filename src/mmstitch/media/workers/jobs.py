@@ -13,6 +13,7 @@ from mmstitch.media.workers.supervisor import (
     memory_for,
     run_job,
 )
+from mmstitch.types.layout import Size
 
 _PIXEL_COPIES = 5  # in a decode's memory: WebP's decoder, and HEIC's at 10 bits, need four
 # A decode's limit is --max-decode-seconds, plus as much for each so many pixels and file bytes.
@@ -32,6 +33,10 @@ def read_header(file: bytes, cpu_seconds: float) -> Header:
         return result.header
 
 
+def memory_for_decoding(file: bytes, size: Size) -> int:
+    return memory_for(file) + _PIXEL_COPIES * decoded_bytes(size)
+
+
 @contextmanager
 def decode(file: bytes, header: Header, base_cpu_seconds: float) -> Iterator[memoryview]:
     """The pixels as the file stores them, in the worker's buffer: use them within the block."""
@@ -44,7 +49,7 @@ def decode(file: bytes, header: Header, base_cpu_seconds: float) -> Iterator[mem
     job = ImageJob(
         file_bytes=len(file),
         cpu_seconds=base_cpu_seconds * time_limits,
-        memory_bytes=memory_for(file) + _PIXEL_COPIES * pixel_bytes,
+        memory_bytes=memory_for_decoding(file, header.size),
         header=header,
     )
     with closing(run_job(job, file, "decoding it", "--max-decode-seconds")) as results:

@@ -9,13 +9,14 @@ import atexit
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import get_args
 
 from mmstitch.errors import OverloadedError
 from mmstitch.media.workers.protocol import Medium
 from mmstitch.media.workers.worker import Worker
 
 # A deque's appends and pops are thread-safe.
-_idle: dict[Medium, deque[Worker]] = {"image": deque(), "video": deque()}
+_idle: dict[Medium, deque[Worker]] = {medium: deque() for medium in get_args(Medium)}
 
 
 def prestart(count: int, medium: Medium = "image") -> None:

@@ -16,8 +16,8 @@ from mmstitch.types.video import VideoInfo
 STARTED = b"\n"  # the worker has the file, so a crash from here on is the file's doing
 RELEASED = b"\n"  # the worker may write to the pixel buffer again
 
-# A worker reads only one of these, so that an image worker never loads FFmpeg.
-Medium = Literal["image", "video"]
+# A worker reads only one of these, so that only a video worker loads FFmpeg.
+Medium = Literal["image", "video", "frame_list"]
 
 
 class Job(BaseModel):
@@ -41,10 +41,16 @@ class ImageJob(Job):
 class VideoJob(Job):
     """Without `video`, the job is to scan the file. With it, it is to decode `frames`."""
 
-    medium = "video"
+    medium: ClassVar[Medium] = "video"
 
     video: VideoInfo | None = None
     frames: tuple[int, ...] = ()
+
+
+class FrameListJob(VideoJob):
+    """The same, for a frame list."""
+
+    medium = "frame_list"
 
 
 class Result(BaseModel):

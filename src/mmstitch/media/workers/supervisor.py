@@ -36,10 +36,6 @@ class CrashingVideoError(InvalidVideoError):
     """A video has crashed two workers."""
 
 
-_INVALID = {"image": InvalidImageError, "video": InvalidVideoError}
-_CRASHING = {"image": CrashingImageError, "video": CrashingVideoError}
-
-
 def memory_for(file: bytes) -> int:
     """The memory that any job on this file may take, before its pixels are counted."""
     return _BASE_MEMORY_BYTES + _FILE_COPIES * len(file)
@@ -73,7 +69,8 @@ def run_job(
                 else:
                     failed_starts += 1
     if crashes == _MAX_CRASHES:
-        raise _CRASHING[job.medium](f"{step} crashed two worker processes")
+        crashing = CrashingImageError if job.medium == "image" else CrashingVideoError
+        raise crashing(f"{step} crashed two worker processes")
     raise UnavailableError("no media worker starts; see the log")
 
 
@@ -84,4 +81,5 @@ def _check(result: Result, job: Job, step: str) -> None:
             "which no sound file of its size does"
         )
     if result.problem:
-        raise _INVALID[job.medium](result.problem)
+        invalid = InvalidImageError if job.medium == "image" else InvalidVideoError
+        raise invalid(result.problem)

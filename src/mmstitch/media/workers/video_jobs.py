@@ -6,8 +6,10 @@ from contextlib import closing, contextmanager
 from importlib.util import find_spec
 
 from mmstitch.errors import InvalidVideoError, UnsupportedError
+from mmstitch.media.video.frame_list import is_frame_list, unpack
 from mmstitch.media.video.frames import MAX_FRAME_PIXELS, Frame, as_stored, frame_bytes, upright
-from mmstitch.media.workers.protocol import VideoJob
+from mmstitch.media.workers.jobs import memory_for_decoding
+from mmstitch.media.workers.protocol import FrameListJob, VideoJob
 from mmstitch.media.workers.supervisor import memory_for, run_job
 from mmstitch.types.video import VideoInfo
 
@@ -18,16 +20,14 @@ _SCAN_FRAME_BYTES = 32 * MAX_FRAME_PIXELS
 # A job's limit is its flag's value, plus as much for each so many file bytes and decoded pixels.
 _FILE_BYTES_PER_TIME_LIMIT = 16 * 2**20
 _PIXELS_PER_TIME_LIMIT = 250_000_000  # four seconds of 1080p
+# A frame list's grows with its frames too. They may be in the slowest of the image formats.
+_LISTED_FRAMES_PER_TIME_LIMIT = 1000
+_LISTED_PIXELS_PER_TIME_LIMIT = 50_000_000
 
 
 def scan(file: bytes, base_cpu_seconds: float) -> VideoInfo:
     """Raises InvalidVideoError for a file that is not a whole video of an allowed kind."""
-    _require_pyav()
-    job = VideoJob(
-        file_bytes=len(file),
-        cpu_seconds=base_cpu_seconds * (1 + len(file) / _FILE_BYTES_PER_TIME_LIMIT),
-        memory_bytes=memory_for(file) + _SCAN_FRAME_BYTES,
-    )
+    job = _scan_job(file, base_cpu_seconds)
     with closing(run_job(job, file, "scanning it", "--max-header-seconds")) as results:
         result, _ = next(results)
         assert result.video is not None
@@ -43,21 +43,55 @@ def decode(
     Each frame lies in the worker's buffer: resize or copy it before taking the next, which is
     decoded meanwhile. Leaving the block before the iterator has ended stops the worker.
     """
+    existing = set(video.listed_frames) or range(video.frame_count)
+    if list(frames) != sorted(frames) or not all(index in existing for index in frames):
+        raise InvalidVideoError(f"the frames to decode must ascend within its {len(existing)}")
+    job = _decode_job(file, video, frames, base_cpu_seconds)
+    with closing(_receive_frames(job, file, video)) as received:
+        yield received
+
+
+def _scan_job(file: bytes, base_cpu_seconds: float) -> VideoJob:
+    time_limits = 1 + len(file) / _FILE_BYTES_PER_TIME_LIMIT
+    if is_frame_list(file):
+        time_limits += len(unpack(file).frames) / _LISTED_FRAMES_PER_TIME_LIMIT
+        return FrameListJob(
+            file_bytes=len(file),
+            cpu_seconds=base_cpu_seconds * time_limits,
+            memory_bytes=memory_for(file),
+        )
     _require_pyav()
-    if list(frames) != sorted(frames) or not all(0 <= i < video.frame_count for i in frames):
-        raise InvalidVideoError(f"the frames to decode must ascend within its {video.frame_count}")
+    return VideoJob(
+        file_bytes=len(file),
+        cpu_seconds=base_cpu_seconds * time_limits,
+        memory_bytes=memory_for(file) + _SCAN_FRAME_BYTES,
+    )
+
+
+def _decode_job(
+    file: bytes, video: VideoInfo, frames: Sequence[int], base_cpu_seconds: float
+) -> VideoJob:
+    time_limits = 1 + len(file) / _FILE_BYTES_PER_TIME_LIMIT
+    if count := len(video.listed_frames):
+        time_limits += count / _LISTED_FRAMES_PER_TIME_LIMIT
+        time_limits += count * video.size.pixels / _LISTED_PIXELS_PER_TIME_LIMIT
+        return FrameListJob(
+            file_bytes=len(file),
+            cpu_seconds=base_cpu_seconds * time_limits,
+            memory_bytes=memory_for_decoding(file, video.size),
+            video=video,
+            frames=tuple(frames),
+        )
+    _require_pyav()
     # At worst the video has one keyframe, and all of it is decoded.
-    pixels = video.frame_count * video.size.pixels
-    time_limits = 1 + pixels / _PIXELS_PER_TIME_LIMIT + len(file) / _FILE_BYTES_PER_TIME_LIMIT
-    job = VideoJob(
+    time_limits += video.frame_count * video.size.pixels / _PIXELS_PER_TIME_LIMIT
+    return VideoJob(
         file_bytes=len(file),
         cpu_seconds=base_cpu_seconds * time_limits,
         memory_bytes=memory_for(file) + _DECODE_BYTES_PER_PIXEL * video.size.pixels,
         video=video,
         frames=tuple(frames),
     )
-    with closing(_receive_frames(job, file, video)) as received:
-        yield received
 
 
 def _receive_frames(job: VideoJob, file: bytes, video: VideoInfo) -> Generator[Frame, None, None]:

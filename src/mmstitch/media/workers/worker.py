@@ -19,6 +19,7 @@ _EXIT_SECONDS = 1
 _ONE_BLAS_THREAD = {"OPENBLAS_NUM_THREADS": "1"}  # numpy would start one a core
 _VARIABLES = {
     "image": _ONE_BLAS_THREAD,
+    "frame_list": _ONE_BLAS_THREAD,
     # glibc would keep the decoder's freed frames, and the worker be replaced after each video.
     "video": _ONE_BLAS_THREAD | {"MALLOC_MMAP_THRESHOLD_": str(256 * 1024)},
 }

@@ -48,6 +48,7 @@ class VideoGeometry(ABC):
     def plan(self, video: VideoInfo) -> VideoPlan:
         """Which frames the model sees, and at what size.
 
+        If the video has `listed_frames`, it takes exactly those, whatever the sampling options.
         Raises InvalidVideoError for a length or size that the model cannot process.
         """
 

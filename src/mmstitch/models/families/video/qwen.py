@@ -78,9 +78,9 @@ class QwenVideoGeometry(VideoGeometry):
         return self.min_pixels if budget_option == "max_pixels" else PAIR
 
     def plan(self, video: VideoInfo) -> VideoPlan:
-        if video.frame_count < PAIR:
+        if (len(video.listed_frames) or video.frame_count) < PAIR:
             raise InvalidVideoError("it has one frame, and this model needs two; send an image")
-        frames = self._sample(video)
+        frames = video.listed_frames or self._sample(video)
         cells = self._cells(video.size, pairs=math.ceil(len(frames) / PAIR))
         return VideoPlan(
             video=video,

@@ -9,7 +9,7 @@ from typing import Any, Literal, cast
 import numpy as np
 from pydantic import AliasChoices, AliasPath, Field, PositiveInt
 
-from mmstitch.errors import SetupError
+from mmstitch.errors import InvalidVideoError, SetupError
 from mmstitch.models.checkpoint import Checkpoint, ConfigSection
 from mmstitch.models.families import idefics3
 from mmstitch.models.families.base import parse_options
@@ -36,10 +36,14 @@ class SmolVlmVideoGeometry(VideoGeometry):
         return super().fact_values() | {"longest_edge": self.frame.longest_edge}
 
     def plan(self, video: VideoInfo) -> VideoPlan:
+        if len(video.listed_frames) > MAX_NUMBER:
+            raise InvalidVideoError(
+                f"the list has {len(video.listed_frames)} frames, and this model takes {MAX_NUMBER}"
+            )
         frame = self.frame.layout(video.size)
         return VideoPlan(
             video=video,
-            frames=self._sample(video),
+            frames=video.listed_frames or self._sample(video),
             frames_per_piece=1,
             canvas=frame.canvas,
             first_resize=frame.first_resize,
