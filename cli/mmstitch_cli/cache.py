@@ -9,17 +9,19 @@ from typing import Annotated
 
 import typer
 
-from mmstitch import Image, MmstitchError
+from mmstitch import Client, Image, MmstitchError, Video
 from mmstitch.client.inputs import as_image
 from mmstitch.errors import UnavailableError
 from mmstitch.settings import ClientSettings
 from mmstitch.types.cache_reports import CacheStatus, EncoderStats, RedisStats
 from mmstitch.types.prompt import parse_sha256
+from mmstitch.wire.features import VIDEO
 from mmstitch_cli.clients import connect
 from mmstitch_cli.units import readable_bytes
 
 Images = Annotated[
-    list[str], typer.Argument(metavar="FILE|HASH...", help="Image files, or their SHA-256.")
+    list[str],
+    typer.Argument(metavar="FILE|HASH...", help="Image or video files, or their SHA-256."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -41,9 +43,10 @@ def stats(settings: ClientSettings, as_json: AsJson = False) -> None:
 
 
 def has(settings: ClientSettings, images: Images, as_json: AsJson = False) -> None:
-    """Say where images are cached. The exit status is 1 if any is not."""
+    """Say where images and videos are cached. The exit status is 1 if any is not."""
     with connect(settings) as client:
-        statuses = [client.lookup([Image(sha256=_hash(name))])[0] for name in images]
+        takes_video = VIDEO in client.info().features
+        statuses = [_look_up(client, _hash(name), takes_video) for name in images]
     if as_json:
         found = [
             {"sha256": s.sha256, "in_memory": s.in_memory, "in_redis": s.in_redis} for s in statuses
@@ -57,7 +60,7 @@ def has(settings: ClientSettings, images: Images, as_json: AsJson = False) -> No
 
 
 def rm(settings: ClientSettings, images: Images, as_json: AsJson = False) -> None:
-    """Remove images, with their tiles, from Redis and from every encoder's memory."""
+    """Remove images and videos, with their tiles, from Redis and from every encoder's memory."""
     hashes = list(map(_hash, images))
     removed: list[str] = []
     failures: dict[str, str] = {}
@@ -74,6 +77,14 @@ def rm(settings: ClientSettings, images: Images, as_json: AsJson = False) -> Non
     if failures:
         listed = "; ".join(f"{address} ({error})" for address, error in failures.items())
         raise UnavailableError(f"the images may remain at {listed}")
+
+
+def _look_up(client: Client, sha256: str, takes_video: bool) -> CacheStatus:
+    """A hash does not say whether it is an image's or a video's."""
+    (status,) = client.lookup([Image(sha256=sha256)])
+    if takes_video and not status.size:
+        (status,) = client.lookup([Video(sha256=sha256)])
+    return status
 
 
 def _hash(name: str) -> str:

@@ -1,15 +1,17 @@
-"""`mmstitch tokenize --video`, from a file to the reference's IDs."""
+"""The commands and the client on video files, judged by transformers."""
 
 import json
 
 import pytest
+from safetensors import safe_open
 
-from mmstitch import Chat, Size
+from mmstitch import Chat, Client, Image, Sampling, Size, Video
 from mmstitch.types.video import VideoInfo
 from tests.cli.test_commands import assert_fails_in_one_line
 from tests.support.clips import clip
 from tests.support.pictures import png, sha256
-from tests.support.processes import run
+from tests.support.processes import RedisServer, run, up
+from tests.support.reference import FLOAT32_PARITY, Reference, relative_error
 from tests.support.video_reference import VideoReference
 
 
@@ -18,7 +20,15 @@ def files(tmp_path_factory):
     folder, phone = tmp_path_factory.mktemp("clips"), clip(90, "mov", rotation=90)
     (folder / "phone.mov").write_bytes(phone)
     (folder / "cut.mov").write_bytes(phone[: len(phone) // 2])
+    (folder / "still.png").write_bytes(png(30, 70))
     return folder
+
+
+@pytest.fixture(scope="module")
+def gateway(checkpoint, redis_program):
+    model = checkpoint("qwen2_5_vl")
+    with RedisServer(redis_program) as redis, up(model, "--redis-url", redis.url) as stack:
+        yield stack.gateway
 
 
 def test_tokenize_prints_the_references_ids_with_videos_after_images(checkpoint, files):
@@ -49,3 +59,61 @@ def test_tokenize_prints_the_references_ids_with_videos_after_images(checkpoint,
 def test_tokenize_names_what_it_refuses(checkpoint, files, name, flags, cause):
     result = run("tokenize", "--model", checkpoint(name), *flags, "What?", cwd=files)
     assert_fails_in_one_line(result, cause)
+
+
+def test_embed_takes_videos_among_images(checkpoint, files, tmp_path):
+    model, out = checkpoint("qwen3_vl"), tmp_path / "rows.safetensors"
+    flags = ("--model", model, "--dtype", "float32", "--out", out)
+    assert run("embed", *flags, "phone.mov", "still.png", cwd=files).returncode == 0
+    reference = VideoReference(model)
+    expected = [reference.embedding((files / "phone.mov").read_bytes())]
+    expected.append(Reference(model).embedding(png(30, 70)))
+    with safe_open(out, "np") as saved:
+        for index, rows in enumerate(expected):
+            assert relative_error(saved.get_tensor(str(index)), rows) < FLOAT32_PARITY
+        assert saved.metadata()["frames.0"] == ",".join(map(str, reference.videos.sampled[0]))
+
+
+def test_the_client_and_ask_upload_a_video_once(checkpoint, gateway, files):
+    phone, still = (files / "phone.mov").read_bytes(), png(30, 70)
+    reference = VideoReference(checkpoint("qwen2_5_vl"))
+    ids, text = reference.greedy(Chat.question("What?", 1, 1), [phone], 6, [still])
+    with Client(gateway) as client:
+        for video in (files / "phone.mov", phone, Video(sha256=sha256(phone))):
+            answer = client.generate("What?", [still], Sampling(6, 0), videos=[video])
+            assert answer.token_ids == ids
+        assert client.uploaded_bytes == len(phone) + len(still)
+
+        prepared = client.prepare("What?", [still], videos=[phone])
+        assert prepared.prompt == client.tokenize("What?", [still], videos=[phone])
+        rows = prepared.embeddings[1].numpy()
+        assert relative_error(rows, reference.embedding(phone)) < FLOAT32_PARITY
+        statuses = client.lookup([phone, Image(sha256=sha256(phone)), still])
+        assert [status.in_memory for status in statuses] == [True, False, True]
+        assert statuses[0].video == VideoInfo(90, 30, 3, Size(96, 64), rotation=90)
+
+    flags = ("--video", "phone.mov", "--image", "still.png", "--max-tokens", 6, "--temperature", 0)
+    asked = run("ask", "--gateway", gateway, *flags, "What?", cwd=files)
+    assert asked.stdout == text + "\n"
+    assert "phone.mov: cache memory, 0 of 3 pieces" in asked.stderr
+
+
+def test_warm_and_cache_take_videos_as_they_take_images(gateway, tmp_path):
+    def call(*arguments, status=0):
+        result = run(*arguments, "--gateway", gateway, "--json", cwd=tmp_path)
+        assert result.returncode == status, result.stderr
+        return {name: value for name, value in json.loads(result.stdout).items() if value}
+
+    good = {"a.mp4": clip(20), "no ending": clip(21, "matroska"), "b.png": png(31, 32)}
+    (tmp_path / "clips").mkdir()
+    for name, data in (good | {"cut.mp4": clip(22)[:999], "notes": b"text"}).items():
+        (tmp_path / "clips" / name).write_bytes(data)
+    dry = call("warm", "clips", "--dry-run", status=1)
+    assert (dry["missing"], dry["failed"], dry["skipped"]) == (3, 1, 1)
+    assert call("warm", "clips", "--report", "report", status=1)["encoded"] == 3
+    again = call("warm", "clips", "--report", "report", status=1)
+    assert (again["cached"], again["uploaded_bytes"]) == (3, 999)
+
+    assert call("cache", "rm", "clips/a.mp4")["removed"] == [sha256(good["a.mp4"])]
+    found = call("cache", "has", "clips/a.mp4", sha256(good["no ending"]), status=1)
+    assert [file["in_redis"] for file in found["images"]] == [False, True]

@@ -3,7 +3,7 @@
 import grpc
 import pytest
 
-from mmstitch import AsyncClient, Chat, Image, Message
+from mmstitch import AsyncClient, Chat, Image, Message, Video
 from mmstitch.errors import IncompatibleError, UnsupportedError
 from mmstitch.v1 import gateway_pb2 as pb
 from mmstitch.v1 import gateway_pb2_grpc as rpc
@@ -49,6 +49,7 @@ async def test_an_answer_survives_a_new_finish_reason_cache_result_and_kind_of_e
     answer = await client.generate("What?", IMAGES)
     assert answer.text == "A cat."
     assert answer.summary.finish_reason == "unknown"
+    assert len([event async for event in client.stream("What?", IMAGES)]) == 2
     (report,) = answer.summary.images
     assert (report.cache, report.pieces) == ("unknown", 2)
     assert report_to_proto(report).cache == 0  # as a gateway would pass it on
@@ -71,3 +72,10 @@ async def test_features_are_read_whatever_their_names(client):
 async def test_a_chats_newer_field_goes_only_to_a_gateway_that_declares_it(client):
     with pytest.raises(UnsupportedError, match="'add_special_tokens'; upgrade it"):
         await client.prepare(Chat([Message("user", "What?")], add_special_tokens=True))
+
+
+async def test_a_video_goes_only_to_a_gateway_that_lists_the_feature(client):
+    video = Video(sha256=SHA256)
+    for call in (client.generate("What?", videos=[video]), client.warm(video)):
+        with pytest.raises(UnsupportedError, match="lacks the feature 'video'"):
+            await call

@@ -12,8 +12,9 @@ import pytest
 from safetensors.numpy import load_file
 
 from mmstitch import AsyncClient, Sampling
-from mmstitch.errors import InvalidImageError
-from mmstitch_gateway.core.request_files import RequestImage
+from mmstitch.errors import InvalidImageError, MmstitchError
+from mmstitch_gateway.core.request_files import RequestImage, RequestVideo
+from tests.support.clips import clip
 from tests.support.pictures import png, sha256
 from tests.support.processes import RedisServer, run
 from tests.support.reference import FLOAT32_PARITY, relative_error
@@ -167,6 +168,19 @@ async def test_an_old_peer_gets_no_image_options_which_it_would_drop(
         await prepare(mixed, [RequestImage(image, uuid=str(seed))], options)
         rows = (await prepare(mixed, [RequestImage(uuid=str(seed))], options)).embeddings[0].numpy()
         assert relative_error(rows, reference.embedding(image, **options)) < FLOAT32_PARITY
+
+
+async def test_an_old_peer_gets_no_video(services, release, checkpoint, redis_server):
+    model = checkpoint("qwen2_vl")
+    with release.processes() as processes:
+        old_encoder = processes.encoder(model, redis_server).ready()
+        core = await services.core(model, encoders=[old_encoder.address], backend="none")
+        with pytest.raises(MmstitchError, match="lacks the feature 'video'"):
+            await prepare(core, [RequestVideo(clip(4))])
+        encoders = [old_encoder.address, (await services.encoder(model)).address]
+        mixed = await services.core(model, encoders=encoders, backend="none")
+        for frames in range(4, 10):  # some of these belong to the old encoder
+            assert (await prepare(mixed, [RequestVideo(clip(frames))])).videos[0].pieces == 2
 
 
 async def test_the_old_gateway_serves_todays_client_with_todays_tokenizer_and_encoder(

@@ -19,6 +19,7 @@ import boto3
 import pytest
 
 from mmstitch import Client
+from tests.support.clips import clip
 from tests.support.pictures import SAMPLES, png, sha256
 from tests.support.processes import (
     MMSTITCH,
@@ -334,3 +335,11 @@ def test_a_disk_too_full_for_the_index_ends_the_run_with_one_line_and_keeps_the_
     (line,) = result.stderr.splitlines()
     assert (result.returncode, "cannot use the run's index" in line) == (1, True)
     assert (tmp_path / "report.jsonl").read_text() == report
+
+
+def test_a_fleet_without_video_skips_the_videos_of_a_folder_and_fails_a_named_one(warm, write):
+    write("photos/live.png")
+    write("photos/live.mov", clip(4, "mov"))
+    counts = warm("photos", "photos/live.mov", status=1)
+    assert (counts["encoded"], counts["skipped"], counts["failed"]) == (1, 1, 1)
+    assert "it is a video, and the gateway takes none" in warm.errors

@@ -41,6 +41,9 @@ def read(text, name="list.csv", column=None, encoding="utf-8"):
         ("stdin", f'{{ "image": "{A}" }}\n{{ "image": "{B}" }}\n'),
         ("stdin", f'id,path\n1,{A}\n2,"{B}"\n'),
         ("stdin", f"{A}\n{B}\n"),
+        ("l.csv", f'id,Video URL\n1,{A}\n2,"{B}"\n'),
+        ("l.csv", f'video,image\na.mp4,{A}\nb.mp4,"{B}"\n'),
+        ("l.jsonl", f'{{"video": "{A}"}}\n{{"video": "b.mp4", "image": "{B}"}}'),
     ],
 )
 def test_each_way_of_saving_gives_the_same_sources(name, text, newline, saved_as):

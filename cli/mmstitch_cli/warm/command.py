@@ -39,7 +39,7 @@ def warm(
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
 ) -> None:
-    """Encode images into Redis ahead of their requests. Only missing ones are uploaded."""
+    """Encode images and videos into Redis ahead of requests. Only missing ones are uploaded."""
     from mmstitch_cli.warm.run import WarmOptions, run
 
     options = WarmOptions(

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import PurePosixPath
 from typing import IO, Any
 
@@ -11,10 +11,11 @@ import httpx
 
 from mmstitch.errors import InvalidImageError, InvalidRequestError, LimitExceededError
 from mmstitch.media.image.header import claimed_format
+from mmstitch.media.kinds import HEAD_BYTES, is_video
+from mmstitch.settings import WarmSettings
 from mmstitch_cli.warm.items import Content, NotAnImageError
-from mmstitch_cli.warm.names import is_image_name
+from mmstitch_cli.warm.names import is_image_name, is_video_name
 
-_HEAD_BYTES = 16
 _APPLE_DOUBLE = "._"  # macOS keeps a file's attributes beside it, under its name and ending
 _HTTP_TIMEOUT_SECONDS = 30
 
@@ -26,22 +27,24 @@ def stamp_of(info: Mapping[str, Any]) -> str | None:
 
 
 class Fetcher:
-    """Reads image files up to a size limit. A file whose stamp is `known` is not read again."""
+    """Reads files up to their size limits. A file whose stamp is `known` is not read again."""
 
-    def __init__(self, max_bytes: int) -> None:
-        self._max_bytes = max_bytes
+    def __init__(self, settings: WarmSettings, takes_video: bool) -> None:
+        """`takes_video` says whether the gateway does."""
+        self._settings = settings
+        self._takes_video = takes_video
 
     def read(self, name: str, size: int, read: Callable[[int], bytes], optional: bool) -> bytes:
         """Check a file and read it whole. `read(n)` gives its first n bytes.
 
         An `optional` file is one that was found in a folder or archive, and not asked for by name.
-        It is skipped unless its name or its first bytes say that it is an image.
+        It is skipped unless its name or its first bytes say that the gateway takes it.
         """
-        if optional and not _has_image_name(name):
-            has_image_signature = size > 0 and claimed_format(read(_HEAD_BYTES))
-            if not has_image_signature:
-                raise NotAnImageError("it is not an image")
-        self._check_size(size)
+        head = cache(lambda: read(HEAD_BYTES) if size else b"")
+        if optional and not (self._has_media_name(name) or self._has_media_signature(head())):
+            kinds = "an image or a video" if self._takes_video else "an image"
+            raise NotAnImageError(f"it is not {kinds}")
+        self._check_size(size, head)
         if size == 0:
             raise InvalidImageError("the file is empty")
         return read(size)
@@ -101,20 +104,30 @@ class Fetcher:
 
     def _collect(self, chunks: Iterable[bytes]) -> bytes:
         data = bytearray()
+
+        def head() -> bytes:
+            return bytes(data[:HEAD_BYTES])
+
         for chunk in chunks:
             data += chunk
-            self._check_size(len(data))
+            self._check_size(len(data), head)
         return bytes(data)
 
-    def _check_size(self, size: int) -> None:
-        if size > self._max_bytes:
-            raise LimitExceededError(
-                f"it is over the limit of {self._max_bytes} bytes (--max-image-bytes)"
-            )
+    def _check_size(self, size: int, head: Callable[[], bytes]) -> None:
+        """`head` may cost a request to a store, so it is read only if the limits disagree."""
+        limit, flag = self._settings.max_image_bytes, "--max-image-bytes"
+        if size > min(limit, self._settings.max_video_bytes) and is_video(head()):
+            limit, flag = self._settings.max_video_bytes, "--max-video-bytes"
+        if size > limit:
+            raise LimitExceededError(f"it is over the limit of {limit} bytes ({flag})")
 
+    def _has_media_name(self, name: str) -> bool:
+        if PurePosixPath(name).name.startswith(_APPLE_DOUBLE):
+            return False
+        return is_image_name(name) or (self._takes_video and is_video_name(name))
 
-def _has_image_name(name: str) -> bool:
-    return is_image_name(name) and not PurePosixPath(name).name.startswith(_APPLE_DOUBLE)
+    def _has_media_signature(self, head: bytes) -> bool:
+        return bool(head and claimed_format(head)) or (self._takes_video and is_video(head))
 
 
 def _stamp(response: httpx.Response) -> str | None:

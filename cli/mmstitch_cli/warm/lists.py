@@ -12,7 +12,7 @@ from typing import IO
 import webencodings
 
 from mmstitch.errors import InvalidRequestError
-from mmstitch_cli.warm.names import ListEntry, is_source_column
+from mmstitch_cli.warm.names import ListEntry, source_columns
 from mmstitch_cli.warm.tables import has_header, read_table
 
 LIST_SUFFIXES = (".txt", ".lst", ".list", ".csv", ".tsv", ".jsonl", ".ndjson")
@@ -71,12 +71,12 @@ def _json_lines(lines: Iterable[str], column: str | None) -> Iterator[ListEntry]
             yield ListEntry(number, problem=f"it is not JSON: {error}")
             continue
         if isinstance(value, dict):
-            keys = [key for key in value if is_source_column(key, column)]
-            if len(keys) != 1:
+            fields = source_columns(list(value), column)
+            if len(fields) != 1:
                 problem = f"it has the fields {', '.join(value)}; name one with --column"
                 yield ListEntry(number, problem=problem)
                 continue
-            value = value[keys[0]]
+            value = list(value.values())[fields[0]]
         for text in value if isinstance(value, list) else [value]:
             text = text.get("url") if isinstance(text, dict) else text  # OpenAI's image_url
             if isinstance(text, str):

@@ -14,6 +14,7 @@ from mmstitch import MmstitchError
 from mmstitch.errors import PermissionDeniedError, SetupError, UnavailableError, UnsupportedError
 from mmstitch.settings import WarmSettings
 from mmstitch.types.cache_reports import RedisStats, ReplicaStats
+from mmstitch.wire.features import VIDEO
 from mmstitch_cli.clients import connect
 from mmstitch_cli.units import readable_bytes
 from mmstitch_cli.warm.fetching import Fetcher
@@ -51,16 +52,18 @@ def run(settings: WarmSettings, options: WarmOptions, as_json: bool) -> None:
             if options.dry_run or options.allow_eviction or settings.client.namespace:
                 raise
             redis = None  # any key may warm its own namespace
+        takes_video = VIDEO in client.info().features
         warmer = Warmer(
             client=client,
             ledger=ledger,
+            takes_video=takes_video,
             dry_run=options.dry_run,
             allow_eviction=options.allow_eviction,
             patience_seconds=settings.patience_seconds,
             stopping=threading.Event(),
         )
         sources = Sources(
-            fetcher=Fetcher(settings.max_image_bytes),
+            fetcher=Fetcher(settings, takes_video),
             shard=shard,
             column=options.column,
             encoding=options.encoding,

@@ -20,8 +20,9 @@ from mmstitch_cli.warm.names import (
     ListEntry,
     is_archive_name,
     is_image_name,
-    is_source_column,
     is_url,
+    is_video_name,
+    source_columns,
 )
 
 _DELIMITERS = ",;\t|"
@@ -82,10 +83,10 @@ def _by_header(sample: Sequence[str], wanted: str | None) -> _Shape | None:
     for delimiter in _DELIMITERS:
         rows = _rows(sample, delimiter)
         for index, row in enumerate(rows):
-            if _source_columns([row]):
+            if _filled_columns([row]):
                 break  # the data has begun
-            if named := [c for c, cell in enumerate(row) if is_source_column(cell, wanted)]:
-                filled = _source_columns(rows[index + 1 :])
+            if named := source_columns(row, wanted):
+                filled = _filled_columns(rows[index + 1 :])
                 # A column called "source" may hold credits, with the paths under another name.
                 columns = named if wanted or not filled else [c for c in named if c in filled]
                 if columns:
@@ -104,31 +105,27 @@ def _by_content(sample: Sequence[str], wanted: str | None) -> _Shape:
 
     def regularity(delimiter: str) -> tuple[bool, int, int]:
         """The true delimiter cuts all rows alike, finds a source in each, and cuts it clean."""
-        rows = [row for row in _rows(sample, delimiter) if _source_columns([row])]
+        rows = [row for row in _rows(sample, delimiter) if _filled_columns([row])]
         widths = set(map(len, rows))
-        length = sum(len(row[c]) for row in rows for c in _source_columns([row]))
+        length = sum(len(row[c]) for row in rows for c in _filled_columns([row]))
         return len(widths) == 1 and widths != {1}, len(rows), -length
 
     delimiter = max(_DELIMITERS, key=regularity)
     if not regularity(delimiter)[0]:
         delimiter = _NO_DELIMITER
     rows = _rows(sample, delimiter)
-    first = next((index for index, row in enumerate(rows) if _source_columns([row])), 0)
-    columns = [int(wanted) - 1] if wanted else _source_columns(rows)
+    first = next((index for index, row in enumerate(rows) if _filled_columns([row])), 0)
+    columns = [int(wanted) - 1] if wanted else _filled_columns(rows)
     if columns:
         return _Shape(delimiter, columns, first)
     raise InvalidRequestError("no column holds image paths or URLs; name one with --column")
 
 
-def _source_columns(rows: Sequence[Sequence[str]]) -> list[int]:
-    return sorted(
-        {
-            c
-            for row in rows
-            for c, cell in enumerate(row)
-            if is_url(cell) or is_image_name(cell) or is_archive_name(cell)
-        }
-    )
+def _filled_columns(rows: Sequence[Sequence[str]]) -> list[int]:
+    """Those whose cells look like paths or URLs. Videos count only where nothing else does."""
+    cells = [pair for row in rows for pair in enumerate(row)]
+    usual = {c for c, cell in cells if is_url(cell) or is_image_name(cell) or is_archive_name(cell)}
+    return sorted(usual or {c for c, cell in cells if is_video_name(cell)})
 
 
 def _rows(sample: Sequence[str], delimiter: str) -> list[list[str]]:

@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
-from mmstitch import CacheResult, Client, Image, errors
+from mmstitch import CacheResult, Client, Image, Video, errors
+from mmstitch.client.inputs import as_file
 from mmstitch.media.workers import jobs
 from mmstitch.settings import Limits
 from mmstitch_cli.warm.items import Content, Item, NotAnImageError, ReportLine, Status, failing
 from mmstitch_cli.warm.ledger import Ledger
+from mmstitch_cli.warm.names import is_image_name, is_video_name
 
 _T = TypeVar("_T")
 
@@ -44,6 +46,7 @@ class Warmer:
 
     client: Client
     ledger: Ledger
+    takes_video: bool
     dry_run: bool
     allow_eviction: bool
     patience_seconds: float  # with a service that cannot be reached
@@ -77,18 +80,21 @@ class Warmer:
                 # The file is unchanged, so the report has its hash.
                 sha256 = before.sha256
                 stamp = content.stamp
-                if self._is_cached(sha256):
+                if self._is_hash_cached(item.name, sha256):
                     return outcome(Status.CACHED)
                 content = item.fetch(None)
             data = content.data or b""
             sha256 = hashlib.sha256(data).hexdigest()
             stamp = content.stamp
+            file = as_file(data)
+            if isinstance(file, Video) and not self.takes_video:
+                raise errors.InvalidRequestError("it is a video, and the gateway takes none")
             if self.dry_run:  # in a real run, the client's `warm` asks by hash first
-                if self._is_cached(sha256):
+                if self._is_cached(type(file)(sha256=sha256)):
                     return outcome(Status.CACHED)
-                return outcome(Status.MISSING, needed_bytes=self._needed_bytes(sha256, data))
+                return outcome(Status.MISSING, needed_bytes=self._needed_bytes(sha256, file))
             report = self._with_retries(
-                lambda: self.client.warm(data, allow_eviction=self.allow_eviction)
+                lambda: self.client.warm(file, allow_eviction=self.allow_eviction)
             )
             return outcome(Status.ENCODED if report.cache is CacheResult.MISS else Status.CACHED)
         except _FATAL:
@@ -111,22 +117,31 @@ class Warmer:
         for line in lines():
             count += 1
             expected = line.archive_members or expected
+            if line.status is Status.SKIPPED and self.takes_video and is_video_name(line.source):
+                return None  # the gateway took no video then
             if _permanent_error(line):
                 continue
-            if not (line.sha256 and self._is_cached(line.sha256)):
+            if not (line.sha256 and self._is_hash_cached(line.source, line.sha256)):
                 return None
         return map(_from_line, lines()) if count == expected else None
 
-    def _needed_bytes(self, sha256: str, data: bytes) -> int:
-        """The Redis memory that a missing image would take. A duplicate takes none."""
-        header = jobs.read_header(data, Limits().max_header_seconds)
-        image = Image(sha256=sha256, size=header.size)
-        (status,) = self._with_retries(lambda: self.client.lookup([image]))
+    def _needed_bytes(self, sha256: str, file: Image | Video) -> int:
+        """The Redis memory that a missing file would take. A duplicate takes none."""
+        if isinstance(file, Image):
+            header = jobs.read_header(file.data or b"", Limits().max_header_seconds)
+            file = Image(sha256=sha256, size=header.size)
+        (status,) = self._with_retries(lambda: self.client.lookup([file], upload_videos=True))
         return status.redis_bytes if self.ledger.is_first(sha256) else 0
 
-    def _is_cached(self, sha256: str) -> bool:
+    def _is_hash_cached(self, name: str, sha256: str) -> bool:
+        """A report does not say whether a hash is a video's. A name that misleads costs a read."""
+        if not (self.takes_video and is_video_name(name)) and self._is_cached(Image(sha256=sha256)):
+            return True
+        may_be_video = self.takes_video and not is_image_name(name)
+        return may_be_video and self._is_cached(Video(sha256=sha256))
+
+    def _is_cached(self, image: Image | Video) -> bool:
         """In a real run, this also renews the entry, or copies it from an encoder's memory."""
-        image = Image(sha256=sha256)
         if self.dry_run:
             return self._with_retries(lambda: _in_redis(self.client, image))
         try:
@@ -153,7 +168,7 @@ class Warmer:
             wait = min(2 * wait, _MAX_WAIT_SECONDS)
 
 
-def _in_redis(client: Client, image: Image) -> bool:
+def _in_redis(client: Client, image: Image | Video) -> bool:
     (status,) = client.lookup([image])
     if status.in_redis is None:
         raise errors.UnavailableError("the encoder gets no answer from Redis")
@@ -174,6 +189,8 @@ def _permanent_error(line: ReportLine) -> Exception | None:
         return NotAnImageError(line.cause)
     if line.reason == errors.InvalidImageError.reason:
         return errors.InvalidImageError(line.cause)
+    if line.reason == errors.InvalidVideoError.reason:
+        return errors.InvalidVideoError(line.cause)
     return None
 
 

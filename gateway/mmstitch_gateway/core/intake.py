@@ -15,6 +15,7 @@ from mmstitch.media.intake import (
     video_label,
 )
 from mmstitch.media.quarantine import Quarantine
+from mmstitch.media.workers.video_jobs import has_pyav
 from mmstitch.models.model import Model
 from mmstitch.models.processor_kwargs import ProcessorKwargs
 from mmstitch.models.variants import ImageOptions, piece_patches
@@ -69,6 +70,7 @@ class Intake:
         self._video_inspector = VideoInspector(settings.limits, settings.video_limits, quarantine)
         fleet_videos = self._video_variants.of({}) if self._video_variants.takes_video else None
         self.fleet_options = MediaOptions({}, fleet_videos)
+        self.takes_video = self._video_variants.takes_video and has_pyav()
 
     def options(
         self,

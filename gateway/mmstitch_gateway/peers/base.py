@@ -9,7 +9,7 @@ import grpc
 from mmstitch.errors import IncompatibleError
 from mmstitch.runtime.rpc.channels import RECONNECT_SECONDS
 from mmstitch.types.model_info import ModelIdentity
-from mmstitch.wire.features import VIDEO
+from mmstitch.wire.features import describe_lack
 from mmstitch.wire.models import identity_to_proto
 from mmstitch.wire.status import from_rpc_error, is_lost_connection
 from mmstitch_gateway.replicas.pool import PoolPolicy
@@ -48,8 +48,7 @@ class GrpcPeer(Replica):
             return
         if self.problem:
             raise type(self.problem)(*self.problem.args)
-        remedy = "upgrade it, with the extra mmstitch[video]" if feature == VIDEO else "upgrade it"
-        raise IncompatibleError(f"{self.name} lacks the feature {feature!r}; {remedy}")
+        raise IncompatibleError(describe_lack(self.name, feature))
 
     @asynccontextmanager
     async def _calling(self, has_work: Callable[[], bool] | None = None) -> AsyncIterator[None]:

@@ -9,8 +9,16 @@ from urllib.parse import quote
 
 import grpc
 
-from mmstitch.client.inputs import ImageLike, PromptLike, as_images, as_prompt
-from mmstitch.client.uploads import ImageUploads
+from mmstitch.client.inputs import (
+    ImageLike,
+    PromptLike,
+    VideoLike,
+    as_files,
+    as_images,
+    as_prompt,
+    as_videos,
+)
+from mmstitch.client.uploads import Uploads
 from mmstitch.errors import SetupError, UnsupportedError
 from mmstitch.runtime.call import NAMESPACE_HEADER
 from mmstitch.runtime.rpc.channels import open_channel, translate_rpc_errors
@@ -19,7 +27,7 @@ from mmstitch.runtime.tls import Tls
 from mmstitch.settings import DEFAULT_GATEWAY
 from mmstitch.types.cache_reports import CacheStatus, Eviction, ReplicaStats
 from mmstitch.types.model_info import GatewayInfo
-from mmstitch.types.prompt import Sampling
+from mmstitch.types.prompt import Image, Sampling, Video
 from mmstitch.types.results import (
     Answer,
     ImageReport,
@@ -31,10 +39,11 @@ from mmstitch.types.results import (
 from mmstitch.v1 import gateway_pb2, gateway_pb2_grpc, prompt_pb2
 from mmstitch.wire.cache import stats_from_proto, status_from_proto
 from mmstitch.wire.embeddings import EmbeddingAssembler
-from mmstitch.wire.features import features_for
+from mmstitch.wire.features import VIDEO, describe_lack, features_for
 from mmstitch.wire.models import info_from_proto
 from mmstitch.wire.prompts import image_to_proto, prompt_to_proto, sampling_to_proto
 from mmstitch.wire.results import generated_from_proto, report_from_proto, tokenized_from_proto
+from mmstitch.wire.videos import video_to_proto
 
 _Request = TypeVar("_Request")
 _Response = TypeVar("_Response")
@@ -44,12 +53,12 @@ class AsyncClient:
     """The asyncio client of an mmstitch gateway.
 
     Create it inside the event loop that uses it. Failures are `mmstitch.errors` classes.
-    Images go by hash first, and only those that the cache lacks are uploaded.
+    Images and videos go by hash first, and only those that the cache lacks are uploaded.
     `timeout` bounds each call, in seconds, and passes down to the services behind the gateway.
     `namespace` chooses a part of the cache, which needs an admin key.
     """
 
-    uploaded_bytes = 0  # of image files, since the client was made
+    uploaded_bytes = 0  # of files, since the client was made
 
     def __init__(
         self,
@@ -92,23 +101,39 @@ class AsyncClient:
         )
 
     async def tokenize(
-        self, prompt: PromptLike, images: Sequence[ImageLike] = ()
+        self,
+        prompt: PromptLike,
+        images: Sequence[ImageLike] = (),
+        *,
+        videos: Sequence[VideoLike] = (),
     ) -> TokenizedPrompt:
         """Token IDs and placements. It caches nothing, so files are sent as they are."""
-        files = await asyncio.to_thread(as_images, images)
-        self._count_upload(sum(len(file.data or b"") for file in files))
+        image_files = await asyncio.to_thread(as_images, images)
+        video_files = await asyncio.to_thread(as_videos, videos) if videos else []
+        self._count_upload(sum(len(file.data or b"") for file in image_files))
+        self._count_upload(sum(len(file.data or b"") for file in video_files))
         request = gateway_pb2.GatewayServiceTokenizeRequest(
-            prompt=await self._prompt(prompt, images), images=map(image_to_proto, files)
+            prompt=await self._prompt(prompt, images, videos),
+            images=map(image_to_proto, image_files),
+            videos=map(video_to_proto, video_files),
         )
         with translate_rpc_errors(self._peer):
             response = await self._stub.Tokenize(request, **self._call_options())
         return tokenized_from_proto(response.prompt)
 
-    async def prepare(self, prompt: PromptLike, images: Sequence[ImageLike] = ()) -> PreparedPrompt:
+    async def prepare(
+        self,
+        prompt: PromptLike,
+        images: Sequence[ImageLike] = (),
+        *,
+        videos: Sequence[VideoLike] = (),
+    ) -> PreparedPrompt:
         """Token IDs, placements and embeddings, for an engine of your own."""
-        request = partial(gateway_pb2.PrepareRequest, prompt=await self._prompt(prompt, images))
+        request = partial(
+            gateway_pb2.PrepareRequest, prompt=await self._prompt(prompt, images, videos)
+        )
         assemblers: dict[str, EmbeddingAssembler] = {}
-        async for response in self._hashes_first(self._stub.Prepare, request, images):
+        async for response in self._hashes_first(self._stub.Prepare, request, images, videos):
             match response.WhichOneof("event"):
                 case "prompt":
                     tokenized = tokenized_from_proto(response.prompt)
@@ -121,8 +146,11 @@ class AsyncClient:
         embeddings = {sha256: assembler.finish() for sha256, assembler in assemblers.items()}
         return PreparedPrompt(
             prompt=tokenized,
-            embeddings=tuple(embeddings[report.sha256] for report in summary.images),
+            embeddings=tuple(
+                embeddings[report.sha256] for report in (*summary.images, *summary.videos)
+            ),
             images=tuple(map(report_from_proto, summary.images)),
+            videos=tuple(map(report_from_proto, summary.videos)),
             timings_ms=dict(summary.timings_ms),
         )
 
@@ -133,15 +161,17 @@ class AsyncClient:
         sampling: Sampling | None = None,
         *,
         adapter: str | None = None,
+        videos: Sequence[VideoLike] = (),
     ) -> AsyncGenerator[TextDelta | Summary]:
         """The answer as it is written, then one Summary. Closing the stream ends the generation."""
         request = partial(
             gateway_pb2.GenerateRequest,
-            prompt=await self._prompt(prompt, images),
+            prompt=await self._prompt(prompt, images, videos),
             sampling=sampling_to_proto(sampling or Sampling()),
             adapter=adapter or "",
         )
-        async with aclosing(self._hashes_first(self._stub.Generate, request, images)) as responses:
+        responses = self._hashes_first(self._stub.Generate, request, images, videos)
+        async with aclosing(responses):
             async for response in responses:
                 if event := generated_from_proto(response):
                     yield event
@@ -153,34 +183,50 @@ class AsyncClient:
         sampling: Sampling | None = None,
         *,
         adapter: str | None = None,
+        videos: Sequence[VideoLike] = (),
     ) -> Answer:
         """The whole answer. `adapter` names a LoRA adapter on the vLLM backend."""
-        events = self.stream(prompt, images, sampling, adapter=adapter)
+        events = self.stream(prompt, images, sampling, videos=videos, adapter=adapter)
         return Answer.join([event async for event in events])
 
-    async def warm(self, image: ImageLike, *, allow_eviction: bool = False) -> ImageReport:
-        """Make sure that Redis has an image. A file is uploaded only if it must be encoded."""
-        uploads = await asyncio.to_thread(ImageUploads, [image], self._count_upload)
+    async def warm(
+        self, image: ImageLike | VideoLike, *, allow_eviction: bool = False
+    ) -> ImageReport:
+        """Make sure that Redis has an image or a video. It is uploaded only to be encoded."""
+        _, uploads = await self._uploads_of([image])
         while True:
             request = gateway_pb2.WarmRequest(
-                image=uploads.images()[0], allow_eviction=allow_eviction
+                image=next(iter(uploads.images()), None),
+                video=next(iter(uploads.videos()), None),
+                allow_eviction=allow_eviction,
             )
             with uploads.adding_missing_files(), translate_rpc_errors(self._peer):
                 response = await self._stub.Warm(request, **self._call_options())
                 return report_from_proto(response.report)
 
-    async def lookup(self, images: Sequence[ImageLike]) -> list[CacheStatus]:
-        """Where each image is cached. Only hashes are sent."""
-        uploads = await asyncio.to_thread(ImageUploads, images, self._count_upload)
-        request = gateway_pb2.LookupCacheRequest(images=uploads.images())
+    async def lookup(
+        self, images: Sequence[ImageLike | VideoLike], *, upload_videos: bool = False
+    ) -> list[CacheStatus]:
+        """Where each image or video is cached. Only hashes are sent.
+
+        With `upload_videos`, a video that is not cached gets its `redis_bytes` from its file.
+        """
+        files, uploads = await self._uploads_of(images)
+        if upload_videos:
+            uploads.want_videos()
+        request = gateway_pb2.LookupCacheRequest(images=uploads.images(), videos=uploads.videos())
         with translate_rpc_errors(self._peer):
             response = await self._stub.LookupCache(request, **self._call_options())
-        return list(map(status_from_proto, response.images))
+        of_images = map(status_from_proto, response.images)
+        of_videos = map(status_from_proto, response.videos)
+        return [next(of_videos if isinstance(file, Video) else of_images) for file in files]
 
-    async def evict(self, images: Sequence[ImageLike]) -> Eviction:
-        """Remove images from Redis and from every encoder's memory."""
-        uploads = await asyncio.to_thread(ImageUploads, images, self._count_upload)
-        request = gateway_pb2.EvictCacheRequest(sha256=[image.sha256 for image in uploads.images()])
+    async def evict(self, images: Sequence[ImageLike | VideoLike]) -> Eviction:
+        """Remove images and videos from Redis and from every encoder's memory."""
+        _, uploads = await self._uploads_of(images, needs_feature=False)
+        hashes = [image.sha256 for image in uploads.images()]
+        hashes += [video.sha256 for video in uploads.videos()]
+        request = gateway_pb2.EvictCacheRequest(sha256=hashes)
         with translate_rpc_errors(self._peer):
             response = await self._stub.EvictCache(request, **self._call_options())
         failures = {failure.address: failure.error for failure in response.failures}
@@ -193,13 +239,29 @@ class AsyncClient:
             response = await self._stub.GetCacheStats(request, **self._call_options())
         return list(map(stats_from_proto, response.replicas))
 
-    async def _prompt(self, given: PromptLike, images: Sequence[ImageLike]) -> prompt_pb2.Prompt:
+    async def _prompt(
+        self, given: PromptLike, images: Sequence[ImageLike], videos: Sequence[VideoLike]
+    ) -> prompt_pb2.Prompt:
         """Raises UnsupportedError for one with a field that the gateway would drop."""
-        prompt = as_prompt(given, len(images))
-        for feature in features_for(prompt):
-            if feature not in (await self.info()).features:
-                raise UnsupportedError(f"{self._peer} lacks the feature {feature!r}; upgrade it")
+        prompt = as_prompt(given, len(images), len(videos))
+        for feature in features_for(prompt, has_videos=bool(videos)):
+            await self._require(feature)
         return prompt_to_proto(prompt)
+
+    async def _require(self, feature: str) -> None:
+        if feature not in (await self.info()).features:
+            raise UnsupportedError(describe_lack(self._peer, feature))
+
+    async def _uploads_of(
+        self, given: Sequence[ImageLike | VideoLike], needs_feature: bool = True
+    ) -> tuple[list[Image | Video], Uploads]:
+        """For the methods that take images and videos in one list."""
+        files = await asyncio.to_thread(as_files, given)
+        images = [file for file in files if isinstance(file, Image)]
+        videos = [file for file in files if isinstance(file, Video)]
+        if videos and needs_feature:
+            await self._require(VIDEO)
+        return files, await asyncio.to_thread(Uploads, images, videos, self._count_upload)
 
     def _call_options(self) -> dict[str, Any]:
         headers = self._headers | trace_headers()
@@ -213,14 +275,17 @@ class AsyncClient:
         method: "grpc.aio.UnaryStreamMultiCallable[_Request, _Response]",
         request: Callable[..., _Request],
         images: Sequence[ImageLike],
+        videos: Sequence[VideoLike],
     ) -> AsyncGenerator[_Response]:
-        """Call with the images' hashes, and again with the files that the cache lacks.
+        """Call with the files' hashes, and again with the files that the cache lacks.
 
         The gateway names unknown hashes before its first response, so the retry repeats nothing.
         """
-        uploads = await asyncio.to_thread(ImageUploads, images, self._count_upload)
+        uploads = await asyncio.to_thread(Uploads, images, videos, self._count_upload)
         while True:
-            call = method(request(images=uploads.images()), **self._call_options())
+            call = method(
+                request(images=uploads.images(), videos=uploads.videos()), **self._call_options()
+            )
             try:
                 with uploads.adding_missing_files(), translate_rpc_errors(self._peer):
                     async for response in call:

@@ -7,7 +7,7 @@ from concurrent.futures import CancelledError
 from typing import Self, TypeVar
 
 from mmstitch.client.asynchronous import AsyncClient
-from mmstitch.client.inputs import ImageLike, PromptLike
+from mmstitch.client.inputs import ImageLike, PromptLike, VideoLike
 from mmstitch.errors import UnavailableError
 from mmstitch.runtime.tls import Tls
 from mmstitch.settings import DEFAULT_GATEWAY
@@ -86,11 +86,23 @@ class Client:
     def info(self) -> GatewayInfo:
         return self._wait(lambda: self._client.info())
 
-    def tokenize(self, prompt: PromptLike, images: Sequence[ImageLike] = ()) -> TokenizedPrompt:
-        return self._wait(lambda: self._client.tokenize(prompt, images))
+    def tokenize(
+        self,
+        prompt: PromptLike,
+        images: Sequence[ImageLike] = (),
+        *,
+        videos: Sequence[VideoLike] = (),
+    ) -> TokenizedPrompt:
+        return self._wait(lambda: self._client.tokenize(prompt, images, videos=videos))
 
-    def prepare(self, prompt: PromptLike, images: Sequence[ImageLike] = ()) -> PreparedPrompt:
-        return self._wait(lambda: self._client.prepare(prompt, images))
+    def prepare(
+        self,
+        prompt: PromptLike,
+        images: Sequence[ImageLike] = (),
+        *,
+        videos: Sequence[VideoLike] = (),
+    ) -> PreparedPrompt:
+        return self._wait(lambda: self._client.prepare(prompt, images, videos=videos))
 
     def generate(
         self,
@@ -99,8 +111,11 @@ class Client:
         sampling: Sampling | None = None,
         *,
         adapter: str | None = None,
+        videos: Sequence[VideoLike] = (),
     ) -> Answer:
-        return self._wait(lambda: self._client.generate(prompt, images, sampling, adapter=adapter))
+        return self._wait(
+            lambda: self._client.generate(prompt, images, sampling, videos=videos, adapter=adapter)
+        )
 
     def stream(
         self,
@@ -109,20 +124,23 @@ class Client:
         sampling: Sampling | None = None,
         *,
         adapter: str | None = None,
+        videos: Sequence[VideoLike] = (),
     ) -> Generator[TextDelta | Summary]:
         # If the caller leaves, the loop closes `events` once it is dropped. Waiting for that here
         # could hang: a generator may be collected on the loop's own thread, or after it has gone.
-        events = self._client.stream(prompt, images, sampling, adapter=adapter)
+        events = self._client.stream(prompt, images, sampling, videos=videos, adapter=adapter)
         while (event := self._wait(lambda: anext(events, None))) is not None:
             yield event
 
-    def warm(self, image: ImageLike, *, allow_eviction: bool = False) -> ImageReport:
+    def warm(self, image: ImageLike | VideoLike, *, allow_eviction: bool = False) -> ImageReport:
         return self._wait(lambda: self._client.warm(image, allow_eviction=allow_eviction))
 
-    def lookup(self, images: Sequence[ImageLike]) -> list[CacheStatus]:
-        return self._wait(lambda: self._client.lookup(images))
+    def lookup(
+        self, images: Sequence[ImageLike | VideoLike], *, upload_videos: bool = False
+    ) -> list[CacheStatus]:
+        return self._wait(lambda: self._client.lookup(images, upload_videos=upload_videos))
 
-    def evict(self, images: Sequence[ImageLike]) -> Eviction:
+    def evict(self, images: Sequence[ImageLike | VideoLike]) -> Eviction:
         return self._wait(lambda: self._client.evict(images))
 
     def cache_stats(self) -> list[ReplicaStats]:

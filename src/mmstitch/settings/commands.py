@@ -168,3 +168,4 @@ class WarmSettings(Settings):
         60, ge=0, description="How long to wait for a service that goes away during the run."
     )
     max_image_bytes: PositiveInt = Field(64 * MIB, description="Largest image file.")
+    max_video_bytes: PositiveInt = Field(GIB, description="Largest video file.")

@@ -11,7 +11,7 @@ IMAGE_OPTIONS = "image_options"  # a tokenizer or an encoder reads a request's `
 PLAIN_TEXT = "plain_text"  # a tokenizer has the methods EncodeText and DecodeTokens
 ALIASES = "aliases"  # an encoder has the methods SetAlias and GetAlias
 ADD_SPECIAL_TOKENS = "add_special_tokens"  # a tokenizer or a gateway reads that field of a chat
-VIDEO = "video"  # a service reads the fields for videos
+VIDEO = "video"  # a service reads the fields for videos, and can serve them
 
 
 def features_for(prompt: Prompt, has_videos: bool = False) -> list[str]:
@@ -22,3 +22,11 @@ def features_for(prompt: Prompt, has_videos: bool = False) -> list[str]:
     if has_videos or (isinstance(prompt, Chat) and prompt.video_indices):
         features.append(VIDEO)
     return features
+
+
+def describe_lack(peer: str, feature: str) -> str:
+    """The message for a peer that does not list a feature."""
+    remedy = "upgrade it"
+    if feature == VIDEO:
+        remedy = "it needs a model that takes video, and a current release with mmstitch[video]"
+    return f"{peer} lacks the feature {feature!r}; {remedy}"

@@ -139,11 +139,14 @@ class GatewayServicer(rpc.GatewayServiceServicer):
     async def GetInfo(
         self, request: pb.GatewayServiceGetInfoRequest, context: Context
     ) -> pb.GatewayServiceGetInfoResponse:
+        features = [ADD_SPECIAL_TOKENS]
+        if self._gateway.intake.takes_video:
+            features.append(VIDEO)
         return pb.GatewayServiceGetInfoResponse(
             version=mmstitch.__version__,
             model=info_to_proto(self._gateway.info),
             backend=self._gateway.settings.llm.backend,
-            features=[ADD_SPECIAL_TOKENS, VIDEO],
+            features=features,
         )
 
 
