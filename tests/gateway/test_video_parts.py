@@ -10,7 +10,7 @@ import openai
 import pytest
 import pytest_asyncio
 
-from mmstitch import Chat, ImagePart, Message, VideoPart, video_from_frames
+from mmstitch import Chat, ImagePart, Message, Sampling, VideoPart, video_from_frames
 from mmstitch_gateway.core.intake import Intake
 from mmstitch_gateway.frontends.http.bodies import SplitBody
 from tests.support.api_requests import text, turn
@@ -304,6 +304,8 @@ async def test_a_frame_list_is_cached_as_the_file_that_python_makes_of_it(gatewa
     by_hash = await gateway.ask(video(f"sha256:{sha256(file)}"))
     assert [reply.choices[0].message.content for reply in (first, by_hash)] == [expected] * 2
     assert by_hash.mmstitch["videos"][0]["cache"] == "memory"
+    answer = await gateway.client.generate("What?", [], Sampling(4, temperature=0), videos=[file])
+    assert (answer.text, answer.summary.videos[0].cache) == (expected, "memory")
 
 
 @in_module_loop

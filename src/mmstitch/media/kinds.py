@@ -5,6 +5,7 @@ The client uses it, so it imports no decoder.
 
 from mmstitch.errors import InvalidVideoError
 from mmstitch.media.video.containers import container_of
+from mmstitch.media.video.frame_list import is_frame_list
 
 HEAD_BYTES = 16  # enough for either
 
@@ -14,6 +15,8 @@ _SOUND_BRANDS = (b"M4A ", b"M4B ")
 
 
 def is_video(head: bytes) -> bool:
+    if is_frame_list(head):
+        return True
     try:
         container_of(head)
     except InvalidVideoError:
