@@ -35,6 +35,9 @@ _CONTAINER_OPTIONS = {
     "codec_whitelist": ",".join(_CODECS),  # opening a file decodes a little of each stream
 }
 _DECODER_OPTIONS = {"max_pixels": str(MAX_FRAME_PIXELS)}
+# By demuxer. FFmpeg decodes a frame as it opens a file, which takes longer than reading all the
+# packets. An MP4 does without: its index has each packet's time and duration.
+_PROBE_OPTIONS = {"mov": {"skip_frame": "all"}}
 
 
 class Demuxer:
@@ -68,7 +71,7 @@ def open_video(file: bytes) -> Iterator[Demuxer]:
             io.BytesIO(file),
             mode="r",
             format=container.demuxer,
-            options=dict(_DECODER_OPTIONS),
+            options=_DECODER_OPTIONS | _PROBE_OPTIONS.get(container.demuxer, {}),
             container_options=dict(_CONTAINER_OPTIONS),
             metadata_errors="ignore",  # old cameras write titles that are not UTF-8
         ) as opened:
