@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from mmstitch import Size
-from mmstitch_encoder import kernels
 from mmstitch_encoder.resizing.device import DeviceResize, choose_resize
 from tests.support.resizing import (
     DEVICE_FILTERS,
@@ -18,10 +17,7 @@ from tests.support.resizing import (
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")
-@pytest.mark.parametrize("with_triton", [True, False])
-def test_the_gpu_is_chosen_and_gives_pillows_values(with_triton, monkeypatch):
-    if not with_triton:
-        monkeypatch.setattr(kernels, "can_run", lambda _: False)
+def test_the_gpu_is_chosen_and_gives_pillows_values():
     resize = choose_resize(torch.device("cuda"))
     assert isinstance(resize, DeviceResize)
     for pinned in PINNED:

@@ -5,7 +5,6 @@ import torch
 
 from bench import gpu
 from mmstitch_cli.bench.photos import photo
-from mmstitch_encoder import kernels
 from mmstitch_encoder.towers.nn import attention
 from tests.support.real_sizes import TOWERS
 from tests.support.towers import DEVICE, FLOAT32_PARITY, RandomTower, error
@@ -43,13 +42,13 @@ def test_the_variable_length_kernel_takes_our_arguments(monkeypatch):
 
 
 @on_gpu
-@pytest.mark.parametrize("preset", ["qwen2_5_vl_7b", "llava_1_6"])
-def test_without_triton_a_tower_meets_parity_too(preset, tmp_path, monkeypatch):
-    monkeypatch.setattr(kernels, "can_run", lambda _: False)
-    tower = RandomTower(preset, tmp_path)
-    exact = tower.theirs("float32")(FILES)
-    allowed = 2 * error(tower.theirs("bfloat16")(FILES), exact)
-    assert 0 < error(tower.ours("bfloat16")(FILES), exact) <= allowed
+@pytest.mark.parametrize("head_width", [64, 72, 80])
+def test_variable_length_attention_is_each_segments_own(head_width):
+    lengths = [5, 64, 64, 1, 300]
+    qkv = torch.randn(sum(lengths), 3, 4, head_width, generator=torch.manual_seed(0)).half()
+    exact = attention.Segments(lengths, qkv.float(), head_width).attend(qkv.float())
+    there = qkv.cuda()
+    assert error([attention.Segments(lengths, there, head_width).attend(there)], [exact]) < 2e-3
 
 
 @on_gpu

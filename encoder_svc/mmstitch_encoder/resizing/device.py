@@ -11,7 +11,6 @@ from PIL.Image import Resampling
 
 from mmstitch.media.image.pixels import BYTES_PER_PIXEL, Pixels, in_memory_order, size_of
 from mmstitch.types.layout import Size
-from mmstitch_encoder import kernels
 from mmstitch_encoder.resizing.base import Resize, passes
 from mmstitch_encoder.resizing.pillow import resize_with_pillow
 from mmstitch_encoder.resizing.taps import FILTERS, WEIGHT_BITS, compute_taps
@@ -65,10 +64,6 @@ class DeviceResize:
         taps = compute_taps(values.shape[axis], length, resample)
         sources = to_device(torch.from_numpy(taps.sources), self._device)
         weights = to_device(torch.from_numpy(taps.weights), self._device)
-        if kernels.can_run(values):
-            from mmstitch_encoder.kernels import resample as kernel
-
-            return kernel.resample(values, axis, sources, weights, WEIGHT_BITS)
         # (taps, length) -> (taps, length, 1, 1) or (taps, length, 1), to broadcast over the rest
         weights = weights[:, :, None, None] if axis == 0 else weights[:, :, None]
         shape = list(values.shape)

@@ -8,7 +8,6 @@ import torch
 from torch.nn import functional
 
 from mmstitch.errors import SetupError
-from mmstitch_encoder import kernels
 from mmstitch_encoder.towers.nn import onednn
 from mmstitch_encoder.towers.nn.linear import Linear
 from mmstitch_encoder.towers.nn.rope import Rope
@@ -35,16 +34,10 @@ class Segments:
         """(tokens, 3, heads, head width) -> (tokens, width)"""
         if self._bounds is None:
             return self._attend_by_group(qkv)
-        if _suits_own_kernel(qkv):
-            from mmstitch_encoder.kernels.attention import attend
-
-            return attend(qkv, self._bounds, self._longest)
-        return self._attend_with_flash(qkv, self._bounds)
-
-    def _attend_with_flash(self, qkv: torch.Tensor, bounds: torch.Tensor) -> torch.Tensor:
         from torch.nn.attention.varlen import varlen_attn
 
         q, k, v = qkv.unbind(1)
+        bounds = self._bounds
         longest = self._longest
         # From torch 2.14 on this call may go to cuDNN, which plans for about 50 ms for each new
         # shape, and nearly every batch has a new one. cuDNN takes no window, so naming one selects
@@ -96,17 +89,6 @@ def has_variable_length_kernel(like: torch.Tensor, head_width: int) -> bool:
     """Whether FlashAttention can run on tensors like this one."""
     fits = like.dtype in _FLASH_DTYPES and head_width % 8 == 0 and head_width <= 256
     return fits and like.is_cuda and _has_flash_attention(like.device)
-
-
-def _suits_own_kernel(qkv: torch.Tensor) -> bool:
-    """Ours is written and measured for Hopper, and for the head widths of the released towers."""
-    fits = qkv.shape[-1] in (64, 72, 80)
-    return fits and kernels.can_run(qkv) and _is_hopper(qkv.device)
-
-
-@cache
-def _is_hopper(device: torch.device) -> bool:
-    return torch.cuda.get_device_capability(device) == (9, 0)
 
 
 @cache

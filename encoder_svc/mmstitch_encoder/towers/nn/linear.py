@@ -8,7 +8,6 @@ import torch
 from torch.nn import functional
 
 from mmstitch.errors import SetupError
-from mmstitch_encoder import kernels
 from mmstitch_encoder.towers.nn import onednn
 from mmstitch_encoder.weights import Weights
 
@@ -21,10 +20,6 @@ class Activation(NamedTuple):
 
 
 def _quick_gelu(x: torch.Tensor) -> torch.Tensor:
-    if kernels.can_run(x):
-        from mmstitch_encoder.kernels.activations import quick_gelu
-
-        return quick_gelu(x)
     return x.mul_((x * 1.702).sigmoid_())  # CLIP's constant
 
 
@@ -78,14 +73,10 @@ class Linear:
 
     def __call__(self, x: torch.Tensor, activation: Activation | None = None) -> torch.Tensor:
         """(..., inputs) -> (..., outputs)"""
-        gelu = activation.gelu if activation else None
-        if self.weight.is_mkldnn:
-            if gelu:
-                return onednn.project(x, self.weight, self.bias, gelu)
-            x = onednn.project(x, self.weight, self.bias)
-        elif x.is_cuda and gelu == "tanh" and self.bias is not None and x.ndim == 2:
-            # cuBLAS applies this GELU, and no other, as it writes the product.
-            return torch._addmm_activation(self.bias, x, self.weight.T, use_gelu=True)
-        else:
+        if not self.weight.is_mkldnn:
             x = functional.linear(x, self.weight, self.bias)
+        elif activation and activation.gelu:
+            return onednn.project(x, self.weight, self.bias, activation.gelu)
+        else:
+            x = onednn.project(x, self.weight, self.bias)
         return activation.in_place(x) if activation else x

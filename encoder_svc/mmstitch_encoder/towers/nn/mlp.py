@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch.nn import functional
 
-from mmstitch_encoder import kernels
 from mmstitch_encoder.towers.nn.linear import Linear, find_activation, take_linear
 from mmstitch_encoder.weights import Weights
 
@@ -55,18 +54,12 @@ class GatedMlp:
         bias: bool,
     ) -> None:
         self._activation = find_activation(activation)
-        self._is_swiglu = activation == "silu"
         self._gate_up = _load_up(weights, gate_up, inputs=width, hidden=hidden, parts=2, bias=bias)
         self._down = _load_down(weights, down, hidden=hidden, outputs=width, bias=bias)
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         """(tokens, width) -> (tokens, width)"""
-        gate_up = self._gate_up(x)
-        if self._is_swiglu and kernels.can_run(x):
-            from mmstitch_encoder.kernels.activations import swiglu
-
-            return self._down(swiglu(gate_up))
-        gate, up = gate_up.chunk(2, dim=1)
+        gate, up = self._gate_up(x).chunk(2, dim=1)
         return self._down(self._activation.in_place(gate) * up)
 
 

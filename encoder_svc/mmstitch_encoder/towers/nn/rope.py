@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import torch
 
-from mmstitch_encoder import kernels
 from mmstitch_encoder.towers.piece import Piece
 
 
@@ -28,21 +27,13 @@ class Rope:
     """One batch's rotations. Angle t rotates components t and t + half of a head, in float32."""
 
     def __init__(self, angles: torch.Tensor) -> None:
-        """`angles` is (tokens, half)."""
+        # (tokens, half) -> (tokens, 1, 1, 1 or 2, half), to broadcast over q and k, and the heads
+        angles = angles[:, None, None, None]
         self._cos = angles.cos()
-        self._sin = angles.sin()
+        self._signed_sin = torch.cat([-angles.sin(), angles.sin()], dim=3)
 
     def apply(self, qk: torch.Tensor) -> None:
-        """Rotate (tokens, 2, heads, head width) in place."""
-        if kernels.can_run(qk):
-            from mmstitch_encoder.kernels.rope import rotate
-
-            rotate(qk, self._cos, self._sin)
-            return
-        # (tokens, half) -> (tokens, 1, 1, 1 or 2, half), to broadcast over q and k, and the heads
-        cos = self._cos[:, None, None, None]
-        sin = self._sin[:, None, None, None]
-        signed_sin = torch.cat([-sin, sin], dim=3)
+        """Rotate (tokens, 2, heads, head width) in place, with three kernels."""
         halves = qk.unflatten(3, (2, -1))
         swapped = halves.flip(3)
-        torch.addcmul(halves * cos, swapped, signed_sin, out=halves)
+        torch.addcmul(halves * self._cos, swapped, self._signed_sin, out=halves)
