@@ -1,9 +1,12 @@
 # The tokenizer, the gateway and the commands. It has no torch.
 #   docker build -f deploy/docker/Dockerfile -t mmstitch:0.1.0 .
+# For video, add --build-arg EXTRA=video. docs/video.md says which licences that brings.
 FROM python:3.12-slim AS build
+ARG EXTRA
 COPY . /opt/source
 RUN python -m venv /opt/venv \
- && /opt/venv/bin/pip install --no-cache-dir -c /opt/source/requirements-dev.txt "/opt/source[mistral,s3]"
+ && /opt/venv/bin/pip install --no-cache-dir -c /opt/source/requirements-dev.txt \
+    "/opt/source[mistral,s3${EXTRA:+,$EXTRA}]"
 
 FROM python:3.12-slim
 RUN useradd --uid 10001 --no-create-home mmstitch && install -d -o 10001 /models

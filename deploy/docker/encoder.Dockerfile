@@ -3,11 +3,14 @@
 # PyPI's torch brings the CUDA libraries, so the host needs only NVIDIA's container toolkit and a
 # driver for CUDA 13: version 580 or later. For a small image without them, add:
 #   --build-arg PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu
+# For video, add --build-arg EXTRA=video. docs/video.md says which licences that brings.
 FROM python:3.12-slim AS build
+ARG EXTRA
 ARG PIP_EXTRA_INDEX_URL
 COPY . /opt/source
 RUN python -m venv /opt/venv \
- && /opt/venv/bin/pip install --no-cache-dir -c /opt/source/requirements-dev.txt "/opt/source[encoder,local,mistral]"
+ && /opt/venv/bin/pip install --no-cache-dir -c /opt/source/requirements-dev.txt \
+    "/opt/source[encoder,local,mistral${EXTRA:+,$EXTRA}]"
 
 FROM python:3.12-slim
 RUN useradd --uid 10001 --no-create-home mmstitch && install -d -o 10001 /models

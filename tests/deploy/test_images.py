@@ -43,6 +43,7 @@ def test_the_small_image_tokenizes_and_has_a_gateway_without_torch(tiny, referen
     python, image = mmstitch.with_name("python"), png(90, 40)
     (tmp_path / "a.png").write_bytes(image)
     assert "No module named 'torch'" in run("-c", "import torch", program=python).stderr
+    assert "No module named 'av'" in run("-c", "import av", program=python).stderr
     flags = ("--model", tiny, "--image", "a.png", "--json")
     tokenized = run("tokenize", *flags, "What?", program=mmstitch, cwd=tmp_path)
     assert tokenized.stderr == ""
@@ -51,9 +52,11 @@ def test_the_small_image_tokenizes_and_has_a_gateway_without_torch(tiny, referen
     assert "install mmstitch[encoder]" in run("up", "--model", tiny, program=mmstitch).stderr
 
 
-def test_the_encoders_image_runs_all_three_services(tiny, reference, tmp_path):
+def test_the_encoders_image_runs_all_three_services(tiny, reference, tmp_path, monkeypatch):
+    monkeypatch.setenv("EXTRA", "video")  # as --build-arg does
     mmstitch, image = build("encoder.Dockerfile", tmp_path), png(90, 40)
     (tmp_path / "a.png").write_bytes(image)
+    assert run("-c", "import av", program=mmstitch.with_name("python")).returncode == 0
     with up(tiny, program=mmstitch) as stack:
         flags = ("--gateway", stack.gateway, "--image", "a.png", "--max-tokens", 8)
         answer = run("ask", *flags, "What?", program=mmstitch, cwd=tmp_path).stdout

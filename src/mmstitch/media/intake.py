@@ -55,11 +55,11 @@ InspectedFile = InspectedImage | InspectedVideo
 
 @contextmanager
 def prefix_errors(label: str) -> Iterator[None]:
-    """Prefix `label` to an InvalidRequestError from the block, to say which image it is about."""
+    """Prefix `label` to an InvalidRequestError from the block, to say which file it is about."""
     try:
         yield
     except InvalidRequestError as error:
-        raise type(error)(f"{label}: {error}") from error
+        raise type(error)(f"{label}: {error}", error.field) from error
 
 
 def image_label(index: int) -> str:
