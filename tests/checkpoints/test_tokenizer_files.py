@@ -42,7 +42,9 @@ def with_config_tokens(source, folder, *entries, gap=0):
     return altered(source, folder, tokenizer_config=lambda c: c.update(added_tokens_decoder=listed))
 
 
-@pytest.mark.parametrize("mode", ["file", "transformers"])
+@pytest.mark.parametrize(
+    "mode", ["file", pytest.param("transformers", marks=pytest.mark.real_sizes)]
+)
 def test_tokens_that_only_the_config_lists_are_tokens_the_image_token_too(tiny, tmp_path, mode):
     tuned = [entry("<cell>", lstrip=True), entry("</cell>"), entry("<secret>", special=True)]
     folder = with_config_tokens(tiny, tmp_path / "m", *tuned)

@@ -4,9 +4,11 @@ import json
 import shutil
 
 import pytest
+from huggingface_hub import is_offline_mode
 from safetensors.torch import load_file, save_file
 
 from mmstitch.errors import SetupError
+from mmstitch.models.checkpoint import Checkpoint
 from tests.support.checkpoints import altered
 from tests.support.pictures import png
 from tests.support.reference import FLOAT32_PARITY, Reference, relative_error
@@ -66,3 +68,12 @@ def test_missing_weights_or_a_bad_index_are_named(tiny, tmp_path, index, cause):
         (folder / INDEX).write_text(json.dumps(index))
     with pytest.raises(SetupError, match=cause):
         Embedder(folder)
+
+
+@pytest.mark.real_weights
+@pytest.mark.skipif(is_offline_mode(), reason="it asks the hub")
+def test_a_hub_model_is_asked_for_a_file_that_it_lacks_without_a_warning(smolvlm, caplog):
+    checkpoint = Checkpoint.open(smolvlm)
+    assert not checkpoint.holds("params.json")
+    assert checkpoint.holds("merges.txt")
+    assert "params.json" not in caplog.text

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -94,7 +95,7 @@ class Checkpoint:
         """Whether the model has this file. A hub model's is downloaded, if it has not been."""
         path = self.folder / name
         if self.on_hub and not path.exists():
-            _download(self.name, self.revision, [name])
+            _download_if_there(self.name, self.revision, name)
         return path.is_file()
 
     def file(self, name: str) -> Path:
@@ -236,6 +237,16 @@ def _object_at(values: Mapping[str, Any], key: str, source: str) -> dict[str, An
     if not isinstance(found, dict):
         raise SetupError(f"{source}: {key} is not an object")
     return found
+
+
+def _download_if_there(name: str, revision: str | None, file: str) -> None:
+    """Asked for a file that a model lacks, the hub's client would print a warning."""
+    from huggingface_hub import list_repo_files
+
+    with suppress(Exception):  # offline, `_download` goes by the local copy, or says why it cannot
+        if file not in list_repo_files(name, revision=revision):
+            return
+    _download(name, revision, [file])
 
 
 def _download(name: str, revision: str | None, files: Sequence[str]) -> Path:

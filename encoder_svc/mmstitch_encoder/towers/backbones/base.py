@@ -57,7 +57,10 @@ class BackboneConfig(DigestedConfig):
         """Raises SetupError if the heads cannot share the width evenly."""
         width, heads = self.hidden_size, self.num_attention_heads
         if width % heads:
-            raise SetupError(f"the tower's width {width} does not divide into {heads} heads")
+            raise SetupError(
+                f"config.json: vision_config: the width {width} does not divide into {heads} heads "
+                "(num_attention_heads or num_heads)"
+            )
         return width // heads
 
     def feature_layers(self, layers: int | Sequence[int]) -> list[int]:

@@ -41,7 +41,8 @@ def find_activation(name: str) -> Activation:
     """The activation that a config names. Raises SetupError for one that we do not have."""
     if name not in _ACTIVATIONS:
         raise SetupError(
-            f"config.json: hidden_act or projector_hidden_act: unsupported activation {name!r}; "
+            f"config.json: hidden_act, hidden_activation or projector_hidden_act: "
+            f"unsupported activation {name!r}; "
             f"supported: {', '.join(_ACTIVATIONS)}"
         )
     return _ACTIVATIONS[name]
