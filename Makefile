@@ -26,6 +26,7 @@ demo: install
 test: install
 	-scripts/ensure-tool redis-server
 	-scripts/ensure-tool grpcurl
+	-scripts/ensure-tool minio
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-deploy: install

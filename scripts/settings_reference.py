@@ -13,6 +13,7 @@ USERS = {
     "embed": settings.EmbedSettings,
     "tokenize": settings.TokenizeSettings,
     "ask, cache": settings.ClientSettings,
+    "cache prune": settings.PruneSettings,
     "bench": settings.BenchSettings,
     "warm": settings.WarmSettings,
     "connector": settings.ConnectorSettings,

@@ -38,7 +38,7 @@ def ask(
 def _report(summary: Summary, names: list[str]) -> None:
     for name, image in zip(names, summary.images + summary.videos, strict=True):
         pieces = f"{image.pieces_encoded} of {image.pieces} pieces encoded"
-        typer.echo(f"{name}: cache {image.cache}, {pieces} ({_stages(image.timings_ms)})", err=True)
+        typer.echo(f"{name}: cache {image.tier}, {pieces} ({_stages(image.timings_ms)})", err=True)
     tokens = f"{summary.prompt_tokens} prompt tokens, {summary.completion_tokens} generated"
     typer.echo(f"{tokens} ({_stages(summary.timings_ms)})", err=True)
 

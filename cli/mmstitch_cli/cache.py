@@ -13,7 +13,7 @@ from mmstitch import Client, Image, MmstitchError, Video
 from mmstitch.client.inputs import as_image
 from mmstitch.errors import UnavailableError
 from mmstitch.settings import ClientSettings
-from mmstitch.types.cache_reports import CacheStatus, EncoderStats, RedisStats
+from mmstitch.types.cache_reports import CacheStatus, EncoderStats, RedisStats, StoreStats
 from mmstitch.types.prompt import parse_sha256
 from mmstitch.wire.features import VIDEO
 from mmstitch_cli.clients import connect
@@ -27,7 +27,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def stats(settings: ClientSettings, as_json: AsJson = False) -> None:
-    """Show each encoder's counts and the state of Redis."""
+    """Show each encoder's counts and the state of Redis and the store."""
     with connect(settings) as client:
         replicas = client.cache_stats()
     if as_json:
@@ -38,6 +38,8 @@ def stats(settings: ClientSettings, as_json: AsJson = False) -> None:
                 print(f"encoder {replica.address}\n{_encoder_lines(replica.encoder)}")
         if redis := next((replica.redis for replica in replicas if replica.redis), None):
             print(f"redis\n{_redis_line(redis)}")
+        if store := next((replica.store for replica in replicas if replica.store), None):
+            print(f"store\n{_store_line(store)}")
     if problems := [f"{replica.address}: {replica.error}" for replica in replicas if replica.error]:
         raise UnavailableError("; ".join(problems))
 
@@ -48,19 +50,18 @@ def has(settings: ClientSettings, images: Images, as_json: AsJson = False) -> No
         takes_video = VIDEO in client.info().features
         statuses = [_look_up(client, _hash(name), takes_video) for name in images]
     if as_json:
-        found = [
-            {"sha256": s.sha256, "in_memory": s.in_memory, "in_redis": s.in_redis} for s in statuses
-        ]
+        fields = ("sha256", "in_memory", "in_redis", "in_store")
+        found = [{name: getattr(status, name) for name in fields} for status in statuses]
         print(json.dumps({"images": found}))
     else:
         for name, status in zip(images, statuses, strict=True):
             print(f"{name}: {_where(status)}")
-    if absent := sum(not (status.in_memory or status.in_redis) for status in statuses):
+    if absent := sum(not _tiers(status) for status in statuses):
         raise MmstitchError(f"{absent} of {len(statuses)} image(s) are not cached")
 
 
 def rm(settings: ClientSettings, images: Images, as_json: AsJson = False) -> None:
-    """Remove images and videos, with their tiles, from Redis and from every encoder's memory."""
+    """Remove images and videos, with their tiles, from every tier and every encoder."""
     hashes = list(map(_hash, images))
     removed: list[str] = []
     failures: dict[str, str] = {}
@@ -94,25 +95,27 @@ def _hash(name: str) -> str:
     return hashlib.sha256(as_image(name).data or b"").hexdigest()
 
 
+def _tiers(status: CacheStatus) -> list[str]:
+    held = {"memory": status.in_memory, "redis": status.in_redis, "store": status.in_store}
+    return [name for name, has_it in held.items() if has_it]
+
+
 def _where(status: CacheStatus) -> str:
-    tiers = []
-    if status.in_memory:
-        tiers.append("memory")
-    if status.in_redis:
-        tiers.append("redis")
-    unknown = " (no answer from a Redis)" if status.in_redis is None else ""
-    return (", ".join(tiers) or "not cached") + unknown
+    is_unanswered = status.in_redis is None and status.in_store is None
+    unknown = " (no answer from a Redis)" if is_unanswered else ""
+    return (", ".join(_tiers(status)) or "not cached") + unknown
 
 
 def _encoder_lines(s: EncoderStats) -> str:
     return (
-        f"  images  {s.memory_hits} from memory, {s.redis_hits} from Redis, {s.joins} joined, "
-        f"{s.misses} encoded\n"
+        f"  images  {s.memory_hits} from memory, {s.redis_hits} from Redis, "
+        f"{s.store_hits} from the store, {s.joins} joined, {s.misses} encoded\n"
         f"  pieces  {s.pieces_encoded} encoded, {s.pieces_reused} reused; "
         f"{s.queue_tokens} tokens queued\n"
         f"  memory  {s.memory_entries} entries, {readable_bytes(s.memory_bytes)} of "
         f"{readable_bytes(s.memory_limit_bytes)}\n"
-        f"  faults  {s.redis_errors} Redis errors, {s.corrupt_entries} corrupt entries"
+        f"  faults  {s.redis_errors} Redis errors, {s.store_errors} store errors, "
+        f"{s.corrupt_entries} corrupt entries"
     )
 
 
@@ -120,3 +123,10 @@ def _redis_line(s: RedisStats) -> str:
     limit = f"of {readable_bytes(s.limit_bytes)}" if s.limit_bytes else "with no limit"
     memory = f"{readable_bytes(s.used_bytes)} {limit}"
     return f"  {s.keys} keys, {memory}, {s.eviction_policy}, {s.evicted_keys} evicted"
+
+
+def _store_line(s: StoreStats) -> str:
+    line = f"{s.entries} entries, {readable_bytes(s.used_bytes)}"
+    if s.is_partial:
+        line = f"at least {line} (`cache prune --dry-run` counts them all)"
+    return f"  {line}" if s.free_bytes is None else f"  {line}, {readable_bytes(s.free_bytes)} free"

@@ -6,7 +6,7 @@ import sys
 import typer
 
 from mmstitch.errors import MmstitchError
-from mmstitch_cli import ask, cache, embed, serve, tokenize, up
+from mmstitch_cli import ask, cache, embed, prune, serve, tokenize, up
 from mmstitch_cli.bench.command import bench
 from mmstitch_cli.children import ERROR_PREFIX
 from mmstitch_cli.options import with_settings
@@ -30,7 +30,7 @@ for service in (serve.tokenizer, serve.encoder, serve.gateway):
 for command in (tokenize.tokenize, embed.embed, ask.ask, warm, bench):
     app.command()(with_settings(command))
 app.add_typer(administration, name="cache")
-for action in (cache.stats, cache.has, cache.rm):
+for action in (cache.stats, cache.has, cache.rm, prune.prune):
     administration.command()(with_settings(action))
 
 

@@ -10,7 +10,7 @@ ARG PIP_EXTRA_INDEX_URL
 COPY . /opt/source
 RUN python -m venv /opt/venv \
  && /opt/venv/bin/pip install --no-cache-dir -c /opt/source/requirements-dev.txt \
-    "/opt/source[encoder,local,mistral${EXTRA:+,$EXTRA}]"
+    "/opt/source[encoder,local,mistral,s3${EXTRA:+,$EXTRA}]"
 
 FROM python:3.12-slim
 RUN useradd --uid 10001 --no-create-home mmstitch && install -d -o 10001 /models

@@ -1,4 +1,4 @@
-"""Gets an image's rows the cheapest way: from memory, Redis, a running encode, or a new one.
+"""Gets an image's rows the cheapest way: from a cache tier, a running encode, or a new one.
 
 A video takes the same way. Only how it is laid out and encoded differs.
 """
@@ -26,10 +26,11 @@ from mmstitch.runtime.stopwatch import Stopwatch
 from mmstitch.settings import EncoderSettings
 from mmstitch.types.cache_reports import CacheStatus, ReplicaStats
 from mmstitch.types.layout import Layout, Size
-from mmstitch.types.results import CacheResult, EmbeddingHeader, ImageReport
+from mmstitch.types.results import CacheResult, CacheTier, EmbeddingHeader, ImageReport
 from mmstitch.types.video import VideoInfo, VideoLayout
 from mmstitch_encoder.cache.factory import open_cache, shared_footprint
 from mmstitch_encoder.cache.policy import WritePolicy
+from mmstitch_encoder.cache.store import Store
 from mmstitch_encoder.layouts import MediaVariant, layout_of, status_of_entry, status_of_upload
 from mmstitch_encoder.pipeline import Pipeline
 from mmstitch_encoder.scheduling.in_flight import InFlightImage, InFlightImages
@@ -77,7 +78,7 @@ class _Found:
 
     header: EntryHeader
     rows: memoryview | None  # None if they were left in the shared tier
-    source: CacheResult
+    source: CacheTier
     pieces_encoded: int = 0
 
 
@@ -89,7 +90,7 @@ class Encoder:
         self._arena = Arena.private(
             settings.cache.memory_cache_bytes + settings.cache.max_pending_write_bytes
         )
-        self.cache = open_cache(settings.cache, self._arena.allocate)
+        self.cache = open_cache(settings.cache, self._arena.allocate, pipeline.fingerprint)
         self.videos = VideoPipeline(pipeline)
         self._tiles = TileEncoder(
             pipeline, self.videos, self.cache, self._arena.allocate, settings.cache
@@ -117,12 +118,15 @@ class Encoder:
                 found = await self._find_shared(call)
             if found is None:
                 found = await self._find_local(call)
+            if found is None and policy.is_live and self.cache.store:
+                with watch.stage("cache"):
+                    found = await self._find_stored(call)
             if found is None:
                 upload = await fetch_upload()
                 if upload is None or upload.data is None:
                     raise UnknownImageError([key.sha256])
                 found = await self._join_or_encode(call, upload)
-            if policy.is_live and found.source is not CacheResult.MISS:
+            if policy.is_live and found.source is not CacheTier.MISS:
                 self._counters.count_hit(found.source)
             with watch.stage("cache"):
                 needs_direct_fetch = False
@@ -161,6 +165,12 @@ class Encoder:
                 if header and not status.size:
                     status = status_of_entry(header)
                 status = replace(status, in_redis=header is not None)
+        if self.cache.store and (always_ask_redis or not status.size):
+            with suppress(TierError):
+                header = await self.cache.store.tier.header(key)
+                if header and not status.size:
+                    status = replace(status_of_entry(header), in_redis=status.in_redis)
+                status = replace(status, in_store=header is not None)
         known = status if status.size else CacheStatus(key.sha256, size, video=video)
         if known.size:
             data_bytes = self.pipeline.data_bytes(layout_of(variant, known))
@@ -175,7 +185,7 @@ class Encoder:
         return await self.cache.evict(keys, self.pipeline.fingerprint)
 
     async def stats(self) -> ReplicaStats:
-        return await self._counters.report(self.cache, self._queue.used)
+        return await self._counters.report(self.cache, self._queue.used, self.pipeline.fingerprint)
 
     async def _find_shared(self, call: _Call) -> _Found | None:
         """Ask the shared tier, unless this process has the answer."""
@@ -187,24 +197,49 @@ class Encoder:
             if call.image.encoded or await self.cache.get_local(key):
                 return None
             entry = await self.cache.get_shared(key, fits)
-            return _Found(entry.header, entry.data, CacheResult.REDIS) if entry else None
+            return _Found(entry.header, entry.data, CacheTier.REDIS) if entry else None
+        if self.cache.store and not call.policy.is_live:
+            return await self._find_warmed(call, self.cache.store)
         # The other callers need the entry to be there, and do not need its rows.
         header = await self.cache.renew_shared(key, call.policy)
         if header and fits(header):
-            return _Found(header, None, CacheResult.REDIS)
+            return _Found(header, None, CacheTier.REDIS)
         return None
+
+    async def _find_warmed(self, call: _Call, store: Store) -> _Found | None:
+        """Warming with a store. The result has rows if a tier that needs the entry lacks it."""
+        fits = partial(self._fits, call.variant)
+        stored = await store.header_for_warming(call.key)
+        shared = await self.cache.renew_shared(call.key, call.policy)
+        in_store = stored is not None and fits(stored)
+        in_redis = shared is not None and fits(shared)
+        if stored and in_store and (in_redis or not self.cache.warms_redis(call.policy)):
+            return _Found(stored, None, CacheTier.STORE)
+        if not (in_store or in_redis):
+            return None
+        entry = await self.cache.copy_for_warming(call.key, fits, from_store=in_store)
+        source = CacheTier.STORE if in_store else CacheTier.REDIS
+        return _Found(entry.header, entry.data, source) if entry else None
+
+    async def _find_stored(self, call: _Call) -> _Found | None:
+        fits = partial(self._fits, call.variant)
+        defer_write = call.policy is WritePolicy.OFFER_DIRECT
+        entry = await self.cache.get_stored(call.key, fits, defer_write)
+        if entry is None:
+            return await self._find_local(call)  # an encode may have started meanwhile
+        return _Found(entry.header, entry.data, CacheTier.STORE)
 
     async def _find_local(self, call: _Call) -> _Found | None:
         """Look in memory, or wait for a running encode. A miss never yields to the event loop."""
         if entry := await self.cache.get_local(call.key):
-            return _Found(entry.header, entry.data, CacheResult.MEMORY)
+            return _Found(entry.header, entry.data, CacheTier.MEMORY)
         if entry := call.image.encoded:
-            return _Found(entry.header, entry.data, CacheResult.JOINED)
+            return _Found(entry.header, entry.data, CacheTier.JOINED)
         if call.key in self._encodes:
             call.image.priority.is_live |= call.policy.is_live
             with call.watch.stage("queue"):
                 found = await self._encodes.join(call.key)
-            return _Found(found.header, found.rows, CacheResult.JOINED)
+            return _Found(found.header, found.rows, CacheTier.JOINED)
         return None
 
     async def _join_or_encode(self, call: _Call, upload: InspectedFile) -> _Found:
@@ -213,7 +248,7 @@ class Encoder:
         layout = layout_of(call.variant, status)
         if call.policy is WritePolicy.WARM:  # before the work, and again before the write
             with call.watch.stage("cache"):
-                await self.cache.warming.require_room(key, self.pipeline.data_bytes(layout))
+                await self.cache.require_room_to_warm(key, self.pipeline.data_bytes(layout))
         # Another call may have started while the file arrived. From this check to the start of
         # the encode nothing waits, so no second encode can slip in.
         if found := await self._find_local(call):
@@ -251,10 +286,12 @@ class Encoder:
             await self.cache.put(key, image.encoded, defer_write)
             for tile_key, tile in result.new_entries:
                 await self.cache.put(tile_key, tile)
+            if self.cache.store:
+                self.cache.store.offer(key, image.encoded)
         self._counters.count_miss(
             pieces_encoded=result.encoded, pieces_reused=layout.pieces - result.encoded
         )
-        return _Found(header, image.encoded.data, CacheResult.MISS, result.encoded)
+        return _Found(header, image.encoded.data, CacheTier.MISS, result.encoded)
 
     async def _encode_image(
         self, call: _Call, upload: InspectedImage, layout: Layout
@@ -286,7 +323,7 @@ class Encoder:
         """Start a missing entry's write. Returns whether it can be fetched from here meanwhile."""
         if found.rows is None:
             return False
-        if found.source is CacheResult.MEMORY:  # a new encode has started its write already
+        if found.source is CacheTier.MEMORY:  # a new encode has started its write already
             await self.cache.put(key, Entry(found.header, found.rows), defer_write=True)
         return await self.cache.get_local(key) is not None
 
@@ -297,8 +334,7 @@ class Encoder:
         entry = Entry(found.header, found.rows)
         if policy.is_live:
             return await self.cache.write_through(key, entry)
-        allow_eviction = policy is WritePolicy.WARM_EVICTING
-        await self.cache.warming.write(key, entry, allow_eviction)
+        await self.cache.warm(key, entry, policy, found.source)
         return True
 
     def _fits(self, variant: MediaVariant, header: EntryHeader) -> bool:
@@ -322,9 +358,11 @@ class Encoder:
 
 def _report(call: _Call, found: _Found) -> ImageReport:
     embedding = found.header.embedding
+    is_stored = found.source is CacheTier.STORE
     return ImageReport(
         sha256=embedding.sha256,
-        cache=found.source,
+        cache=CacheResult.REDIS if is_stored else CacheResult(found.source),
+        tier=found.source,
         pieces=layout_of(call.variant, status_of_entry(found.header)).pieces,
         pieces_encoded=found.pieces_encoded,
         timings_ms=call.watch.timings_ms,

@@ -16,9 +16,13 @@ MEMORY_BYTES = Gauge("mmstitch_memory_cache_bytes", "The entries in the memory t
 REDIS_ERRORS = Counter(
     "mmstitch_redis_errors", "Redis operations that failed, or were skipped while it was away."
 )
+STORE_HITS = Counter("mmstitch_store_hits", "Images served from the durable store.")
+STORE_ERRORS = Counter(
+    "mmstitch_store_errors", "Store operations that failed, or were skipped while it was away."
+)
 DIRECT_FETCHES = Counter("mmstitch_direct_fetches", "Entries sent from --connector-port.")
-CORRUPT_ENTRIES = Counter("mmstitch_corrupt_entries", "Entries read from Redis, and rejected.")
-DROPPED_WRITES = Counter("mmstitch_dropped_writes", "Entries that did not reach Redis.")
+CORRUPT_ENTRIES = Counter("mmstitch_corrupt_entries", "Entries that were read, and rejected.")
+DROPPED_WRITES = Counter("mmstitch_dropped_writes", "Entries that did not reach their tier.")
 
 for _result in CacheResult:  # a series that is absent until its first event has no rate for it
     IMAGES.labels(_result)

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from mmstitch.cache.tier import Tier, TierError
-from mmstitch.types.cache_reports import EncoderStats, RedisStats, ReplicaStats
-from mmstitch.types.results import CacheResult
+from mmstitch.types.cache_reports import EncoderStats, RedisStats, ReplicaStats, StoreStats
+from mmstitch.types.results import CacheResult, CacheTier
 from mmstitch_encoder import metrics
 from mmstitch_encoder.cache.tiered import TieredCache
 
@@ -15,13 +15,17 @@ class CacheCounters:
     def __init__(self) -> None:
         self._counts = EncoderStats()
 
-    def count_hit(self, source: CacheResult) -> None:
+    def count_hit(self, source: CacheTier) -> None:
         match source:
-            case CacheResult.MEMORY:
+            case CacheTier.MEMORY:
                 self._counts.memory_hits += 1
-            case CacheResult.REDIS:
+            case CacheTier.REDIS:
                 self._counts.redis_hits += 1
-            case CacheResult.JOINED:
+            case CacheTier.STORE:
+                self._counts.store_hits += 1
+                metrics.STORE_HITS.inc()
+                source = CacheTier.REDIS  # as a report's `cache` says
+            case CacheTier.JOINED:
                 self._counts.joins += 1
         metrics.IMAGES.labels(source).inc()
 
@@ -33,15 +37,19 @@ class CacheCounters:
         metrics.PIECES.labels("tower").inc(pieces_encoded)
         metrics.PIECES.labels("cache").inc(pieces_reused)
 
-    async def report(self, cache: TieredCache, queue_tokens: int) -> ReplicaStats:
+    async def report(self, cache: TieredCache, queue_tokens: int, fingerprint: str) -> ReplicaStats:
         """The counts, with how full each tier is. The gateway fills in the address."""
         redis = None
-        error = None
-        if cache.shared:
-            try:
-                redis = await _redis_stats(cache.shared)
-            except TierError as failure:
-                error = str(failure)
+        store = None
+        errors = []
+        try:
+            redis = await _redis_stats(cache.shared) if cache.shared else None
+        except TierError as failure:
+            errors.append(str(failure))
+        try:
+            store = await _store_stats(cache.store.tier) if cache.store else None
+        except TierError as failure:
+            errors.append(str(failure))
         memory = await cache.memory.usage()
         encoder = replace(
             self._counts,
@@ -51,8 +59,19 @@ class CacheCounters:
             queue_tokens=queue_tokens,
             corrupt_entries=cache.corrupt_entries,
             redis_errors=cache.shared.errors if cache.shared else 0,
+            fingerprint=fingerprint,
         )
-        return ReplicaStats(address="", encoder=encoder, redis=redis, error=error)
+        if cache.store:
+            encoder.corrupt_entries += cache.store.corrupt_entries
+            encoder.store_errors = cache.store.tier.errors
+        error = "; ".join(errors) or None
+        return ReplicaStats(address="", encoder=encoder, redis=redis, store=store, error=error)
+
+
+async def _store_stats(store: Tier) -> StoreStats:
+    usage = await store.usage()
+    free_bytes = usage.limit_bytes - usage.used_bytes if usage.limit_bytes else None
+    return StoreStats(usage.entries, usage.used_bytes, free_bytes, usage.is_partial)
 
 
 async def _redis_stats(shared: Tier) -> RedisStats:

@@ -30,6 +30,7 @@ from mmstitch.types.prompt import (
 from mmstitch.types.results import (
     Answer,
     CacheResult,
+    CacheTier,
     Dtype,
     Embedding,
     FinishReason,
@@ -63,6 +64,7 @@ __all__ = [
     "AsyncClient",
     "CacheResult",
     "CacheStatus",
+    "CacheTier",
     "Chat",
     "Client",
     "Dtype",

@@ -91,7 +91,7 @@ def cluster(kubectl, tmp_path_factory):
     [
         ["base"],
         *([f"overlays/{folder.name}"] for folder in sorted((DEPLOY / "k8s/overlays").iterdir())),
-        ["overlays/gpu-vllm", "mutual-tls", "shared-model-cache"],
+        ["overlays/gpu-vllm", "mutual-tls", "shared-model-cache", "store"],
         ["jobs/warm"],
     ],
     ids="+".join,

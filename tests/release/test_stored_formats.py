@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -68,3 +69,16 @@ def test_a_version_1_report_is_read_whole_and_kept(tmp_path):
             assert ledger.previous(line["source"]).model_dump().items() >= line.items()
         assert len(list(ledger.members("shard.tar"))) == 2
     assert list(map(json.loads, path.read_text().splitlines())) == lines
+
+
+async def test_a_version_1_file_of_the_store_is_found_and_read(services, tmp_path):
+    model = TINY / "deepseek_v41"
+    shutil.copytree(STORED.with_name("store-v1"), tmp_path, dirs_exist_ok=True)
+    encoder = await services.encoder(model, store_url=str(tmp_path))
+    peer = EncoderPeer(encoder.address, open_channel(encoder.address), open_model(model).identity)
+    services.push_async_callback(peer.close)
+    image_hash = sha256((model / "wide.png").read_bytes())
+    embedding, report = await peer.get_embedding("", image_hash, None)
+    assert report.tier == "store"
+    expected = load_file(model / "expected.safetensors")["wide.embeds"]
+    np.testing.assert_allclose(embedding.numpy(), expected, atol=1e-4, rtol=0)

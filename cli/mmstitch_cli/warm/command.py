@@ -32,14 +32,14 @@ def warm(
         str, typer.Option(help="The lists' encoding, if they have no byte order mark.")
     ] = "utf-8",
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Only say what is missing, and the memory it needs.")
+        bool, typer.Option("--dry-run", help="Only say what is missing, and the room it needs.")
     ] = False,
     allow_eviction: Annotated[
         bool, typer.Option("--allow-eviction", help="Go on when Redis must evict other entries.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
 ) -> None:
-    """Encode images and videos into Redis ahead of requests. Only missing ones are uploaded."""
+    """Encode images and videos into the cache ahead of requests. Known ones are not uploaded."""
     from mmstitch_cli.warm.run import WarmOptions, run
 
     options = WarmOptions(

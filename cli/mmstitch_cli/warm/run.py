@@ -13,7 +13,7 @@ import webencodings
 from mmstitch import MmstitchError
 from mmstitch.errors import PermissionDeniedError, SetupError, UnavailableError, UnsupportedError
 from mmstitch.settings import WarmSettings
-from mmstitch.types.cache_reports import RedisStats, ReplicaStats
+from mmstitch.types.cache_reports import ReplicaStats
 from mmstitch.wire.features import VIDEO
 from mmstitch_cli.clients import connect
 from mmstitch_cli.units import readable_bytes
@@ -45,18 +45,18 @@ def run(settings: WarmSettings, options: WarmOptions, as_json: bool) -> None:
     with Ledger(options.report) as ledger, connect(settings.client) as client:
         try:
             replicas = client.cache_stats()  # which also fails at once on a wrong address
-            redis = (
-                _require_redis(replicas) if options.dry_run or not options.allow_eviction else None
-            )
+            needs_target = options.dry_run or not options.allow_eviction
+            target = _find_target(replicas) if needs_target else None
         except PermissionDeniedError:
             if options.dry_run or options.allow_eviction or settings.client.namespace:
                 raise
-            redis = None  # any key may warm its own namespace
+            target = None  # any key may warm its own namespace
         takes_video = VIDEO in client.info().features
         warmer = Warmer(
             client=client,
             ledger=ledger,
             takes_video=takes_video,
+            fills_store=bool(target and target.is_store),
             dry_run=options.dry_run,
             allow_eviction=options.allow_eviction,
             patience_seconds=settings.patience_seconds,
@@ -76,7 +76,9 @@ def run(settings: WarmSettings, options: WarmOptions, as_json: bool) -> None:
         finally:
             warmer.stopping.set()
             progress.close()
-            _summarise(progress, client.uploaded_bytes, redis if options.dry_run else None, as_json)
+            _summarise(
+                progress, client.uploaded_bytes, target if options.dry_run else None, as_json
+            )
     if failed := progress.statuses[Status.FAILED]:
         raise MmstitchError(f"{failed} source(s) failed; each is listed above")
 
@@ -91,14 +93,27 @@ def _parse_shard(text: str) -> Shard:
     raise SetupError(f"--shard is I/N, with I from 0 to N-1 or from 1 to N, not {text!r}")
 
 
-def _require_redis(replicas: Sequence[ReplicaStats]) -> RedisStats:
+@dataclass(frozen=True)
+class _Target:
+    """The tier that a run fills: the store if the encoders have one, and else Redis."""
+
+    is_store: bool
+    room_bytes: int | None  # None if it has no limit
+
+
+def _find_target(replicas: Sequence[ReplicaStats]) -> _Target:
     for replica in replicas:
-        if replica.redis:
-            return replica.redis
+        if replica.store:
+            return _Target(is_store=True, room_bytes=replica.store.free_bytes)
+    for replica in replicas:
+        if replica.redis and not replica.error:  # an error beside it is the store's
+            return _Target(is_store=False, room_bytes=replica.redis.room_bytes)
     for replica in replicas:
         if replica.error:
             raise UnavailableError(replica.error)
-    raise UnsupportedError("the encoders have no Redis to warm (--redis-url)")
+    raise UnsupportedError(
+        "the encoders have no Redis to warm (--redis-url), and no store (--store-url)"
+    )
 
 
 def _work(
@@ -153,19 +168,20 @@ def _count(sources: Sources, names: Sequence[str]) -> int | None:
 
 
 def _summarise(
-    progress: Progress, uploaded_bytes: int, redis: RedisStats | None, as_json: bool
+    progress: Progress, uploaded_bytes: int, target: _Target | None, as_json: bool
 ) -> None:
-    """Print the run's totals. `redis` is given for a dry run."""
-    shown = [status for status in Status if redis or status is not Status.MISSING]
+    """Print the run's totals. `target` is given for a dry run."""
+    shown = [status for status in Status if target or status is not Status.MISSING]
     counts: dict[str, int | None] = {status: progress.statuses[status] for status in shown}
     text = ", ".join(f"{count} {status}" for status, count in counts.items())
-    if redis:
-        counts |= {"needed_bytes": progress.needed_bytes, "room_bytes": redis.room_bytes}
-        text += f"; the missing need {readable_bytes(progress.needed_bytes)} of Redis memory, and "
-        if redis.room_bytes is None:
-            text += "Redis has no limit"
+    if target:
+        counts |= {"needed_bytes": progress.needed_bytes, "room_bytes": target.room_bytes}
+        place = "in the store" if target.is_store else "of Redis memory"
+        text += f"; the missing need {readable_bytes(progress.needed_bytes)} {place}, and "
+        if target.room_bytes is None:
+            text += f"{'it' if target.is_store else 'Redis'} has no limit"
         else:
-            text += f"there is room for {readable_bytes(redis.room_bytes)}"
+            text += f"there is room for {readable_bytes(target.room_bytes)}"
     else:
         counts["uploaded_bytes"] = uploaded_bytes
         text += f"; {readable_bytes(uploaded_bytes)} uploaded"

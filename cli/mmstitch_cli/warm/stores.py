@@ -6,6 +6,7 @@ from typing import Any
 
 import fsspec
 
+from mmstitch.cache.files.locations import list_objects
 from mmstitch.errors import SetupError
 
 Info = Mapping[str, Any]  # as fsspec describes a file
@@ -46,18 +47,5 @@ def _with_prefix(fs: Any, prefix: str) -> Iterator[Info]:
         found = fs.find(prefix.rpartition("/")[0], detail=True).values()
         yield from (info for info in found if info["name"].startswith(prefix))
         return
-    # A page at a time. fsspec's own listings are whole, and a bucket may hold millions of keys.
-    bucket, _, start = prefix.partition("/")
-    query = {"Bucket": bucket, "Prefix": start}
-    while True:
-        page = fs.call_s3("list_objects_v2", **query)
-        for entry in page.get("Contents", ()):
-            if not entry["Key"].endswith("/"):  # the marker of a folder
-                yield {
-                    "name": f"{bucket}/{entry['Key']}",
-                    "size": entry["Size"],
-                    "ETag": entry.get("ETag"),
-                }
-        if not page.get("IsTruncated"):
-            return
-        query["ContinuationToken"] = page["NextContinuationToken"]
+    for name, described in list_objects(fs, prefix):
+        yield {"name": name, "size": described["Size"], "ETag": described.get("ETag")}

@@ -1,4 +1,4 @@
-"""Takes one item from its source to Redis."""
+"""Takes one item from its source to the cache."""
 
 import hashlib
 import random
@@ -47,6 +47,7 @@ class Warmer:
     client: Client
     ledger: Ledger
     takes_video: bool
+    fills_store: bool  # for a dry run: whether the store counts, or Redis
     dry_run: bool
     allow_eviction: bool
     patience_seconds: float  # with a service that cannot be reached
@@ -143,7 +144,7 @@ class Warmer:
     def _is_cached(self, image: Image | Video) -> bool:
         """In a real run, this also renews the entry, or copies it from an encoder's memory."""
         if self.dry_run:
-            return self._with_retries(lambda: _in_redis(self.client, image))
+            return self._with_retries(lambda: _is_held(self.client, image, self.fills_store))
         try:
             self._with_retries(lambda: self.client.warm(image, allow_eviction=self.allow_eviction))
         except errors.UnknownImageError:
@@ -168,11 +169,13 @@ class Warmer:
             wait = min(2 * wait, _MAX_WAIT_SECONDS)
 
 
-def _in_redis(client: Client, image: Image | Video) -> bool:
+def _is_held(client: Client, image: Image | Video, by_store: bool) -> bool:
     (status,) = client.lookup([image])
-    if status.in_redis is None:
-        raise errors.UnavailableError("the encoder gets no answer from Redis")
-    return status.in_redis
+    is_held = status.in_store if by_store else status.in_redis
+    if is_held is None:
+        tier = "the store" if by_store else "Redis"
+        raise errors.UnavailableError(f"the encoder gets no answer from {tier}")
+    return is_held
 
 
 def _cause(error: Exception) -> str:

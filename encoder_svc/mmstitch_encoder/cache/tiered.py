@@ -1,4 +1,4 @@
-"""The encoder's tiers as one cache: its own memory, then the tier that the fleet shares."""
+"""The encoder's tiers as one cache: its own memory, then Redis, then the durable store."""
 
 import logging
 from collections import deque
@@ -8,10 +8,12 @@ from contextlib import suppress
 from mmstitch.cache.entry import CorruptEntryError, Entry, EntryHeader
 from mmstitch.cache.keys import Key
 from mmstitch.cache.tier import Tier, TierError
-from mmstitch.errors import UnavailableError, UnsupportedError
+from mmstitch.errors import CacheFullError, NotStoredError, UnavailableError, UnsupportedError
 from mmstitch.memory.arena import Allocate
+from mmstitch.types.results import CacheTier
 from mmstitch_encoder.cache.aliases import Aliases
 from mmstitch_encoder.cache.policy import WritePolicy
+from mmstitch_encoder.cache.store import Store
 from mmstitch_encoder.cache.warming import WarmingWriter
 from mmstitch_encoder.cache.writer import BackgroundWriter
 from mmstitch_encoder.metrics import CORRUPT_ENTRIES, MEMORY_BYTES
@@ -19,37 +21,39 @@ from mmstitch_encoder.scheduling.single_flight import SingleFlight
 
 logger = logging.getLogger(__name__)
 
-_NOTHING_TO_WARM = "the encoder has no Redis to warm (--redis-url)"
+_NOTHING_TO_WARM = "the encoder has no Redis to warm (--redis-url), and no store (--store-url)"
 
 # Whether an entry has the dtype and shape that this model gives its image, video or tile.
 Fits = Callable[[EntryHeader], bool]
 
 
 class TieredCache:
-    """The memory tier in front of the shared tier, which is Redis.
+    """The memory tier in front of the shared tier, which is Redis, and the store behind both.
 
-    For live traffic, a failure of the shared tier is a miss. For warming, it is an error.
+    For live traffic, a failure of a tier is a miss. For warming, it is an error if that is the tier
+    which is being warmed: the store if there is one, and Redis if eviction is allowed or there is
+    no store.
     """
 
     def __init__(
-        self, memory: Tier, shared: Tier | None, max_pending_write_bytes: int, allocate: Allocate
+        self,
+        memory: Tier,
+        shared: Tier | None,
+        max_pending_write_bytes: int,
+        allocate: Allocate,
+        store: Store | None = None,
     ) -> None:
         """`allocate` gives the buffers for the entries that are read from the shared tier."""
         self._allocate = allocate
         self.memory = memory
         self.shared = shared
+        self.store = store
         self.aliases = Aliases(memory, shared)
         self.corrupt_entries = 0
         self._writer = BackgroundWriter(shared, max_pending_write_bytes) if shared else None
         self._warming_writer = WarmingWriter(shared) if shared else None
         self._reads: SingleFlight[Entry | None] = SingleFlight()
-
-    @property
-    def warming(self) -> WarmingWriter:
-        """Raises UnsupportedError if there is no shared tier."""
-        if self._warming_writer is None:
-            raise UnsupportedError(_NOTHING_TO_WARM)
-        return self._warming_writer
+        self._store_reads: SingleFlight[Entry | None] = SingleFlight()
 
     async def get_local(self, key: Key) -> Entry | None:
         """From the memory tier, or from the queue of writes. It never waits."""
@@ -65,18 +69,60 @@ class TieredCache:
             return None
         return await self._reads.run(key, lambda: self._read(shared, key, fits))
 
+    async def get_stored(self, key: Key, fits: Fits, defer_write: bool) -> Entry | None:
+        """From the store. A hit is promoted, as by `put`."""
+        store = self.store
+        if store is None:
+            return None
+
+        async def read() -> Entry | None:
+            entry = await store.get(key, fits, self._allocate)
+            if entry:
+                await self.put(key, entry, defer_write)
+            return entry
+
+        return await self._store_reads.run(key, read)
+
     async def renew_shared(self, key: Key, policy: WritePolicy) -> EntryHeader | None:
         """The header of an entry that the shared tier has. Its TTL starts again."""
         if self.shared is None:
-            if policy.is_live:
+            if policy.is_live or self.store:
                 return None
             raise UnsupportedError(_NOTHING_TO_WARM)
         try:
             return await self.shared.header(key, renew=True)
         except TierError as error:
-            if policy.is_live:
+            if not self.warms_redis(policy):
                 return None
             raise UnavailableError(str(error)) from None
+
+    def warms_redis(self, policy: WritePolicy) -> bool:
+        """Whether a call fails unless Redis has the entry. Beside a store, Redis is a bonus."""
+        if policy.is_live or self.shared is None:
+            return False
+        return self.store is None or policy is WritePolicy.WARM_EVICTING
+
+    async def copy_for_warming(self, key: Key, fits: Fits, *, from_store: bool) -> Entry | None:
+        """An entry that one tier has and the other lacks. It stays out of memory."""
+        if from_store:
+            return await self.store.get(key, fits, self._allocate) if self.store else None
+        return await self._read_checked(self.shared, key, fits) if self.shared else None
+
+    async def require_room_to_warm(self, key: Key, data_bytes: int) -> None:
+        """Raises CacheFullError if only Redis could hold it, and would evict others for it."""
+        if self._warming_writer and self.store is None:
+            await self._warming_writer.require_room(key, data_bytes)
+
+    async def warm(self, key: Key, entry: Entry, policy: WritePolicy, source: CacheTier) -> None:
+        """Write an entry to the tiers that it did not come from, and wait."""
+        if self.store and source is not CacheTier.STORE:
+            await self.store.write_for_warming(key, entry)
+        if self._warming_writer and source is not CacheTier.REDIS:
+            try:
+                await self._warming_writer.write(key, entry, policy is WritePolicy.WARM_EVICTING)
+            except (CacheFullError, NotStoredError):
+                if self.warms_redis(policy):
+                    raise
 
     async def put(self, key: Key, entry: Entry, defer_write: bool = False) -> None:
         """Into memory at once, and into the shared tier in the background.
@@ -100,7 +146,7 @@ class TieredCache:
     ) -> tuple[list[str], list[str]]:
         """Remove entries and their tiles. Returns the hashes of the images found, and of the tiles.
 
-        Memory is cleared even if the shared tier fails, which then raises.
+        Memory is cleared even if another tier fails, which then raises.
         """
         removed_images: list[str] = []
         removed_tiles: list[str] = []
@@ -109,6 +155,14 @@ class TieredCache:
         while queue:
             key = queue.popleft()
             copies: list[tuple[str, ...]] = []  # for each copy of the entry, the tiles it names
+            if self.store and not key.is_tile:
+                await self.store.withdraw(key)
+                try:
+                    copies += await _remove(self.store.tier, key)
+                except TierError as error:
+                    failure = error
+                if key in self._store_reads:  # it would promote the entry again
+                    await self._store_reads.join(key)
             unwritten = await self._writer.withdraw(key) if self._writer else None
             if unwritten:
                 copies.append(unwritten.header.tiles)
@@ -135,8 +189,16 @@ class TieredCache:
         if self.shared and self._writer:
             await self._writer.drain()
             await self.shared.close()
+        if self.store:
+            await self.store.close()
 
     async def _read(self, shared: Tier, key: Key, fits: Fits) -> Entry | None:
+        entry = await self._read_checked(shared, key, fits)
+        if entry:
+            await self._put_in_memory(key, entry)
+        return entry
+
+    async def _read_checked(self, shared: Tier, key: Key, fits: Fits) -> Entry | None:
         try:
             entry = await shared.get(key, self._allocate)
             if entry and not fits(entry.header):
@@ -151,8 +213,6 @@ class TieredCache:
             with suppress(TierError):
                 await shared.remove(key)
             return None
-        if entry:
-            await self._put_in_memory(key, entry)
         return entry
 
     async def _put_in_memory(self, key: Key, entry: Entry) -> None:

@@ -1,4 +1,4 @@
-"""Writes live traffic's entries to the shared tier, in the background."""
+"""Writes live traffic's entries to Redis or to the store, in the background."""
 
 import asyncio
 import logging

@@ -8,6 +8,7 @@ from mmstitch.errors import IncompatibleError, InvalidImageError
 from mmstitch.media.intake import media_labels
 from mmstitch.types.results import (
     CacheResult,
+    CacheTier,
     EmbeddingHeader,
     ImageReport,
     PlacedImage,
@@ -47,7 +48,9 @@ def reports_in_order(
     for image in images:
         report = by_hash[image.sha256 or ""]
         if image.sha256 in seen and report.cache is CacheResult.MISS:
-            report = replace(report, cache=CacheResult.JOINED, pieces_encoded=0)
+            report = replace(
+                report, cache=CacheResult.JOINED, tier=CacheTier.JOINED, pieces_encoded=0
+            )
         seen.add(image.sha256)
         reports.append(report)
     return tuple(reports)

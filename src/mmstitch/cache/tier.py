@@ -31,12 +31,14 @@ class Usage:
     limit_bytes: int  # 0 means no limit
     eviction_policy: str = ""
     evictions: int = 0
+    is_partial: bool = False  # counting stopped early, so there are more entries and bytes
 
 
 class Tier(ABC):
-    """One level of the cache, such as memory or Redis. It may drop any entry at any time.
+    """One level of the cache, such as memory, Redis or the store.
 
-    It is used from one event loop. Any method but `footprint` may raise TierError.
+    It may lose any entry at any time. It is used from one event loop.
+    Any method but `footprint` may raise TierError.
     """
 
     @property

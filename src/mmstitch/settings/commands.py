@@ -21,6 +21,7 @@ from mmstitch.settings.groups import (
     QueueSettings,
     RedisSettings,
     ServerSettings,
+    StoreSettings,
     TextSettings,
     VideoLimits,
     VideoSettings,
@@ -157,6 +158,13 @@ class BenchSettings(Settings):
 
     client: ClientSettings
     concurrency: Concurrency = 8
+
+
+class PruneSettings(Settings):
+    """The settings of `mmstitch cache prune`."""
+
+    store: StoreSettings
+    client: ClientSettings
 
 
 class WarmSettings(Settings):

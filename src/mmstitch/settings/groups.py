@@ -196,10 +196,28 @@ class RedisSettings(Settings):
     )
 
 
+class StoreSettings(Settings):
+    """How to reach the durable tier."""
+
+    store_url: str | None = Field(
+        None, description="The durable cache behind Redis: a folder, or s3://BUCKET/PREFIX."
+    )
+    store_timeout_seconds: float = Field(
+        5,
+        gt=0,
+        description="How long one operation of the store may take, "
+        "and as long again for each 32 MiB that it moves.",
+    )
+
+
 class CacheSettings(Settings):
     """An encoder's cache tiers."""
 
     redis: RedisSettings
+    store: StoreSettings
+    store_live_traffic: bool = Field(
+        False, description="Write what requests encode to the store too, not only what is warmed."
+    )
     cache_ttl_seconds: PositiveInt = Field(
         7 * 24 * 3600, description="How long an entry stays in Redis after its last use."
     )
@@ -213,7 +231,9 @@ class CacheSettings(Settings):
         3600, description="How long an entry stays in the memory tier."
     )
     max_pending_write_bytes: PositiveInt = Field(
-        512 * MIB, description="Most bytes waiting to be written to Redis; more are not written."
+        512 * MIB,
+        description="Most bytes waiting to be written to Redis, and as many to the store; "
+        "more are not written.",
     )
 
 

@@ -18,6 +18,7 @@ class CacheStatus:
     in_redis: bool | None = None  # None if Redis was not asked, or did not answer
     redis_bytes: int = 0
     video: VideoInfo | None = None  # for a video that has a size
+    in_store: bool | None = None  # None if there is none, it was not asked, or it did not answer
 
 
 @dataclass
@@ -36,6 +37,9 @@ class EncoderStats:
     pieces_reused: int = 0
     corrupt_entries: int = 0
     redis_errors: int = 0
+    store_hits: int = 0
+    store_errors: int = 0
+    fingerprint: str = ""
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,16 @@ class RedisStats:
         return room_for_warming(self.used_bytes, self.limit_bytes)
 
 
+@dataclass(frozen=True)
+class StoreStats:
+    """How full the durable store is, over all its namespaces and fingerprints."""
+
+    entries: int
+    used_bytes: int
+    free_bytes: int | None  # None for a bucket
+    is_partial: bool  # counting stopped early
+
+
 def room_for_warming(used_bytes: int, limit_bytes: int) -> int | None:
     """A tenth of the limit stays free, for live traffic and Redis's buffers."""
     return max(0, limit_bytes * 9 // 10 - used_bytes) if limit_bytes else None
@@ -61,12 +75,13 @@ def room_for_warming(used_bytes: int, limit_bytes: int) -> int | None:
 
 @dataclass(frozen=True)
 class ReplicaStats:
-    """One encoder replica's report on itself and on Redis, or the error that prevented it."""
+    """One encoder replica's report on itself and its tiers, or the error that prevented it."""
 
     address: str
     encoder: EncoderStats | None = None
     redis: RedisStats | None = None
     error: str | None = None
+    store: StoreStats | None = None
 
 
 @dataclass(frozen=True)

@@ -176,6 +176,20 @@ class CacheResult(ReplyEnum):
     JOINED = "joined"  # waited for an encode that was already under way
 
 
+class CacheTier(ReplyEnum):
+    """CacheResult with the durable store, for which that says REDIS. It cannot gain a value."""
+
+    MISS = "miss"
+    MEMORY = "memory"
+    REDIS = "redis"
+    STORE = "store"
+    JOINED = "joined"
+
+    @classmethod
+    def named(cls, name: str) -> "CacheTier":
+        return next((tier for tier in cls if tier == name), cls.UNKNOWN)
+
+
 @dataclass(frozen=True)
 class ImageReport:
     """What it took to get the embedding of one image or video."""
@@ -186,6 +200,7 @@ class ImageReport:
     pieces_encoded: int  # those that the tower ran on for this request
     timings_ms: Timings
     has_more_frames: bool = False
+    tier: CacheTier = CacheTier.UNKNOWN
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ class CacheStatus(_message.Message):
     IN_REDIS_FIELD_NUMBER: _builtins.int
     REDIS_BYTES_FIELD_NUMBER: _builtins.int
     VIDEO_FIELD_NUMBER: _builtins.int
+    IN_STORE_FIELD_NUMBER: _builtins.int
     sha256: _builtins.str
     """SHA-256 of the file's bytes."""
     has_more_frames: _builtins.bool
@@ -41,6 +42,8 @@ class CacheStatus(_message.Message):
     """Redis has it. Absent if Redis was not asked, or did not answer."""
     redis_bytes: _builtins.int
     """About how much Redis memory its entry takes, or would take at the size that was given."""
+    in_store: _builtins.bool
+    """The store has it. Absent if there is none, it was not asked, or it did not answer."""
     @_builtins.property
     def size(self) -> _image_pb2.Size:
         """The size as displayed. Absent if the image is not known."""
@@ -59,14 +62,20 @@ class CacheStatus(_message.Message):
         in_redis: _builtins.bool | None = ...,
         redis_bytes: _builtins.int = ...,
         video: _video_pb2.VideoInfo | None = ...,
+        in_store: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_in_redis", b"_in_redis", "in_redis", b"in_redis", "size", b"size", "video", b"video"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_in_redis", b"_in_redis", "_in_store", b"_in_store", "in_redis", b"in_redis", "in_store", b"in_store", "size", b"size", "video", b"video"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_in_redis", b"_in_redis", "has_more_frames", b"has_more_frames", "in_memory", b"in_memory", "in_redis", b"in_redis", "redis_bytes", b"redis_bytes", "sha256", b"sha256", "size", b"size", "video", b"video"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_in_redis", b"_in_redis", "_in_store", b"_in_store", "has_more_frames", b"has_more_frames", "in_memory", b"in_memory", "in_redis", b"in_redis", "in_store", b"in_store", "redis_bytes", b"redis_bytes", "sha256", b"sha256", "size", b"size", "video", b"video"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__in_redis: _TypeAlias = _typing.Literal["in_redis"]  # noqa: Y015
     _WhichOneofArgType__in_redis: _TypeAlias = _typing.Literal["_in_redis", b"_in_redis"]  # noqa: Y015
+    _WhichOneofReturnType__in_store: _TypeAlias = _typing.Literal["in_store"]  # noqa: Y015
+    _WhichOneofArgType__in_store: _TypeAlias = _typing.Literal["_in_store", b"_in_store"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__in_redis) -> _WhichOneofReturnType__in_redis | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__in_store) -> _WhichOneofReturnType__in_store | None: ...
 
 Global___CacheStatus: _TypeAlias = CacheStatus  # noqa: Y015
 
@@ -88,6 +97,9 @@ class EncoderStats(_message.Message):
     PIECES_REUSED_FIELD_NUMBER: _builtins.int
     CORRUPT_ENTRIES_FIELD_NUMBER: _builtins.int
     REDIS_ERRORS_FIELD_NUMBER: _builtins.int
+    STORE_HITS_FIELD_NUMBER: _builtins.int
+    STORE_ERRORS_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
     memory_entries: _builtins.int
     """Entries in the memory tier, tiles among them."""
     memory_bytes: _builtins.int
@@ -109,9 +121,15 @@ class EncoderStats(_message.Message):
     pieces_reused: _builtins.int
     """Tiles of those images that were cached, or being encoded, already."""
     corrupt_entries: _builtins.int
-    """Entries that were read from Redis and rejected."""
+    """Entries that were read from Redis or the store, and rejected."""
     redis_errors: _builtins.int
     """Redis operations that failed or ran out of time."""
+    store_hits: _builtins.int
+    """Images served from the store. They are not among `redis_hits`."""
+    store_errors: _builtins.int
+    """Operations of the store that failed or ran out of time."""
+    fingerprint: _builtins.str
+    """The fingerprint of its tower."""
     def __init__(
         self,
         *,
@@ -127,10 +145,13 @@ class EncoderStats(_message.Message):
         pieces_reused: _builtins.int = ...,
         corrupt_entries: _builtins.int = ...,
         redis_errors: _builtins.int = ...,
+        store_hits: _builtins.int = ...,
+        store_errors: _builtins.int = ...,
+        fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["corrupt_entries", b"corrupt_entries", "joins", b"joins", "memory_bytes", b"memory_bytes", "memory_entries", b"memory_entries", "memory_hits", b"memory_hits", "memory_limit_bytes", b"memory_limit_bytes", "misses", b"misses", "pieces_encoded", b"pieces_encoded", "pieces_reused", b"pieces_reused", "queue_tokens", b"queue_tokens", "redis_errors", b"redis_errors", "redis_hits", b"redis_hits"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["corrupt_entries", b"corrupt_entries", "fingerprint", b"fingerprint", "joins", b"joins", "memory_bytes", b"memory_bytes", "memory_entries", b"memory_entries", "memory_hits", b"memory_hits", "memory_limit_bytes", b"memory_limit_bytes", "misses", b"misses", "pieces_encoded", b"pieces_encoded", "pieces_reused", b"pieces_reused", "queue_tokens", b"queue_tokens", "redis_errors", b"redis_errors", "redis_hits", b"redis_hits", "store_errors", b"store_errors", "store_hits", b"store_hits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -175,6 +196,42 @@ class RedisStats(_message.Message):
 Global___RedisStats: _TypeAlias = RedisStats  # noqa: Y015
 
 @_typing.final
+class StoreStats(_message.Message):
+    """The state of the durable store. It covers all namespaces and models."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ENTRIES_FIELD_NUMBER: _builtins.int
+    USED_BYTES_FIELD_NUMBER: _builtins.int
+    FREE_BYTES_FIELD_NUMBER: _builtins.int
+    IS_PARTIAL_FIELD_NUMBER: _builtins.int
+    entries: _builtins.int
+    """Its files."""
+    used_bytes: _builtins.int
+    """Their size."""
+    free_bytes: _builtins.int
+    """The room on a folder's file system. Absent for a bucket."""
+    is_partial: _builtins.bool
+    """Counting stopped early, so there are more entries and bytes."""
+    def __init__(
+        self,
+        *,
+        entries: _builtins.int = ...,
+        used_bytes: _builtins.int = ...,
+        free_bytes: _builtins.int | None = ...,
+        is_partial: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_free_bytes", b"_free_bytes", "free_bytes", b"free_bytes"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_free_bytes", b"_free_bytes", "entries", b"entries", "free_bytes", b"free_bytes", "is_partial", b"is_partial", "used_bytes", b"used_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__free_bytes: _TypeAlias = _typing.Literal["free_bytes"]  # noqa: Y015
+    _WhichOneofArgType__free_bytes: _TypeAlias = _typing.Literal["_free_bytes", b"_free_bytes"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__free_bytes) -> _WhichOneofReturnType__free_bytes | None: ...
+
+Global___StoreStats: _TypeAlias = StoreStats  # noqa: Y015
+
+@_typing.final
 class ReplicaStats(_message.Message):
     """One encoder replica's view of the cache."""
 
@@ -184,6 +241,7 @@ class ReplicaStats(_message.Message):
     ENCODER_FIELD_NUMBER: _builtins.int
     REDIS_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    STORE_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """Where the gateway reaches it."""
     error: _builtins.str
@@ -196,6 +254,10 @@ class ReplicaStats(_message.Message):
     def redis(self) -> Global___RedisStats:
         """Absent if it has no Redis, or Redis did not answer."""
 
+    @_builtins.property
+    def store(self) -> Global___StoreStats:
+        """Absent if it has no store, or the store did not answer."""
+
     def __init__(
         self,
         *,
@@ -203,10 +265,11 @@ class ReplicaStats(_message.Message):
         encoder: Global___EncoderStats | None = ...,
         redis: Global___RedisStats | None = ...,
         error: _builtins.str = ...,
+        store: Global___StoreStats | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["encoder", b"encoder", "redis", b"redis"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["encoder", b"encoder", "redis", b"redis", "store", b"store"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "encoder", b"encoder", "error", b"error", "redis", b"redis"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "encoder", b"encoder", "error", b"error", "redis", b"redis", "store", b"store"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from mmstitch.v1 import image_pb2 as mmstitch_dot_v1_dot_image__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bmmstitch/v1/embedding.proto\x12\x0bmmstitch.v1\x1a\x17mmstitch/v1/image.proto\"\xf6\x01\n\x0bImageReport\x12\x0e\n\x06sha256\x18\x01 \x01(\t\x12\'\n\x05\x63\x61\x63he\x18\x02 \x01(\x0e\x32\x18.mmstitch.v1.CacheResult\x12\x0e\n\x06pieces\x18\x03 \x01(\r\x12\x16\n\x0epieces_encoded\x18\x04 \x01(\r\x12;\n\ntimings_ms\x18\x05 \x03(\x0b\x32\'.mmstitch.v1.ImageReport.TimingsMsEntry\x12\x17\n\x0fhas_more_frames\x18\x06 \x01(\x08\x1a\x30\n\x0eTimingsMsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x8d\x01\n\x0f\x45mbeddingHeader\x12\x0e\n\x06sha256\x18\x01 \x01(\t\x12!\n\x05\x64type\x18\x02 \x01(\x0e\x32\x12.mmstitch.v1.Dtype\x12\r\n\x05shape\x18\x03 \x03(\r\x12%\n\nimage_size\x18\x04 \x01(\x0b\x32\x11.mmstitch.v1.Size\x12\x11\n\tcache_key\x18\x05 \x01(\t\"D\n\x0e\x45mbeddingChunk\x12\x0e\n\x06sha256\x18\x01 \x01(\t\x12\x14\n\x0coffset_bytes\x18\x02 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c*X\n\x05\x44type\x12\x15\n\x11\x44TYPE_UNSPECIFIED\x10\x00\x12\x11\n\rDTYPE_FLOAT32\x10\x01\x12\x11\n\rDTYPE_FLOAT16\x10\x02\x12\x12\n\x0e\x44TYPE_BFLOAT16\x10\x03*\x8c\x01\n\x0b\x43\x61\x63heResult\x12\x1c\n\x18\x43\x41\x43HE_RESULT_UNSPECIFIED\x10\x00\x12\x15\n\x11\x43\x41\x43HE_RESULT_MISS\x10\x01\x12\x17\n\x13\x43\x41\x43HE_RESULT_MEMORY\x10\x02\x12\x16\n\x12\x43\x41\x43HE_RESULT_REDIS\x10\x03\x12\x17\n\x13\x43\x41\x43HE_RESULT_JOINED\x10\x04\x42\x37\n\x0bmmstitch.v1B\x0e\x45mbeddingProtoP\x01Z\x16mmstitch/v1;mmstitchv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bmmstitch/v1/embedding.proto\x12\x0bmmstitch.v1\x1a\x17mmstitch/v1/image.proto\"\x84\x02\n\x0bImageReport\x12\x0e\n\x06sha256\x18\x01 \x01(\t\x12\'\n\x05\x63\x61\x63he\x18\x02 \x01(\x0e\x32\x18.mmstitch.v1.CacheResult\x12\x0e\n\x06pieces\x18\x03 \x01(\r\x12\x16\n\x0epieces_encoded\x18\x04 \x01(\r\x12;\n\ntimings_ms\x18\x05 \x03(\x0b\x32\'.mmstitch.v1.ImageReport.TimingsMsEntry\x12\x17\n\x0fhas_more_frames\x18\x06 \x01(\x08\x12\x0c\n\x04tier\x18\x07 \x01(\t\x1a\x30\n\x0eTimingsMsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x8d\x01\n\x0f\x45mbeddingHeader\x12\x0e\n\x06sha256\x18\x01 \x01(\t\x12!\n\x05\x64type\x18\x02 \x01(\x0e\x32\x12.mmstitch.v1.Dtype\x12\r\n\x05shape\x18\x03 \x03(\r\x12%\n\nimage_size\x18\x04 \x01(\x0b\x32\x11.mmstitch.v1.Size\x12\x11\n\tcache_key\x18\x05 \x01(\t\"D\n\x0e\x45mbeddingChunk\x12\x0e\n\x06sha256\x18\x01 \x01(\t\x12\x14\n\x0coffset_bytes\x18\x02 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c*X\n\x05\x44type\x12\x15\n\x11\x44TYPE_UNSPECIFIED\x10\x00\x12\x11\n\rDTYPE_FLOAT32\x10\x01\x12\x11\n\rDTYPE_FLOAT16\x10\x02\x12\x12\n\x0e\x44TYPE_BFLOAT16\x10\x03*\x8c\x01\n\x0b\x43\x61\x63heResult\x12\x1c\n\x18\x43\x41\x43HE_RESULT_UNSPECIFIED\x10\x00\x12\x15\n\x11\x43\x41\x43HE_RESULT_MISS\x10\x01\x12\x17\n\x13\x43\x41\x43HE_RESULT_MEMORY\x10\x02\x12\x16\n\x12\x43\x41\x43HE_RESULT_REDIS\x10\x03\x12\x17\n\x13\x43\x41\x43HE_RESULT_JOINED\x10\x04\x42\x37\n\x0bmmstitch.v1B\x0e\x45mbeddingProtoP\x01Z\x16mmstitch/v1;mmstitchv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,16 +35,16 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'\n\013mmstitch.v1B\016EmbeddingProtoP\001Z\026mmstitch/v1;mmstitchv1'
   _globals['_IMAGEREPORT_TIMINGSMSENTRY']._loaded_options = None
   _globals['_IMAGEREPORT_TIMINGSMSENTRY']._serialized_options = b'8\001'
-  _globals['_DTYPE']._serialized_start=532
-  _globals['_DTYPE']._serialized_end=620
-  _globals['_CACHERESULT']._serialized_start=623
-  _globals['_CACHERESULT']._serialized_end=763
+  _globals['_DTYPE']._serialized_start=546
+  _globals['_DTYPE']._serialized_end=634
+  _globals['_CACHERESULT']._serialized_start=637
+  _globals['_CACHERESULT']._serialized_end=777
   _globals['_IMAGEREPORT']._serialized_start=70
-  _globals['_IMAGEREPORT']._serialized_end=316
-  _globals['_IMAGEREPORT_TIMINGSMSENTRY']._serialized_start=268
-  _globals['_IMAGEREPORT_TIMINGSMSENTRY']._serialized_end=316
-  _globals['_EMBEDDINGHEADER']._serialized_start=319
-  _globals['_EMBEDDINGHEADER']._serialized_end=460
-  _globals['_EMBEDDINGCHUNK']._serialized_start=462
-  _globals['_EMBEDDINGCHUNK']._serialized_end=530
+  _globals['_IMAGEREPORT']._serialized_end=330
+  _globals['_IMAGEREPORT_TIMINGSMSENTRY']._serialized_start=282
+  _globals['_IMAGEREPORT_TIMINGSMSENTRY']._serialized_end=330
+  _globals['_EMBEDDINGHEADER']._serialized_start=333
+  _globals['_EMBEDDINGHEADER']._serialized_end=474
+  _globals['_EMBEDDINGCHUNK']._serialized_start=476
+  _globals['_EMBEDDINGCHUNK']._serialized_end=544
 # @@protoc_insertion_point(module_scope)

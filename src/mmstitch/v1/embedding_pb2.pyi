@@ -112,6 +112,7 @@ class ImageReport(_message.Message):
     PIECES_ENCODED_FIELD_NUMBER: _builtins.int
     TIMINGS_MS_FIELD_NUMBER: _builtins.int
     HAS_MORE_FRAMES_FIELD_NUMBER: _builtins.int
+    TIER_FIELD_NUMBER: _builtins.int
     sha256: _builtins.str
     """SHA-256 of the file's bytes."""
     cache: Global___CacheResult.ValueType
@@ -122,6 +123,10 @@ class ImageReport(_message.Message):
     """How many of them the tower ran for this request."""
     has_more_frames: _builtins.bool
     """The file holds further frames or pages. Only the first is used."""
+    tier: _builtins.str
+    """"memory", "redis", "store", "joined" or "miss". For "store", `cache` says REDIS.
+    Empty from release 0.1, where `cache` says all.
+    """
     @_builtins.property
     def timings_ms(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """Time in the encoder, by stage: "cache", and after a miss "decode", "queue" and "tower"."""
@@ -135,10 +140,11 @@ class ImageReport(_message.Message):
         pieces_encoded: _builtins.int = ...,
         timings_ms: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         has_more_frames: _builtins.bool = ...,
+        tier: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "has_more_frames", b"has_more_frames", "pieces", b"pieces", "pieces_encoded", b"pieces_encoded", "sha256", b"sha256", "timings_ms", b"timings_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "has_more_frames", b"has_more_frames", "pieces", b"pieces", "pieces_encoded", b"pieces_encoded", "sha256", b"sha256", "tier", b"tier", "timings_ms", b"timings_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,7 +3,13 @@
 from dataclasses import asdict, fields
 from typing import Any, TypeVar
 
-from mmstitch.types.cache_reports import CacheStatus, EncoderStats, RedisStats, ReplicaStats
+from mmstitch.types.cache_reports import (
+    CacheStatus,
+    EncoderStats,
+    RedisStats,
+    ReplicaStats,
+    StoreStats,
+)
 from mmstitch.v1 import cache_pb2
 from mmstitch.wire.prompts import size_from_proto, size_to_proto
 from mmstitch.wire.videos import video_info_from_proto, video_info_to_proto
@@ -27,6 +33,7 @@ def status_from_proto(status: cache_pb2.CacheStatus) -> CacheStatus:
         has_more_frames=status.has_more_frames,
         in_memory=status.in_memory,
         in_redis=status.in_redis if status.HasField("in_redis") else None,
+        in_store=status.in_store if status.HasField("in_store") else None,
         redis_bytes=status.redis_bytes,
         video=video_info_from_proto(status.video) if status.HasField("video") else None,
     )
@@ -42,7 +49,13 @@ def stats_from_proto(stats: cache_pb2.ReplicaStats) -> ReplicaStats:
         encoder=_copy_fields(EncoderStats, stats.encoder) if stats.HasField("encoder") else None,
         redis=_copy_fields(RedisStats, stats.redis) if stats.HasField("redis") else None,
         error=stats.error or None,
+        store=_store_from_proto(stats.store) if stats.HasField("store") else None,
     )
+
+
+def _store_from_proto(store: cache_pb2.StoreStats) -> StoreStats:
+    free_bytes = store.free_bytes if store.HasField("free_bytes") else None
+    return StoreStats(store.entries, store.used_bytes, free_bytes, store.is_partial)
 
 
 def _copy_fields(kind: type[_Stats], message: Any) -> _Stats:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from mmstitch.types.layout import Grid
 from mmstitch.types.results import (
+    CacheTier,
     ImageReport,
     PlacedImage,
     Placement,
@@ -46,13 +47,16 @@ def report_to_proto(report: ImageReport) -> embedding_pb2.ImageReport:
         pieces_encoded=report.pieces_encoded,
         timings_ms=report.timings_ms,
         has_more_frames=report.has_more_frames,
+        tier=report.tier,
     )
 
 
 def report_from_proto(report: embedding_pb2.ImageReport) -> ImageReport:
+    cache = CACHE_RESULTS.from_proto(report.cache)
     return ImageReport(
         sha256=report.sha256,
-        cache=CACHE_RESULTS.from_proto(report.cache),
+        cache=cache,
+        tier=CacheTier.named(report.tier or cache),
         pieces=report.pieces,
         pieces_encoded=report.pieces_encoded,
         timings_ms=dict(report.timings_ms),

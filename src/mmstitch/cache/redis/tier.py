@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any
 
 from mmstitch.cache.entry import CorruptEntryError, Entry, EntryHeader
+from mmstitch.cache.header import start_checksum
 from mmstitch.cache.keys import AliasKey, Key
 from mmstitch.cache.redis import fields, transfer
 from mmstitch.cache.redis.clients import RedisClient, connect
@@ -132,7 +133,7 @@ class RedisTier(Tier):
         if len(first_chunk) != min(size, CHUNK_BYTES):
             raise CorruptEntryError("its length does not match its shape")
         data[:CHUNK_BYTES] = first_chunk
-        checksum = fields.start_checksum(header_field)
+        checksum = start_checksum(header_field)
         checksum.update(first_chunk)
 
         other_chunks = fields.split_chunks(data)[1:]

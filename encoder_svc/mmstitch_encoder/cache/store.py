@@ -1,0 +1,84 @@
+"""How an encoder uses the durable store. Its failures are misses, except for warming."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+
+from cachetools import LRUCache
+
+from mmstitch.cache.entry import CorruptEntryError, Entry, EntryHeader
+from mmstitch.cache.keys import Key
+from mmstitch.cache.tier import Tier, TierError
+from mmstitch.errors import NotStoredError, UnavailableError
+from mmstitch.memory.arena import Allocate
+from mmstitch_encoder.cache.writer import BackgroundWriter
+from mmstitch_encoder.metrics import CORRUPT_ENTRIES
+
+logger = logging.getLogger(__name__)
+
+_CONCURRENT_WARMING_WRITES = 8  # the rest of the tier's threads stay free for live reads
+_MAX_DAMAGED = 10_000
+
+
+class Store:
+    """The tier behind Redis. It holds no tiles: they are of use for minutes only."""
+
+    def __init__(self, tier: Tier, max_pending_write_bytes: int, takes_live_traffic: bool) -> None:
+        self.tier = tier
+        self.corrupt_entries = 0
+        self._takes_live_traffic = takes_live_traffic
+        self._writer = BackgroundWriter(tier, max_pending_write_bytes)
+        self._warming_writes = asyncio.Semaphore(_CONCURRENT_WARMING_WRITES)
+        # These were meant to be in the store, so their next encode goes there in any case.
+        self._damaged: LRUCache[Key, bool] = LRUCache(_MAX_DAMAGED)
+
+    async def get(
+        self, key: Key, fits: Callable[[EntryHeader], bool], allocate: Allocate
+    ) -> Entry | None:
+        """A damaged file is a miss, and is removed."""
+        try:
+            entry = await self.tier.get(key, allocate)
+            if entry and not fits(entry.header):
+                raise CorruptEntryError("it has the wrong dtype or shape")
+        except TierError:
+            return None
+        except CorruptEntryError as error:
+            self.corrupt_entries += 1
+            CORRUPT_ENTRIES.inc()
+            logger.warning("ignoring the stored entry %s: %s", key, error)
+            self._damaged[key] = True
+            with suppress(TierError):
+                await self.tier.remove(key)
+            return None
+        return entry
+
+    async def header_for_warming(self, key: Key) -> EntryHeader | None:
+        """Raises UnavailableError if the store fails, so that no encode is spent in vain."""
+        try:
+            return await self.tier.header(key)
+        except TierError as error:
+            raise UnavailableError(str(error)) from None
+
+    async def write_for_warming(self, key: Key, entry: Entry) -> None:
+        """Raises NotStoredError unless the store took the entry."""
+        try:
+            async with self._warming_writes:
+                await self.tier.put(key, entry)
+        except TierError as error:
+            raise NotStoredError(f"the entry was not stored: {error}") from None
+
+    def offer(self, key: Key, entry: Entry) -> None:
+        """Write what a live request has encoded, in the background, if it belongs here."""
+        was_damaged = self._damaged.pop(key, False)
+        if self._takes_live_traffic or was_damaged:
+            self._writer.add(key, entry)
+
+    async def withdraw(self, key: Key) -> None:
+        """Cancel a write that waits, or wait for one that runs."""
+        self._damaged.pop(key, False)
+        await self._writer.withdraw(key)
+
+    async def close(self) -> None:
+        await self._writer.drain()
+        await self.tier.close()

@@ -1,0 +1,189 @@
+"""The store as a cache tier: its blocking calls run on threads, each within a deadline."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import TypeVar
+
+from mmstitch.cache.breaker import Breaker
+from mmstitch.cache.entry import CorruptEntryError, Entry, EntryHeader
+from mmstitch.cache.files import format
+from mmstitch.cache.files.locations import Folder, Location, open_location
+from mmstitch.cache.files.paths import key_of, path_of
+from mmstitch.cache.keys import AliasKey, Key
+from mmstitch.cache.tier import Tier, TierError, Usage, transfer_seconds
+from mmstitch.memory.arena import Allocate, allocate_on_heap
+from mmstitch.settings import StoreSettings
+
+logger = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
+
+_MAX_THREADS = 32  # with those that a hung file system never gives back
+_COUNTING_SECONDS = 2  # a listing of a million files would take minutes
+_PROBE_PATH = "probe"
+
+
+class FileTier(Tier):
+    """The durable tier. It holds whole images and videos, and drops none until it is pruned."""
+
+    def __init__(
+        self,
+        location: Location,
+        timeout_seconds: float,
+        tower_fingerprint: str,
+        on_failure: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._location = location
+        self._name = f"the store at {location.url}"
+        self._timeout_seconds = timeout_seconds
+        self._tower_fingerprint = tower_fingerprint
+        self._on_failure = on_failure
+        self._threads = asyncio.Semaphore(_MAX_THREADS)
+        self._breaker = Breaker()
+        self._errors = 0
+        self._last_cause = ""
+
+    @property
+    def errors(self) -> int:
+        return self._errors
+
+    async def close(self) -> None:
+        await self._breaker.close()
+
+    async def get(self, key: Key, allocate: Allocate = allocate_on_heap) -> Entry | None:
+        """The whole entry, checked against its checksum."""
+        # Its length comes first, because the deadline for reading it depends on that.
+        size = await self._run(partial(self._location.size, path_of(key)))
+        if size is None:
+            return None
+
+        def read() -> Entry | None:
+            try:
+                with self._location.open(path_of(key), whole=True) as (file, file_bytes):
+                    return format.read_entry(key, file, file_bytes, allocate)
+            except FileNotFoundError:
+                return None
+
+        return await self._run(read, transfer_seconds(self._timeout_seconds, size))
+
+    async def header(self, key: Key, *, renew: bool = False) -> EntryHeader | None:
+        """The header, if the file has the length that it states. Its checksum is not checked."""
+
+        def read() -> EntryHeader | None:
+            try:
+                with self._location.open(path_of(key), whole=False) as (file, file_bytes):
+                    return format.read_preamble(key, file, file_bytes).header
+            except (FileNotFoundError, CorruptEntryError):
+                return None
+
+        return await self._run(read)
+
+    async def put(self, key: Key, entry: Entry) -> None:
+        def write() -> None:
+            self._location.write(path_of(key), format.pack(entry, self._tower_fingerprint))
+
+        await self._run(write, transfer_seconds(self._timeout_seconds, len(entry.data)))
+
+    async def remove(self, key: Key) -> bool:
+        def remove() -> bool:
+            if self._location.size(path_of(key)) is None:
+                return False
+            self._location.remove(path_of(key))
+            return True
+
+        return await self._run(remove)
+
+    async def get_alias(self, key: AliasKey) -> str | None:
+        """An alias changes, and outlives no conversation, so the store keeps none."""
+        return None
+
+    async def put_alias(self, key: AliasKey, sha256: str) -> None:
+        return
+
+    async def usage(self, key: Key | None = None) -> Usage:
+        """Over all namespaces and fingerprints, as far as a short listing gets."""
+        return await self._run(self._count, _COUNTING_SECONDS + self._timeout_seconds)
+
+    def _count(self) -> Usage:
+        deadline = time.monotonic() + _COUNTING_SECONDS
+        entries = 0
+        used_bytes = 0
+        is_partial = False
+        for file in self._location.walk():
+            if key_of(file.path):
+                entries += 1
+                used_bytes += file.size
+            if time.monotonic() > deadline:
+                is_partial = True
+                break
+        free_bytes = self._location.free_bytes()
+        limit_bytes = 0 if free_bytes is None else max(1, used_bytes + free_bytes)
+        return Usage(entries, used_bytes, limit_bytes, is_partial=is_partial)
+
+    async def _run(self, work: Callable[[], _T], seconds: float | None = None) -> _T:
+        """Raises TierError for any failure of the store. One that hangs is skipped for a while."""
+        if cause := self._breaker.cause(self._name):
+            raise self._failure(cause)
+        seconds = seconds or self._timeout_seconds
+        try:
+            return await self._on_thread(work, seconds)
+        except CorruptEntryError:
+            raise
+        except TimeoutError:
+            cause = f"it did not answer within {seconds:.3g} s (--store-timeout-seconds)"
+            self._breaker.trip(self._name, cause, self._probe)
+        except Exception as error:  # each file system has errors of its own
+            cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        raise self._failure(cause)
+
+    async def _probe(self) -> None:
+        await self._on_thread(partial(self._location.size, _PROBE_PATH), self._timeout_seconds)
+
+    async def _on_thread(self, work: Callable[[], _T], seconds: float) -> _T:
+        """The thread is a daemon: one that is stuck in a file system must not hold up the exit."""
+        async with asyncio.timeout(seconds):
+            await self._threads.acquire()
+            result: Future[_T] = Future()
+            ended = asyncio.wrap_future(result)
+            ended.add_done_callback(self._free_thread)
+            threading.Thread(target=_settle, args=(result, work), name="store", daemon=True).start()
+            return await asyncio.shield(ended)
+
+    def _free_thread(self, ended: "asyncio.Future[_T]") -> None:
+        ended.exception()  # nobody may be waiting for it any more
+        self._threads.release()
+
+    def _failure(self, cause: str) -> TierError:
+        self._errors += 1
+        self._on_failure()
+        if cause != self._last_cause:
+            logger.warning("%s failed: %s", self._name, cause)
+            self._last_cause = cause
+        return TierError(f"{self._name} failed: {cause}")
+
+
+def open_store(
+    settings: StoreSettings, tower_fingerprint: str, on_failure: Callable[[], None] = lambda: None
+) -> FileTier | None:
+    """The tier that the settings name, if they name one. A missing folder is created."""
+    if not settings.store_url:
+        return None
+    location = open_location(settings.store_url, settings.store_timeout_seconds)
+    if isinstance(location, Folder):
+        try:
+            location.create()
+        except OSError as error:  # requests are still served, and warming says why it fails
+            logger.warning("cannot create the store at %s: %s", location.url, error.strerror)
+    return FileTier(location, settings.store_timeout_seconds, tower_fingerprint, on_failure)
+
+
+def _settle(result: Future[_T], work: Callable[[], _T]) -> None:
+    try:
+        result.set_result(work())
+    except Exception as error:
+        result.set_exception(error)
