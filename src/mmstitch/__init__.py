@@ -24,6 +24,7 @@ from mmstitch.types.prompt import (
     Sampling,
     TokenIds,
     ToolCall,
+    ToolReference,
     Video,
     VideoPart,
 )
@@ -96,6 +97,7 @@ __all__ = [
     "TokenIds",
     "TokenizedPrompt",
     "ToolCall",
+    "ToolReference",
     "Video",
     "VideoInfo",
     "VideoPart",

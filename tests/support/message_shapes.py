@@ -64,9 +64,9 @@ SHAPES = {
         ],
         [*asking(WHAT), turn("assistant", text("Hm."), text("No.")), *asking(WHAT)],
     ),
-    "a reference to a tool": (
+    "a reference to a tool, which the template passes over": (
         [*after_call("{}")[:2], turn("tool", {"type": "tool_reference", "name": "read"})],
-        [*after_call("{}")[:2], turn("tool", text("read"))],
+        [*after_call("{}")[:2], turn("tool", text(""))],
     ),
     "null text": (asking(text(None), WHAT), asking(WHAT)),
     "a later developer turn": (

@@ -1,6 +1,6 @@
 import pytest
 
-from mmstitch import Chat, ImagePart, Message
+from mmstitch import Chat, ImagePart, Message, ToolReference
 from mmstitch.errors import InvalidRequestError, SetupError
 from mmstitch_tokenizer.escaping import Escaper, TextSegment
 from mmstitch_tokenizer.template import ChatTemplate, TemplateSource
@@ -26,6 +26,16 @@ def test_parts_become_a_string_for_a_template_that_would_print_the_list():
 
 def test_a_string_becomes_parts_for_a_template_that_would_drop_it():
     assert render(PARTS_ONLY, Message("user", "a")) == [TextSegment("[user]a")]
+
+
+def test_a_reference_to_a_tool_is_a_part_where_a_template_takes_parts_and_else_its_name():
+    found = Message("tool", [ToolReference("read"), ToolReference("write")])
+    expanding = PARTS_ONLY.replace(
+        "{% endif %}", "{% elif p.type == 'tool_reference' %}({{ p.name }}){% endif %}"
+    )
+    assert render(expanding, found) == [TextSegment("[tool](read)(write)")]
+    assert render(PARTS_ONLY, found) == [TextSegment("[tool]")]
+    assert render(STRINGS_ONLY, found) == [TextSegment("[tool]read\nwrite")]
 
 
 def test_developer_is_system_to_a_template_that_does_not_know_it():

@@ -14,6 +14,7 @@ from mmstitch.errors import InvalidRequestError
 from mmstitch.models.mistral_layout import MistralCheckpoint
 from mmstitch.models.tekken import load_mistral_tokenizer
 from mmstitch.types.prompt import Chat, Message, MessagePart, ToolCall
+from mmstitch_tokenizer.tool_references import with_tool_names_as_text
 
 _CALL_ID_LENGTH = 9  # the format's. vLLM keeps the end of a longer ID, and so do we.
 _FIRST_VERSION_WITH_EFFORT = 15
@@ -57,6 +58,7 @@ class MistralChat:
 
 
 def _openai_message(message: Message) -> dict[str, Any]:
+    message = with_tool_names_as_text(message)
     is_all_text = all(isinstance(part, str) for part in message.parts)
     # Newer formats may put tool results in another order, and the images would not follow.
     if message.role != "user" and not is_all_text:

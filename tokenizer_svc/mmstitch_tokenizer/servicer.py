@@ -14,7 +14,13 @@ from mmstitch.settings import Limits
 from mmstitch.types.video import PlannedVideo
 from mmstitch.v1 import tokenizer_pb2 as pb
 from mmstitch.v1 import tokenizer_pb2_grpc as rpc
-from mmstitch.wire.features import ADD_SPECIAL_TOKENS, IMAGE_OPTIONS, PLAIN_TEXT, VIDEO
+from mmstitch.wire.features import (
+    ADD_SPECIAL_TOKENS,
+    IMAGE_OPTIONS,
+    PLAIN_TEXT,
+    TOOL_REFERENCES,
+    VIDEO,
+)
 from mmstitch.wire.models import info_to_proto, require_expected
 from mmstitch.wire.prompts import image_from_proto, prompt_from_proto
 from mmstitch.wire.results import tokenized_to_proto
@@ -23,7 +29,7 @@ from mmstitch_tokenizer.tokenizer import PromptTokenizer
 from mmstitch_tokenizer.video_intake import VideoIntake
 
 # What this service supports beyond release 0.1: names from mmstitch.wire.features.
-FEATURES = (IMAGE_OPTIONS, PLAIN_TEXT, ADD_SPECIAL_TOKENS, VIDEO)
+FEATURES = (IMAGE_OPTIONS, PLAIN_TEXT, ADD_SPECIAL_TOKENS, TOOL_REFERENCES, VIDEO)
 
 _THREADS = 4  # each may take 200 times its prompt's bytes
 

@@ -7,10 +7,19 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from mmstitch.errors import InvalidRequestError, SetupError
 from mmstitch.models.checkpoint import Checkpoint, ConfigSection, parse_config
-from mmstitch.types.prompt import Chat, ImagePart, Message, MessagePart, ToolCall, VideoPart
+from mmstitch.types.prompt import (
+    Chat,
+    ImagePart,
+    Message,
+    MessagePart,
+    ToolCall,
+    ToolReference,
+    VideoPart,
+)
 from mmstitch_tokenizer.content_forms import ContentForm, probe_forms
 from mmstitch_tokenizer.developer_role import without_developer_role
 from mmstitch_tokenizer.escaping import Escaper, TextSegment, mark_part_end, without_marks
+from mmstitch_tokenizer.tool_references import with_tool_names_as_text
 
 # The renderer's own parameters, which a caller's template arguments must not replace.
 _RESERVED = frozenset(
@@ -127,6 +136,8 @@ class ChatTemplate:
 
     def _message(self, message: Message) -> dict[str, Any]:
         role = message.role
+        if ContentForm.PARTS not in self._forms.get(role, ContentForm.STRING):
+            message = with_tool_names_as_text(message)
         fields = {
             "name": message.name,
             "tool_call_id": message.tool_call_id,
@@ -152,21 +163,23 @@ class ChatTemplate:
             parts[index] = mark_part_end(str(parts[index]))
         if form is ContentForm.STRING:
             return self._part_separator.join(map(self._as_text, parts))
-        return list(map(_as_typed_part, parts))
+        return list(map(self._as_typed_part, parts))
 
     def _as_text(self, part: MessagePart) -> str:
+        assert not isinstance(part, ToolReference)
         if isinstance(part, VideoPart):
             raise InvalidRequestError("the model's chat template has no place for a video there")
         return self._spell_placeholder(part.index) if isinstance(part, ImagePart) else part
 
-
-def _as_typed_part(part: MessagePart) -> dict[str, str]:
-    match part:
-        case ImagePart():
-            return {"type": "image"}
-        case VideoPart():
-            return {"type": "video"}
-    return {"type": "text", "text": part}
+    def _as_typed_part(self, part: MessagePart) -> dict[str, str]:
+        match part:
+            case ImagePart():
+                return {"type": "image"}
+            case VideoPart():
+                return {"type": "video"}
+            case ToolReference():
+                return {"type": "tool_reference", "name": self._escaper.escape(part.name)}
+        return {"type": "text", "text": part}
 
 
 def _openai_tool_call(call: ToolCall) -> dict[str, Any]:

@@ -52,7 +52,14 @@ class VideoPart:
     index: int
 
 
-MessagePart = str | ImagePart | VideoPart
+@dataclass(frozen=True)
+class ToolReference:
+    """A tool that a search has found. A template may write out its definition, or pass over it."""
+
+    name: str
+
+
+MessagePart = str | ImagePart | VideoPart | ToolReference
 
 
 @dataclass(frozen=True)
@@ -85,6 +92,10 @@ class Message:
     @property
     def parts(self) -> Sequence[MessagePart]:
         return [self.content] if isinstance(self.content, str) else self.content
+
+    @property
+    def has_tool_references(self) -> bool:
+        return any(isinstance(part, ToolReference) for part in self.parts)
 
 
 @dataclass(frozen=True)

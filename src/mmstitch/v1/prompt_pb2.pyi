@@ -195,24 +195,30 @@ class ContentPart(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     IMAGE_INDEX_FIELD_NUMBER: _builtins.int
     VIDEO_INDEX_FIELD_NUMBER: _builtins.int
+    TOOL_REFERENCE_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Text."""
     image_index: _builtins.int
     """An image, by its index in the request's images."""
     video_index: _builtins.int
     """A video, by its index in the request's videos."""
+    tool_reference: _builtins.str
+    """The name of a tool that a search has found, for the chat template to expand.
+    Only for a service that lists "tool_references" among its features.
+    """
     def __init__(
         self,
         *,
         text: _builtins.str = ...,
         image_index: _builtins.int = ...,
         video_index: _builtins.int = ...,
+        tool_reference: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["image_index", b"image_index", "part", b"part", "text", b"text", "video_index", b"video_index"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["image_index", b"image_index", "part", b"part", "text", b"text", "tool_reference", b"tool_reference", "video_index", b"video_index"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["image_index", b"image_index", "part", b"part", "text", b"text", "video_index", b"video_index"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["image_index", b"image_index", "part", b"part", "text", b"text", "tool_reference", b"tool_reference", "video_index", b"video_index"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["text", "image_index", "video_index"]  # noqa: Y015
+    _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["text", "image_index", "video_index", "tool_reference"]  # noqa: Y015
     _WhichOneofArgType_part: _TypeAlias = _typing.Literal["part", b"part"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_part) -> _WhichOneofReturnType_part | None: ...
 

@@ -11,6 +11,7 @@ IMAGE_OPTIONS = "image_options"  # a tokenizer or an encoder reads a request's `
 PLAIN_TEXT = "plain_text"  # a tokenizer has the methods EncodeText and DecodeTokens
 ALIASES = "aliases"  # an encoder has the methods SetAlias and GetAlias
 ADD_SPECIAL_TOKENS = "add_special_tokens"  # a tokenizer or a gateway reads that field of a chat
+TOOL_REFERENCES = "tool_references"  # a tokenizer or a gateway reads that kind of message part
 VIDEO = "video"  # a service reads the fields for videos, and can serve them
 
 
@@ -19,6 +20,8 @@ def features_for(prompt: Prompt, has_videos: bool = False) -> list[str]:
     features = []
     if isinstance(prompt, Chat) and prompt.add_special_tokens:
         features.append(ADD_SPECIAL_TOKENS)
+    if isinstance(prompt, Chat) and any(message.has_tool_references for message in prompt.messages):
+        features.append(TOOL_REFERENCES)
     if has_videos or (isinstance(prompt, Chat) and prompt.video_indices):
         features.append(VIDEO)
     return features

@@ -16,6 +16,7 @@ from mmstitch.types.prompt import (
     Sampling,
     TokenIds,
     ToolCall,
+    ToolReference,
     VideoPart,
 )
 from mmstitch.v1 import gateway_pb2, image_pb2, prompt_pb2
@@ -133,6 +134,8 @@ def _message_to_proto(message: Message) -> prompt_pb2.Message:
                 proto.parts.add(image_index=part.index)
             elif isinstance(part, VideoPart):
                 proto.parts.add(video_index=part.index)
+            elif isinstance(part, ToolReference):
+                proto.parts.add(tool_reference=part.name)
             else:
                 proto.parts.add(text=part)
     for call in message.tool_calls:
@@ -164,4 +167,6 @@ def _part_from_proto(part: prompt_pb2.ContentPart) -> MessagePart:
             return ImagePart(part.image_index)
         case "video_index":
             return VideoPart(part.video_index)
+        case "tool_reference":
+            return ToolReference(part.tool_reference)
     return part.text

@@ -92,7 +92,7 @@ def _text_or_hash(part: MessagePart, tokenized: TokenizedPrompt) -> str | None:
         return tokenized.images[part.index].sha256
     if isinstance(part, VideoPart):
         return tokenized.videos[part.index].sha256
-    return part
+    return part if isinstance(part, str) else part.name
 
 
 def _digest(*values: object) -> str:

@@ -14,7 +14,7 @@ from mmstitch.v1 import gateway_pb2_grpc as rpc
 from mmstitch.v1 import video_pb2
 from mmstitch.wire.cache import stats_to_proto, status_to_proto
 from mmstitch.wire.embeddings import chunks_of, header_of
-from mmstitch.wire.features import ADD_SPECIAL_TOKENS, VIDEO
+from mmstitch.wire.features import ADD_SPECIAL_TOKENS, TOOL_REFERENCES, VIDEO
 from mmstitch.wire.models import info_to_proto
 from mmstitch.wire.prompts import image_from_proto, prompt_from_proto, sampling_from_proto
 from mmstitch.wire.results import generated_to_proto, report_to_proto, tokenized_to_proto
@@ -139,7 +139,7 @@ class GatewayServicer(rpc.GatewayServiceServicer):
     async def GetInfo(
         self, request: pb.GatewayServiceGetInfoRequest, context: Context
     ) -> pb.GatewayServiceGetInfoResponse:
-        features = [ADD_SPECIAL_TOKENS]
+        features = [ADD_SPECIAL_TOKENS, TOOL_REFERENCES]
         if self._gateway.intake.takes_video:
             features.append(VIDEO)
         return pb.GatewayServiceGetInfoResponse(

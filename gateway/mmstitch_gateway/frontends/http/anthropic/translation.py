@@ -125,7 +125,8 @@ def _result_messages(result: schema.ToolResultBlock) -> Iterator[JsonObject]:
     if images:
         yield {"role": "user", "content": images}  # few templates take them from a tool
     if tool_names:
-        yield {**tool_message, "content": "\n".join(tool_names)}
+        references = [{"type": "tool_reference", "name": name} for name in tool_names]
+        yield {**tool_message, "content": references}
 
 
 def _result_as_text(result: schema.ToolResultBlock) -> str:

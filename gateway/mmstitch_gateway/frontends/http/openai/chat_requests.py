@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from mmstitch.errors import InvalidRequestError
 from mmstitch.media.intake import prefix_errors
-from mmstitch.types.prompt import Chat, Message, MessagePart, ToolCall
+from mmstitch.types.prompt import Chat, Message, MessagePart, ToolCall, ToolReference
 from mmstitch.wire.prompts import parse_json_object
 from mmstitch_gateway.backends.base import BackendCapabilities
 from mmstitch_gateway.backends.request import GenerationOptions
@@ -136,6 +136,8 @@ def _content(message: schema.ChatMessage, media: MediaFields) -> str | list[Mess
             parts.append(media.add_image(part.url, part.uuid))
         elif isinstance(part, schema.VideoUrlPart):
             parts.append(media.add_video(part.url, part.uuid))
+        elif isinstance(part, schema.ToolReferencePart):
+            parts.append(ToolReference(part.name))
         elif (text := shown(part.text)) is not None:
             parts.append(text)
     if message.role == "tool" and all(isinstance(part, str) for part in parts):

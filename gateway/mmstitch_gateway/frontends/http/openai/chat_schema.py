@@ -75,10 +75,10 @@ class ThinkingPart(_Part):
 
 
 class ToolReferencePart(_Part):
-    """A tool that a search has found. The template gets its name as ordinary text."""
+    """A tool that a search has found."""
 
     type: Literal["tool_reference"]
-    text: str = Field(alias="name")
+    name: str
 
 
 class ImageUrl(_Part):

@@ -9,6 +9,7 @@ from mmstitch_gateway.frontends.http.openai.chat_schema import (
     ChatToolCall,
     ImageUrlPart,
     MessageContent,
+    ToolReferencePart,
     VideoUrlPart,
 )
 from mmstitch_gateway.frontends.http.openai.responses import schema
@@ -55,6 +56,8 @@ _SAME_IN_CHAT = (
     "vllm_xargs",
     "watermarking",
 )
+
+_NotText = ImageUrlPart | VideoUrlPart | ToolReferencePart
 
 
 def chat_request(request: schema.ResponsesRequest, tools: ToolSet) -> JsonObject:
@@ -114,7 +117,7 @@ def _assistant_content(parts: MessageContent) -> MessageContent:
     """One part becomes a string, as in vLLM. Several are all kept, where vLLM keeps the first."""
     if isinstance(parts, str):
         return parts
-    texts = [part.text or "" for part in parts if not isinstance(part, ImageUrlPart | VideoUrlPart)]
+    texts = [part.text or "" for part in parts if not isinstance(part, _NotText)]
     if len(texts) < len(parts):
         raise InvalidRequestError("input: an assistant's message cannot hold an image", "input")
     return texts[0] if len(texts) == 1 else parts
