@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH):$(CURDIR)/.tools/bin
 BIN := .venv/bin
 FROM_SOURCE := PYTHONPATH=src:cli:connector:encoder_svc$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON)
 
-.PHONY: install any-torch demo test test-deploy test-real-sizes test-vllm test-gpu lint format proto docs freeze lock
+.PHONY: install any-torch demo test test-system test-deploy test-real-sizes test-vllm test-gpu lint format proto docs freeze lock
 .PHONY: bench bench-cpu bench-gpu bench-warm bench-limits bench-overload bench-streams bench-memory soak faults
 
 install: .venv/installed
@@ -23,11 +23,19 @@ demo: install
 	-scripts/ensure-tool redis-server
 	$(BIN)/python examples/demo.py
 
+# These start the commands and services as processes, which takes seconds each time.
+SYSTEM_TESTS := tests/system tests/cli tests/warm/test_command.py tests/release/test_upgrade.py \
+  tests/cache/test_store.py
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
 test: install
 	-scripts/ensure-tool redis-server
 	-scripts/ensure-tool grpcurl
-	-scripts/ensure-tool minio
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) $(addprefix --ignore ,$(SYSTEM_TESTS))
+
+test-system: install
+	-for tool in redis-server grpcurl minio; do scripts/ensure-tool $$tool; done
+	$(PYTEST) $(SYSTEM_TESTS)
 
 test-deploy: install
 	-for tool in redis-server kubectl kube-apiserver etcd promtool; do scripts/ensure-tool $$tool; done
