@@ -356,6 +356,9 @@ class RandomTensors:
         noise = torch.randn(self.shapes[name], generator=generator)
         if noise.ndim == 0:  # a clipped layer's bound
             return torch.tensor(-2.5 if name.endswith("min") else 2.5)
+        if name.endswith("self_attn.q_norm.weight"):
+            # Gemma 4's, which alone scales attention down. Near 1, each block multiplies rounding.
+            return (0.1 * noise + 1) * len(noise) ** -0.5
         if noise.ndim == 1:
             return 0.1 * noise + name.endswith("weight")
         return noise * noise[0].numel() ** -0.5
