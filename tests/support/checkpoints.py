@@ -475,6 +475,7 @@ def gemma4(folder, small=False, **vision):
     )
     tower = {"patch_size": 2, "pooling_kernel_size": 3, "position_embedding_size": 420}
     tower |= {"num_key_value_heads": 2, "head_dim": 16, "rope_theta": 100.0}
+    tower["default_output_length"] = 70  # vLLM reads it
     tower |= {"use_clipped_linears": small, "standardize": not small} | vision
     cells = {name: tower[name] for name in ("patch_size", "pooling_kernel_size")}
     images = transformers.Gemma4ImageProcessorPil(max_soft_tokens=70, **cells)
