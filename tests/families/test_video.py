@@ -17,7 +17,7 @@ from tests.support.checkpoints import altered
 from tests.support.services import open_model
 from tests.support.video_reference import VideoReference
 
-FAMILIES = ["smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5"]
+FAMILIES = ["smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "internvl", "gemma4"]
 RATES = [0.5, 1, 7.3, 12, 24000 / 1001, 24, 25, 30000 / 1001, 30, 60, 240]
 
 
@@ -75,6 +75,12 @@ def test_frames_sizes_and_text_are_the_references(checkpoint, name):
     ("name", "ours", "theirs"),
     [
         ("smolvlm", {"fps": 3, "max_frames": 7}, {"fps": 3, "num_frames": 7}),
+        ("internvl", {"fps": 0.7, "max_frames": 90}, {"fps": 0.7, "num_frames": 90}),
+        (
+            "gemma4",
+            {"max_frames": 5, "max_soft_tokens": 140},
+            {"num_frames": 5, "max_soft_tokens": 140},
+        ),
         ("qwen2_vl", {"fps": 0.7, "max_frames": 9}, None),
         ("qwen2_vl", {"min_frames": 11, "max_frames": 20, "max_pixels": 500}, None),
         ("qwen3_vl", {"fps": 5, "min_frames": 2, "max_frames": 9}, None),
@@ -143,6 +149,9 @@ def test_what_qwens_reference_refuses_is_a_client_error(checkpoint, name, clip, 
     [
         ("smolvlm", {"max_pixels": 9}, "unknown video option 'max_pixels'; .* fps, max_frames"),
         ("smolvlm", {"max_frames": 1000}, "video option: max_frames"),
+        ("internvl", {"fps": "nan"}, "video option: fps"),
+        ("gemma4", {"max_soft_tokens": 71}, "video option: max_soft_tokens"),
+        ("gemma4", {"max_soft_tokens": 280}, "position_embedding_size is 420"),
         ("qwen2_vl", {"fps": "nan"}, "video option: fps"),
         ("qwen2_vl", {"max_frames": 1}, "video option: max_frames"),
         ("qwen3_vl", {"max_pixels": 1}, r"min_pixels \(\d+\) is over max_pixels \(1\)"),

@@ -23,7 +23,7 @@ from tests.support.reference import FLOAT32_PARITY, relative_error
 from tests.support.services import as_caller, eventually, prepare
 from tests.support.video_reference import VideoReference
 
-FAMILIES = ["smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5"]
+FAMILIES = ["smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "internvl", "gemma4"]
 ALLOWING = {"allow_request_image_options": True}
 CLIP = clip(110, size=(70, 46))  # Qwen3 samples 7 of its frames, and repeats the last
 IMAGE = png(40, 30)

@@ -369,7 +369,9 @@ def internvl(folder, vision=(), **settings):
     # As in the released files, crop_to_patches is saved as false.
     images = transformers.GotOcr2ImageProcessorPil(size={"height": 16, "width": 16}, max_patches=6)
     rows = int(4 * settings.get("downsample_ratio", 0.5)) ** 2
-    template = _turns_template("<IMG_CONTEXT>{{ '\\n' }}")
+    template = _turns_template("<IMG_CONTEXT>{{ '\\n' }}").replace(
+        "{% else %}", "{% elif p.type == 'video' %}<video>{{ '\\n' }}{% else %}"
+    )
     internvl_processor()(images, tokenizer, rows, template).save_pretrained(folder)
     _save_video_config(folder, "InternVL", size={"height": 16, "width": 16})
     tower = {"image_size": 16, "patch_size": 4, "attention_bias": True}
@@ -481,7 +483,7 @@ def gemma4(folder, small=False, **vision):
     images = transformers.Gemma4ImageProcessorPil(max_soft_tokens=70, **cells)
     audio = transformers.Gemma4AudioFeatureExtractor()
     gemma4_processor()(audio, images, tokenizer, GEMMA4_TEMPLATE).save_pretrained(folder)
-    _save_video_config(folder, "Gemma4", **cells)
+    _save_video_config(folder, "Gemma4", num_frames=6, **cells)
     text = {"vocab_size": len(tokenizer), "global_head_dim": 64, "sliding_window": 48}
     text |= {"layer_types": ["sliding_attention", "full_attention"], "tie_word_embeddings": False}
     if small:

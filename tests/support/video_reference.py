@@ -5,6 +5,7 @@ PyAV, and the torch call that torchvision makes stands in for its resize. A vide
 a VideoInfo: it then has a length, a rate and a size, but no pixels.
 """
 
+import builtins
 import sys
 from copy import deepcopy
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from PIL.Image import Resampling
 from transformers.video_processing_utils import BaseVideoProcessor
 from transformers.video_utils import VideoMetadata
 
-from mmstitch import Chat
+from mmstitch import Chat, Size
 from mmstitch.media.video.scan import scan
 from tests.support.clips import played
 from tests.support.pictures import opened
@@ -27,6 +28,8 @@ from tests.support.reference import as_message
 
 # By the start of model_type: the processor, and the module and class of its video processor.
 _CLASSES = {
+    "gemma4": ("Gemma4Processor", "gemma4", "Gemma4VideoProcessor"),
+    "internvl": ("InternVLProcessor", "internvl", "InternVLVideoProcessor"),
     "qwen2_vl": ("Qwen2VLProcessor", "qwen2_vl", "Qwen2VLVideoProcessor"),
     "qwen2_5_vl": ("Qwen2_5_VLProcessor", "qwen2_vl", "Qwen2VLVideoProcessor"),
     "qwen3": ("Qwen3VLProcessor", "qwen3_vl", "Qwen3VLVideoProcessor"),
@@ -36,10 +39,10 @@ _CLASSES = {
 
 @cache
 def _video_module(package):
-    """Qwen2-VL's imports torchvision, for its type annotations."""
+    """Some import torchvision for their type annotations. Gemma 4's names it without that."""
     names = ["torchvision", "transforms", "v2", "functional"]
     absent = {".".join(names[:end]): Mock() for end in range(1, len(names) + 1)}
-    with patch.dict(sys.modules, absent):
+    with patch.dict(sys.modules, absent), patch.object(builtins, "tvF", Mock(), create=True):
         return import_module(f"transformers.models.{package}.video_processing_{package}")
 
 
@@ -111,6 +114,23 @@ class _WithoutTorchvision(BaseVideoProcessor):
         return (videos.float() * factor - mean) / std
 
 
+class _AsInVllm:
+    """For Gemma 4 and InternVL, whose frames vLLM chooses itself: 32 at even steps, or fewer."""
+
+    def sample_frames(self, metadata, num_frames=None, **_):
+        total = metadata.total_num_frames
+        counts = [total, num_frames or 32]
+        if self.fps:
+            counts.append(max(1, int(metadata.duration * self.fps)))
+        return np.linspace(0, total - 1, min(counts), dtype=int)
+
+    def aspect_ratio_preserving_resize(self, video, resample, **budget):
+        """Gemma 4's, which would call torchvision itself."""
+        fit = _video_module("gemma4").get_aspect_ratio_preserving_size
+        height, width = fit(*video.shape[-2:], **budget)
+        return self.resize(video, Size(width, height), resample)
+
+
 class VideoReference:
     """`options` are the video processor's own."""
 
@@ -121,21 +141,27 @@ class VideoReference:
         (processor, package, name) = next(
             classes for start, classes in _CLASSES.items() if model_type.startswith(start)
         )
-        kind = type(name, (getattr(_video_module(package), name), _WithoutTorchvision), {})
+        sampling = (_AsInVllm,) if package in ("gemma4", "internvl") else ()
+        bases = (*sampling, getattr(_video_module(package), name), _WithoutTorchvision)
+        kind = type(name, bases, {})
         self.videos = kind.from_dict(kind.get_video_processor_dict(folder)[0] | options)
         self.videos.do_sample_frames = True
-        self.videos.fps = self.videos.fps or 2  # as vLLM samples Qwen2-VL
+        if not sampling:
+            self.videos.fps = self.videos.fps or 2  # as vLLM samples Qwen2-VL
 
         class Processor(getattr(transformers, processor)):
             def check_argument_for_proper_class(self, *_):
                 """Without torchvision, it knows no class of video processor."""
 
         settings, _ = Processor.get_processor_dict(folder)
+        keys = ("image_seq_len", "image_seq_length", "chat_template")
+        audio = [transformers.Gemma4AudioFeatureExtractor()] if package == "gemma4" else []
         self.processor = Processor(
+            *audio,
             transformers.AutoImageProcessor.from_pretrained(folder, backend="pil"),
             transformers.AutoTokenizer.from_pretrained(folder),
             self.videos,
-            **{key: settings[key] for key in ("image_seq_len", "chat_template") if key in settings},
+            **{key: settings[key] for key in keys if key in settings},
         )
 
     def text(self, chat):

@@ -1,13 +1,16 @@
 """More tiny families through vLLM, against its own chat route and against transformers."""
 
 import asyncio
+import base64
 
 import pytest
 
 from mmstitch import Chat, Sampling
 from tests.support.checkpoints import as_released, gemma4
+from tests.support.clips import clip
 from tests.support.pictures import png
 from tests.support.reference import Reference
+from tests.support.video_reference import VideoReference
 from tests.support.vllm import said, user, with_connector
 
 pytestmark = pytest.mark.vllm
@@ -25,6 +28,7 @@ SIZES = {
     "gemma4": [(84, 30), (42, 60)],
 }
 CONNECTOR_ONLY = ("paddleocr_vl", "gemma4_small", "gemma4")
+WITH_VIDEO = ("internvl", "gemma4_small", "gemma4")
 
 
 @pytest.fixture(scope="module", params=SIZES)
@@ -36,7 +40,8 @@ def served(request, checkpoint, plugin, redis, tmp_path_factory):
         model = as_released(checkpoint(name), folder)
     else:
         model = checkpoint(name)
-    with with_connector(model, plugin, redis, pillow=name in WITH_PILLOW) as server:
+    flags = ["--trust-request-mm-kwargs"]
+    with with_connector(model, plugin, redis, *flags, pillow=name in WITH_PILLOW) as server:
         server.name, server.model = name, model
         yield server
 
@@ -45,7 +50,7 @@ def served(request, checkpoint, plugin, redis, tmp_path_factory):
 async def both(in_front, served, transport):
     if transport == "inline" and served.name in CONNECTOR_ONLY:
         pytest.skip("it needs the connector")
-    return await in_front(served, served.model, transport)
+    return await in_front(served, served.model, transport, allow_request_image_options=True)
 
 
 async def test_two_images_give_the_answer_of_vllms_own_route(both, served):
@@ -69,3 +74,29 @@ async def test_images_that_are_resized_give_transformers_answer(both, served):
     chat, images = Chat.question("What?", 2), [png(90, 41), png(23, 70)]
     answer = await both.gateway.client.generate(chat, images, Sampling(8, temperature=0))
     assert answer.token_ids == Reference(served.model).greedy(chat, images, 8)[0]
+
+
+def video_question(file, **sampling):
+    url = f"data:video/mp4;base64,{base64.b64encode(file).decode()}"
+    content = [{"type": "video_url", "video_url": {"url": url}}, {"type": "text", "text": "What?"}]
+    body = {"messages": [{"role": "user", "content": content}], "temperature": 0, "max_tokens": 8}
+    return body | {"media_io_kwargs": {"video": sampling}, "return_token_ids": True}
+
+
+@pytest.mark.parametrize("sampling", [{"num_frames": 5}, {"num_frames": 6, "fps": 1}], ids=str)
+async def test_a_video_gives_the_answer_of_vllms_own_route(both, served, sampling):
+    if served.name not in WITH_VIDEO:
+        pytest.skip("we serve only images for it")
+    body = video_question(clip(110, size=SIZES[served.name][0]), **sampling)
+    ours, theirs = await both.ours(body), both.theirs(body)
+    assert ours["usage"]["prompt_tokens"] == theirs["usage"]["prompt_tokens"]
+    assert said(ours["choices"][0]) == said(theirs["choices"][0])
+
+
+async def test_a_video_that_is_resized_gives_transformers_answer(both, served):
+    if served.name not in ("internvl", "gemma4_small"):
+        pytest.skip("we serve only images for it, or vLLM on a CPU lacks its mask")
+    file = clip(110, size=(70, 46))
+    (choice,) = (await both.ours(video_question(file)))["choices"]
+    expected, _ = VideoReference(served.model).greedy(Chat.question("What?", 0, 1), [file], 8)
+    assert choice["token_ids"] == expected

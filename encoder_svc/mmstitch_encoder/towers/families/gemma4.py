@@ -6,7 +6,6 @@ from typing import cast
 import torch
 from torch.nn import functional
 
-from mmstitch.errors import SetupError
 from mmstitch.models.families.gemma4 import Gemma4Geometry
 from mmstitch.models.model import Model
 from mmstitch.types.layout import Layout
@@ -20,8 +19,14 @@ from mmstitch_encoder.towers.piece import Piece
 from mmstitch_encoder.weights import Weights
 
 
+class _Gemma4VideoPixelConfig(Gemma4PixelConfig):
+    do_normalize: bool = True
+
+
 class Gemma4Tower(Tower):
     """Gemma 4's tower and projector."""
+
+    video_pixel_config = _Gemma4VideoPixelConfig
 
     def __init__(self, model: Model, weights: Weights) -> None:
         require_plain_rope(model.checkpoint)
@@ -31,12 +36,6 @@ class Gemma4Tower(Tower):
         super().__init__(
             patch_size=config.patch_size, configs=(config, pixels), merge=geometry.merge
         )
-        longest_side = geometry.max_soft_tokens * geometry.merge  # in patches
-        if longest_side > config.position_embedding_size:
-            raise SetupError(
-                f"at max_soft_tokens {geometry.max_soft_tokens} a side has up to {longest_side} "
-                f"patches, but position_embedding_size is {config.position_embedding_size}"
-            )
         self._resample = pixels.resample
         self._eps = config.rms_norm_eps
         width = config.hidden_size

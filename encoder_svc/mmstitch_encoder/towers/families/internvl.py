@@ -131,6 +131,8 @@ def _load_positions(weights: Weights, config: _InternVitConfig, side: int) -> to
 class InternVlTower(Tower):
     """InternVL's tower and projector."""
 
+    video_pixel_config = ClipPixelConfig
+
     def __init__(self, model: Model, weights: Weights) -> None:
         geometry = cast(InternVlGeometry, model.family.geometry)
         vision = model.checkpoint.parse(_InternVitConfig, "vision_config")

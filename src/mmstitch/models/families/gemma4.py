@@ -42,8 +42,12 @@ class Gemma4Geometry(Geometry):
 
     def layout(self, size: Size) -> Layout:
         cells = self._cells(size)
+        return self.layout_on(size, Size(cells.columns * self._cell, cells.rows * self._cell))
+
+    def layout_on(self, size: Size, canvas: Size) -> Layout:
+        """The layout of an image or a frame whose canvas is chosen already."""
+        cells = Grid(canvas.height // self._cell, canvas.width // self._cell)
         patches = Grid(cells.rows * self.merge, cells.columns * self.merge)
-        canvas = Size(cells.columns * self._cell, cells.rows * self._cell)
         return Layout(
             size=size,
             canvas=canvas,
@@ -97,6 +101,10 @@ class Gemma4CellConfig(ConfigSection):
     pooling_kernel_size: PositiveInt = 3
 
 
+class _Gemma4GridConfig(Gemma4CellConfig):
+    position_embedding_size: PositiveInt = 10240
+
+
 class Gemma4ProcessorConfig(Gemma4CellConfig):
     """The image processor's keys, which the video processor has too."""
 
@@ -113,15 +121,21 @@ class _Gemma4Options(DigestedConfig):
 def read_geometry(
     checkpoint: Checkpoint, processor: Gemma4ProcessorConfig, source: str, max_soft_tokens: int
 ) -> Gemma4Geometry:
-    """Raises SetupError if the processor, read from `source`, has other cells than the tower."""
+    """Raises SetupError unless the tower takes what the processor, read from `source`, gives."""
     if not checkpoint.section("vision_config"):
         raise SetupError("config.json has no vision_config, so this Gemma 4 takes no images")
-    vision = checkpoint.parse(Gemma4CellConfig, "vision_config")
+    vision = checkpoint.parse(_Gemma4GridConfig, "vision_config")
     patch, merge = vision.patch_size, vision.pooling_kernel_size
     if (processor.patch_size, processor.pooling_kernel_size) != (patch, merge):
         raise SetupError(
             f"{source}: patch_size and pooling_kernel_size are {processor.patch_size} and "
             f"{processor.pooling_kernel_size}, but the tower has {patch} and {merge}"
+        )
+    longest_side = max_soft_tokens * merge  # in patches
+    if longest_side > vision.position_embedding_size:
+        raise SetupError(
+            f"at max_soft_tokens {max_soft_tokens} a side has up to {longest_side} patches, "
+            f"but config.json's position_embedding_size is {vision.position_embedding_size}"
         )
     text = checkpoint.parse(_Gemma4TextConfig, "text_config")
     return Gemma4Geometry(

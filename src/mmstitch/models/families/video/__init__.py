@@ -8,11 +8,13 @@ from collections.abc import Callable, Mapping
 
 from mmstitch.errors import InvalidRequestError
 from mmstitch.models.checkpoint import Checkpoint
-from mmstitch.models.families.video import qwen2_5_vl, qwen2_vl, qwen3_vl, smolvlm
+from mmstitch.models.families.video import gemma4, internvl, qwen2_5_vl, qwen2_vl, qwen3_vl, smolvlm
 from mmstitch.models.families.video.base import VideoFamily
 
 # By config.json's model_type.
 VIDEO_FAMILIES: dict[str, Callable[[Checkpoint, Mapping[str, str]], VideoFamily]] = {
+    "gemma4": gemma4.load,
+    "internvl": internvl.load,
     "qwen2_5_vl": qwen2_5_vl.load,
     "qwen2_vl": qwen2_vl.load,
     "qwen3_5": qwen3_vl.load,
