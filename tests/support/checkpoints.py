@@ -408,6 +408,8 @@ def glm(folder, model_type, vision=()):
     cells = {"patch_size": 4, "merge_size": tower.get("spatial_merge_size", 2)}
     cells["temporal_patch_size"] = tower.get("temporal_patch_size", 2)
     cells["size"] = {"shortest_edge": 2 * 4 * 64, "longest_edge": 2 * 60 * 64}
+    # Without these two, vLLM's own route does not normalise the pixels.
+    cells |= {"image_mean": [0.48, 0.46, 0.41], "image_std": [0.27, 0.26, 0.28]}
     cells["processor_class"] = f"{classes}Processor"
     images = {"image_processor_type": f"{classes}ImageProcessor"} | cells
     Path(folder, "preprocessor_config.json").write_text(json.dumps(images))
@@ -415,8 +417,10 @@ def glm(folder, model_type, vision=()):
     rope = {"rope_type": "default", "rope_theta": 100.0}
     rope |= {"partial_rotary_factor": 0.5, "mrope_section": [2, 3, 3]}
     text = TEXT | {"hidden_size": 64, "vocab_size": len(tokenizer), "rope_parameters": rope}
+    text["attention_bias"] = model_type != "glm_ocr"  # vLLM reads it
     if model_type == "glm_ocr":
         rope |= {"partial_rotary_factor": 1.0, "mrope_section": [4, 6, 6]}
+        text["intermediate_size"] = 3 * 64  # vLLM takes it for the projector's too
     if model_type == "glm4v_moe":
         text |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
     config = transformers.AutoConfig.for_model(

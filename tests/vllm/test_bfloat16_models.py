@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.checkpoints import altered, qwen, with_tensors
+from tests.support.checkpoints import altered, glm, qwen, with_tensors
 from tests.support.pictures import png
 from tests.support.vllm import user, with_connector
 
@@ -47,11 +47,16 @@ def with_released_experts(source, folder):
     return with_tensors(source, folder / "released", turn)
 
 
-@pytest.fixture(scope="module", params=["qwen3_5", "qwen3_vl_moe", *QUANTISED])
+@pytest.fixture(scope="module", params=["qwen3_5", "qwen3_vl_moe", "glm4v_moe", *QUANTISED])
 def served(request, checkpoint, plugin, redis, tmp_path_factory):
     name, folder = request.param, tmp_path_factory.mktemp("served")
-    model = quantised(folder, name) if name in QUANTISED else checkpoint(name)
-    if name.endswith("moe"):
+    if name in QUANTISED:
+        model = quantised(folder, name)
+    elif name == "glm4v_moe":
+        model = glm(folder, name)
+    else:
+        model = checkpoint(name)
+    if name == "qwen3_vl_moe":
         model = with_released_experts(model, folder)
     flags = ("--dtype", "bfloat16")
     with with_connector(model, plugin, redis, *flags, pillow=False) as server:
