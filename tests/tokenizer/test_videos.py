@@ -51,7 +51,7 @@ def tokenize(folder, prompt, videos, images=()):
     return tokenizer.tokenize(prompt, inspected, videos=planned)
 
 
-@pytest.mark.parametrize("name", ["smolvlm", *QWEN])
+@pytest.mark.parametrize("name", ["smolvlm", *QWEN, "gemma4"])
 def test_a_chat_with_videos_and_images_has_the_references_ids_and_positions(checkpoint, name):
     folder = checkpoint(name)
     reference = reference_of(folder)
@@ -62,11 +62,20 @@ def test_a_chat_with_videos_and_images_has_the_references_ids_and_positions(chec
         np.testing.assert_array_equal(result.position_ids(), reference.position_ids(inputs))
 
     assert [len(video.placements) for video in result.videos] == [1, 2]
-    token = reference.config.video_token_id if name in QWEN else reference.config.image_token_id
+    token = getattr(reference.config, "video_token_id", reference.config.image_token_id)
     for video in result.videos:
         for placement in video.placements:
             ids = [result.token_ids[run.offset :][: run.length] for run in placement.runs]
             assert np.concatenate(ids).tolist() == [token] * video.embedding_count
+
+
+def test_internvls_videos_and_images_share_one_token(checkpoint):
+    """Its reference joins all their pixels, so it needs real videos of one length."""
+    folder, file = checkpoint("internvl"), clip(11)
+    reference = reference_of(folder)
+    inputs = reference.inputs(reference.text(MIXED), [file] * 3, [IMAGE, IMAGE])
+    result = tokenize(folder, MIXED, [scan_once(file)] * 2, [IMAGE])
+    assert result.token_ids == inputs["input_ids"][0].tolist()
 
 
 @pytest.mark.parametrize("name", ["smolvlm", *QWEN])
@@ -86,7 +95,7 @@ def test_each_kind_of_file_has_the_references_ids(checkpoint, name):
         assert tokenize(folder, chat, [scanned]).token_ids == expected, kind
 
 
-@pytest.mark.parametrize("name", ["smolvlm", *QWEN])
+@pytest.mark.parametrize("name", ["smolvlm", *QWEN, "internvl"])
 def test_a_frame_list_has_the_references_ids_and_positions(checkpoint, name):
     folder, chat = checkpoint(name), Chat.question("What?", 0, 1)
     reference = reference_of(folder)
