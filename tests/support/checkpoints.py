@@ -423,6 +423,7 @@ def glm(folder, model_type, vision=()):
         text["intermediate_size"] = 3 * 64  # vLLM takes it for the projector's too
     if model_type == "glm4v_moe":
         text |= {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+        text["use_qk_norm"] = False  # vLLM reads it
     config = transformers.AutoConfig.for_model(
         model_type,
         vision_config=_with_rope_theta(tower),
