@@ -6,7 +6,7 @@ ARG EXTRA
 COPY . /opt/source
 RUN python -m venv /opt/venv \
  && /opt/venv/bin/pip install --no-cache-dir -c /opt/source/requirements-dev.txt \
-    "/opt/source[mistral,s3${EXTRA:+,$EXTRA}]"
+    "/opt/source[mistral,parquet,s3${EXTRA:+,$EXTRA}]"
 
 FROM python:3.12-slim
 RUN useradd --uid 10001 --no-create-home mmstitch && install -d -o 10001 /models

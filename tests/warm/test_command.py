@@ -12,11 +12,14 @@ import sys
 import tarfile
 import threading
 import time
+import zipfile
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import boto3
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 
 from mmstitch import Client
 from tests.support.clips import clip
@@ -79,10 +82,12 @@ def web(tmp_path):
 
         def copyfile(self, source, out):
             server.sent.append(self.path)
+            server.agents.add(self.headers["User-Agent"])
             super().copyfile(source, out)
 
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path)) as server:
         server.sent, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        server.agents = set()
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
@@ -343,3 +348,23 @@ def test_a_fleet_without_video_skips_the_videos_of_a_folder_and_fails_a_named_on
     counts = warm("photos", "photos/live.mov", status=1)
     assert (counts["encoded"], counts["skipped"], counts["failed"]) == (1, 1, 1)
     assert "it is a video, and the gateway takes none" in warm.errors
+
+
+def test_parquet_and_zip_come_over_http_and_the_report_keeps_the_users_ids(warm, web, tmp_path):
+    images = [{"bytes": fresh(), "path": None} for _ in range(2)]
+    parquet.write_table(pa.table({"sku": [7, 8], "image": images}), tmp_path / "set.parquet")
+    with zipfile.ZipFile(tmp_path / "set.zip", "w") as archive:
+        archive.writestr("a.png", fresh())
+    flags = (f"{web.url}/set.parquet", f"{web.url}/set.zip", "--keep-column", "sku")
+    assert warm(*flags, "--report", "report")["encoded"] == 3
+    assert warm(*flags, "--report", "report") == {"cached": 3}
+    lines = map(json.loads, (tmp_path / "report").read_text().splitlines())
+    ids = {line["id"]: line["sha256"] for line in lines if "id" in line}
+    assert ids == {7: sha256(images[0]["bytes"]), 8: sha256(images[1]["bytes"])}
+    assert {agent.partition("/")[0] for agent in web.agents} == {"mmstitch"}
+
+
+def test_a_run_that_finds_no_image_says_why(warm, write):
+    write("set/notes.pdf", b"%PDF")
+    assert warm("set") == {"skipped": 1}
+    assert "no image was found: all 1 file(s) were skipped, such as set/notes.pdf" in warm.errors

@@ -6,13 +6,14 @@ import pytest
 
 from mmstitch.errors import InvalidRequestError
 from mmstitch_cli.warm.lists import read_list
+from mmstitch_cli.warm.names import Columns
 
 A, B = "photos/café 1.jpg", "https://example.com/w_1,h_2/b?id=7"
 
 
 def read(text, name="list.csv", column=None, encoding="utf-8"):
     data = text if isinstance(text, bytes) else text.encode()
-    entries = read_list(io.BytesIO(data), name, column, encoding)
+    entries = read_list(io.BytesIO(data), name, Columns(column), encoding)
     return [(e.problem and e.line) or e.text for e in entries if not e.may_be_heading]
 
 
@@ -41,6 +42,9 @@ def read(text, name="list.csv", column=None, encoding="utf-8"):
         ("stdin", f'{{ "image": "{A}" }}\n{{ "image": "{B}" }}\n'),
         ("stdin", f'id,path\n1,{A}\n2,"{B}"\n'),
         ("stdin", f"{A}\n{B}\n"),
+        ("l.json", f'[\n  {{"id": 1.5, "image": "{A}"}},\n  {{"id": 2, "image": "{B}"}}\n]\n'),
+        ("stdin", f' ["{A}", "{B}"]'),
+        ("l.json", f'{{"image": "{A}"}}\n{{"image": "{B}"}}'),
         ("l.csv", f'id,Video URL\n1,{A}\n2,"{B}"\n'),
         ("l.csv", f'video,image\na.mp4,{A}\nb.mp4,"{B}"\n'),
         ("l.jsonl", f'{{"video": "{A}"}}\n{{"video": "b.mp4", "image": "{B}"}}'),

@@ -1,18 +1,18 @@
-"""Streams the members of a tar shard."""
+"""Streams the members of a tar shard or a zip file."""
 
 import bz2
 import gzip
 import lzma
 import tarfile
+import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 from typing import IO, Any
 
 from mmstitch.errors import InvalidRequestError, MmstitchError
-from mmstitch_cli.warm.fetching import Fetcher
-from mmstitch_cli.warm.items import Content, Item, failing
+from mmstitch_cli.warm.fetching import Fetcher, seekable
+from mmstitch_cli.warm.items import Item, failing, holding
 
 _DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
     "gz": gzip.open,
@@ -20,6 +20,15 @@ _DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {
     "bz2": bz2.open,
     "xz": lzma.open,
 }
+_DAMAGE = (
+    EOFError,
+    gzip.BadGzipFile,
+    lzma.LZMAError,
+    tarfile.TarError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+_ENCRYPTED = 1  # a zip member's flag
 
 
 def read_archive(
@@ -28,13 +37,14 @@ def read_archive(
     """An archive's items, already read: one pass, since a stream cannot seek."""
     held = None  # each member waits for the next, so that the last can carry the count
     count = 0
+    members = _zip_members if name.partition("?")[0].lower().endswith(".zip") else _tar_members
     try:
-        for item in _members(file, name, stamp, fetcher, wanted):
+        for item in members(file, name, stamp, fetcher, wanted):
             if held:
                 yield held
             held = replace(item, archive=name)
             count += 1
-    except (tarfile.TarError, EOFError, gzip.BadGzipFile, lzma.LZMAError, zlib.error) as error:
+    except _DAMAGE as error:
         if held:
             yield held
         raise InvalidRequestError(f"the archive is damaged or cut short: {error}") from None
@@ -42,7 +52,7 @@ def read_archive(
         yield replace(held, archive_members=count)
 
 
-def _members(
+def _tar_members(
     file: IO[bytes], name: str, stamp: str | None, fetcher: Fetcher, wanted: Callable[[str], bool]
 ) -> Iterator[Item]:
     # tarfile's own decompression stops after the first stream, and parallel compressors write many.
@@ -63,11 +73,28 @@ def _members(
             except MmstitchError as error:
                 yield replace(failing(source, error), stamp=stamp)
             else:
-                yield Item(source, partial(_given, Content(stamp, data)), stamp=stamp)
+                yield holding(source, data, stamp)
 
 
-def _given(content: Content, known: str | None) -> Content:
-    return content
+def _zip_members(
+    file: IO[bytes], name: str, stamp: str | None, fetcher: Fetcher, wanted: Callable[[str], bool]
+) -> Iterator[Item]:
+    """Each member is compressed by itself, so a damaged or encrypted one fails alone."""
+    with seekable(file) as whole, zipfile.ZipFile(whole) as archive:
+        for member in archive.infolist():
+            source = f"{name}::{member.filename}"
+            if member.is_dir() or not wanted(source):
+                continue
+            try:
+                if member.flag_bits & _ENCRYPTED:
+                    raise InvalidRequestError("it is encrypted")
+                with archive.open(member) as body:
+                    read = _Prefixes(body)
+                    data = fetcher.read(member.filename, member.file_size, read, optional=True)
+            except (MmstitchError, NotImplementedError, *_DAMAGE) as error:
+                yield replace(failing(source, error), stamp=stamp)
+            else:
+                yield holding(source, data, stamp)
 
 
 class _Prefixes:

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from mmstitch.errors import SetupError
 from mmstitch.settings import WarmSettings
 
 
@@ -14,8 +15,8 @@ def warm(
         list[str],
         typer.Argument(
             metavar="SOURCE...",
-            help="Files, folders, globs, URLs, s3:// prefixes, tar shards, and lists of those "
-            "as text, CSV or JSON Lines. - is a list on standard input.",
+            help="Files, folders, globs, URLs, s3:// prefixes, tar and zip archives, Parquet, and "
+            "lists of those as text, CSV or JSON. - is a list on standard input.",
         ),
     ],
     report: Annotated[
@@ -27,6 +28,10 @@ def warm(
     ] = "1/1",
     column: Annotated[
         str | None, typer.Option(metavar="NAME|N", help="The lists' column or field to read.")
+    ] = None,
+    keep_column: Annotated[
+        str | None,
+        typer.Option(metavar="NAME|N", help="A column to copy into the report, as `id`."),
     ] = None,
     encoding: Annotated[
         str, typer.Option(help="The lists' encoding, if they have no byte order mark.")
@@ -40,13 +45,16 @@ def warm(
     as_json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
 ) -> None:
     """Encode images and videos into the cache ahead of requests. Known ones are not uploaded."""
+    from mmstitch_cli.warm.names import Columns
     from mmstitch_cli.warm.run import WarmOptions, run
 
+    if keep_column and not report:
+        raise SetupError("--keep-column copies a column into the report, so it needs --report")
     options = WarmOptions(
         sources=sources,
         report=report,
         shard=shard,
-        column=column,
+        columns=Columns(source=column, kept=keep_column),
         encoding=encoding,
         dry_run=dry_run,
         allow_eviction=allow_eviction,

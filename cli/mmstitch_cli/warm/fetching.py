@@ -1,6 +1,8 @@
 """Reads one file: from disk, from an object store, or over HTTP."""
 
 import io
+import shutil
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache, cached_property
@@ -9,6 +11,7 @@ from typing import IO, Any
 
 import httpx
 
+import mmstitch
 from mmstitch.errors import InvalidImageError, InvalidRequestError, LimitExceededError
 from mmstitch.media.image.header import claimed_format
 from mmstitch.media.kinds import HEAD_BYTES, is_video
@@ -48,6 +51,10 @@ class Fetcher:
         if size == 0:
             raise InvalidImageError("the file is empty")
         return read(size)
+
+    def from_bytes(self, data: bytes, known: str | None) -> Content:
+        """A file that a data set holds. It has no stamp, so a rerun asks the cache by its hash."""
+        return Content(None, self.read("", len(data), lambda length: data[:length], False))
 
     def from_filesystem(
         self, fs: Any, path: str, info: Mapping[str, Any] | None, optional: bool, known: str | None
@@ -99,7 +106,10 @@ class Fetcher:
     def _http(self) -> httpx.Client:
         transport_limits = httpx.Limits(max_connections=None)  # --concurrency bounds them
         return httpx.Client(
-            follow_redirects=True, timeout=_HTTP_TIMEOUT_SECONDS, limits=transport_limits
+            headers={"User-Agent": f"mmstitch/{mmstitch.__version__}"},
+            follow_redirects=True,
+            timeout=_HTTP_TIMEOUT_SECONDS,
+            limits=transport_limits,
         )
 
     def _collect(self, chunks: Iterable[bytes]) -> bytes:
@@ -135,6 +145,17 @@ def _stamp(response: httpx.Response) -> str | None:
         if header in response.headers:
             return f"{condition}: {response.headers[header]}"
     return None
+
+
+@contextmanager
+def seekable(file: IO[bytes]) -> Iterator[IO[bytes]]:
+    """Zip and Parquet have their index at the end, so a download goes to a temporary file."""
+    if file.seekable():
+        yield file
+        return
+    with tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(file, copy)
+        yield copy
 
 
 def as_file(response: httpx.Response) -> IO[bytes]:

@@ -35,6 +35,7 @@ class Item:
     archive: str | None = None
     # On an archive's last member: how many it has. A report with all of them can stand for it.
     archive_members: int | None = None
+    id: str | int | None = None  # the user's own, from --keep-column
 
 
 def failing(name: str, error: Exception) -> Item:
@@ -44,6 +45,11 @@ def failing(name: str, error: Exception) -> Item:
         raise error
 
     return Item(name, fetch)
+
+
+def holding(name: str, data: bytes, stamp: str | None = None) -> Item:
+    """An item that has been read already, as part of a stream."""
+    return Item(name, lambda known: Content(stamp, data), stamp=stamp)
 
 
 class Status(StrEnum):
@@ -68,3 +74,4 @@ class ReportLine(BaseModel):
     stamp: str | None = None
     archive: str | None = None
     archive_members: int | None = None
+    id: str | int | None = None

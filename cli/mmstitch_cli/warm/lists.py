@@ -1,7 +1,7 @@
-"""Reads lists of paths or URLs: plain text, tables and JSON Lines."""
+"""Reads lists of paths or URLs: plain text, tables and JSON, each perhaps in gzip."""
 
+import gzip
 import io
-import json
 import re
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -12,27 +12,34 @@ from typing import IO
 import webencodings
 
 from mmstitch.errors import InvalidRequestError
-from mmstitch_cli.warm.names import ListEntry, source_columns
+from mmstitch_cli.warm.json_lists import read_json_array, read_json_lines
+from mmstitch_cli.warm.names import Columns, ListEntry
 from mmstitch_cli.warm.tables import has_header, read_table
 
-LIST_SUFFIXES = (".txt", ".lst", ".list", ".csv", ".tsv", ".jsonl", ".ndjson")
+_SUFFIXES = (".txt", ".lst", ".list", ".csv", ".tsv", ".json", ".jsonl", ".ndjson")
 _SAMPLE_LINES = 100
 
 
-def read_list(file: IO[bytes], name: str, column: str | None, encoding: str) -> Iterator[ListEntry]:
-    """The format follows from the name's ending, or else from the first lines."""
-    lines = _lines(file, encoding)
+def is_list_name(name: str) -> bool:
+    return name.lower().removesuffix(".gz").endswith(_SUFFIXES)
+
+
+def read_list(file: IO[bytes], name: str, columns: Columns, encoding: str) -> Iterator[ListEntry]:
+    """The format follows from the name's ending, or else from how the text starts.
+
+    A byte order mark overrides `encoding`.
+    """
+    read = gzip.GzipFile(fileobj=file).read if name.lower().endswith(".gz") else file.read
+    suffix = PurePath(name.lower().removesuffix(".gz")).suffix
     try:
-        sample = list(islice(lines, _SAMPLE_LINES))
-        suffix = PurePath(name).suffix.lower()
-        first = next(filter(None, map(str.strip, sample)), "")
-        is_tabbed = any("\t" in line.strip() for line in sample)
-        if suffix in (".jsonl", ".ndjson") or re.match(r'{\s*"', first):
-            yield from _json_lines(chain(sample, lines), column)
-        elif suffix in (".csv", ".tsv") or column or is_tabbed or has_header(sample):
-            yield from read_table(sample, lines, column)
+        decoded, _ = webencodings.iter_decode(iter(partial(read, 2**16), b""), encoding, "strict")
+        chunks: Iterator[str] = map(str, decoded)
+        start = next(chunks, "")
+        chunks = chain([start], chunks)
+        if suffix not in (".jsonl", ".ndjson") and re.match(r'\s*\[\s*[{"\]]', start):
+            yield from read_json_array(chunks, columns)
         else:
-            yield from _plain(chain(sample, lines))
+            yield from _by_lines(_lines(chunks), suffix, columns)
     except UnicodeError:
         raise InvalidRequestError(
             f"it is not {encoding} text; save it as UTF-8, or give its --encoding "
@@ -40,9 +47,22 @@ def read_list(file: IO[bytes], name: str, column: str | None, encoding: str) -> 
         ) from None
 
 
-def _lines(file: IO[bytes], encoding: str) -> Iterator[str]:
-    """With their ends. A byte order mark overrides `encoding`."""
-    chunks, _ = webencodings.iter_decode(iter(partial(file.read, 2**16), b""), encoding, "strict")
+def _by_lines(lines: Iterator[str], suffix: str, columns: Columns) -> Iterator[ListEntry]:
+    sample = list(islice(lines, _SAMPLE_LINES))
+    first = next(filter(None, map(str.strip, sample)), "")
+    is_tabbed = any("\t" in line.strip() for line in sample)
+    if suffix == ".json" and first == "{":
+        raise InvalidRequestError("it is a JSON object; give an array, or one object to a line")
+    if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'{\s*"', first):
+        return read_json_lines(chain(sample, lines), columns)
+    if suffix in (".csv", ".tsv") or columns.source or is_tabbed or has_header(sample):
+        return read_table(sample, lines, columns)
+    columns.find_kept(headings=())
+    return _plain(chain(sample, lines))
+
+
+def _lines(chunks: Iterable[str]) -> Iterator[str]:
+    """With their ends."""
     rest = ""
     for chunk in chunks:
         *whole, rest = io.StringIO(f"{rest}{chunk}", newline="").readlines()
@@ -59,27 +79,3 @@ def _plain(lines: Iterable[str]) -> Iterator[ListEntry]:
         is_comment = text.startswith("#") and (text[1:2].isspace() or not PurePath(text).suffix)
         if text and not is_comment:
             yield ListEntry(number, text)
-
-
-def _json_lines(lines: Iterable[str], column: str | None) -> Iterator[ListEntry]:
-    for number, line in enumerate(lines, start=1):
-        if not line.strip():
-            continue
-        try:
-            value = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            yield ListEntry(number, problem=f"it is not JSON: {error}")
-            continue
-        if isinstance(value, dict):
-            fields = source_columns(list(value), column)
-            if len(fields) != 1:
-                problem = f"it has the fields {', '.join(value)}; name one with --column"
-                yield ListEntry(number, problem=problem)
-                continue
-            value = list(value.values())[fields[0]]
-        for text in value if isinstance(value, list) else [value]:
-            text = text.get("url") if isinstance(text, dict) else text  # OpenAI's image_url
-            if isinstance(text, str):
-                yield ListEntry(number, text.strip())
-            else:
-                yield ListEntry(number, problem=f"{json.dumps(text)[:80]} is not a path or URL")

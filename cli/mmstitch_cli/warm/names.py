@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from mmstitch.errors import InvalidRequestError
 
 _IMAGE_SUFFIX = re.compile(r"\.(jpe?g|jpe|jfif|mpo|png|webp|gif|bmp|tiff?|avif|hei[cf])$", re.I)
 _VIDEO_SUFFIX = re.compile(r"\.(mp4|m4v|mov|webm|mkv)$", re.I)
-_ARCHIVE_SUFFIX = re.compile(r"\.(tar|tgz|tar\.(gz|bz2|xz))$", re.I)
+_ARCHIVE_SUFFIX = re.compile(r"\.(tar|tgz|tar\.(gz|bz2|xz)|zip)$", re.I)
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.I)
 _SOURCE_COLUMN = re.compile(
     r"(image|img|photo|picture|file)?(path|url|uri|link)s?|(image|img|photo|picture|file|source)s?"
@@ -17,12 +19,37 @@ _VIDEO_COLUMN = re.compile(r"(video|clip)(path|url|uri|link|file|filename)?s?")
 
 @dataclass(frozen=True)
 class ListEntry:
-    """An entry of a list. Without a path or URL in it, it has a problem or is an empty cell."""
+    """An entry of a list. Without a path, a URL or bytes, it has a problem or is an empty cell."""
 
     line: int
     text: str = ""
     problem: str | None = None
     may_be_heading: bool = False  # then it counts only if there is such a file
+    data: bytes | None = field(default=None, repr=False)  # a file that the list itself holds
+    place_in_line: int = 0  # from 1, where a line holds several such files
+    id: str | int | None = None  # from --keep-column
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The columns or fields that the user has named."""
+
+    source: str | None = None  # --column
+    kept: str | None = None  # --keep-column
+
+    def find_kept(self, headings: Sequence[str]) -> int | None:
+        """Raises InvalidRequestError if --keep-column names none of them."""
+        if not self.kept:
+            return None
+        if found := source_columns(headings, self.kept):
+            return found[0]
+        listed = f"only {', '.join(headings)}" if headings else "nor any header"
+        raise InvalidRequestError(f"it has no column {self.kept!r} for --keep-column, {listed}")
+
+
+def as_id(value: object) -> str | int | None:
+    """A cell as the report has it. Whole numbers stay numbers."""
+    return value if value is None or isinstance(value, int) else str(value)
 
 
 def is_image_name(name: str) -> bool:
@@ -37,8 +64,16 @@ def is_archive_name(name: str) -> bool:
     return bool(_ARCHIVE_SUFFIX.search(name))
 
 
+def is_parquet_name(name: str) -> bool:
+    return name.lower().endswith(".parquet")
+
+
 def is_url(name: str) -> bool:
     return bool(_URL.match(name))
+
+
+def looks_like_source(text: str) -> bool:
+    return is_url(text) or is_image_name(text) or is_archive_name(text)
 
 
 def source_columns(headings: Sequence[str], wanted: str | None) -> list[int]:

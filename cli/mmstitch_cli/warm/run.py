@@ -20,6 +20,7 @@ from mmstitch_cli.units import readable_bytes
 from mmstitch_cli.warm.fetching import Fetcher
 from mmstitch_cli.warm.items import Item, Status
 from mmstitch_cli.warm.ledger import Ledger
+from mmstitch_cli.warm.names import Columns
 from mmstitch_cli.warm.progress import Progress
 from mmstitch_cli.warm.sources import Shard, Sources
 from mmstitch_cli.warm.warmer import Warmer
@@ -32,7 +33,7 @@ class WarmOptions:
     sources: Sequence[str]
     report: Path | None
     shard: str
-    column: str | None
+    columns: Columns
     encoding: str
     dry_run: bool
     allow_eviction: bool
@@ -65,7 +66,7 @@ def run(settings: WarmSettings, options: WarmOptions, as_json: bool) -> None:
         sources = Sources(
             fetcher=Fetcher(settings, takes_video),
             shard=shard,
-            column=options.column,
+            columns=options.columns,
             encoding=options.encoding,
             replay=warmer.replay,
             on_opening=ledger.forget_failures,
@@ -79,6 +80,7 @@ def run(settings: WarmSettings, options: WarmOptions, as_json: bool) -> None:
             _summarise(
                 progress, client.uploaded_bytes, target if options.dry_run else None, as_json
             )
+    progress.explain_if_empty()
     if failed := progress.statuses[Status.FAILED]:
         raise MmstitchError(f"{failed} source(s) failed; each is listed above")
 

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -17,13 +17,16 @@ import xxhash
 
 from mmstitch.errors import InvalidRequestError
 from mmstitch_cli.warm.archives import read_archive
-from mmstitch_cli.warm.fetching import Fetcher, as_file, stamp_of
+from mmstitch_cli.warm.fetching import Fetcher, as_file, seekable, stamp_of
 from mmstitch_cli.warm.items import Item, NotAnImageError, failing
-from mmstitch_cli.warm.lists import LIST_SUFFIXES, read_list
-from mmstitch_cli.warm.names import is_archive_name, is_url
+from mmstitch_cli.warm.lists import is_list_name, read_list
+from mmstitch_cli.warm.names import Columns, ListEntry, is_archive_name, is_parquet_name, is_url
+from mmstitch_cli.warm.parquet import read_parquet
 from mmstitch_cli.warm.stores import list_files, matches_all_below, open_store
 
 _T = TypeVar("_T")
+_Open = Callable[[], AbstractContextManager[IO[bytes]]]
+
 _LOCAL = fsspec.filesystem("file")
 
 
@@ -41,19 +44,20 @@ class Shard:
 
 @dataclass(frozen=True)
 class Sources:
-    """Walks files, folders, globs, URLs, archives and lists, and yields this shard's items."""
+    """Walks files, folders, globs, URLs, archives, lists and Parquet, for this shard's items."""
 
     fetcher: Fetcher
     shard: Shard
-    column: str | None
+    columns: Columns
     encoding: str
     # Given an archive's name and stamp: items that stand for its members, if it need not be read.
     replay: Callable[[str, str | None], Iterable[Item] | None]
     on_opening: Callable[[str], None]  # hears the name of each source that is about to be read
+    is_in_parquet: bool = False
 
     def items(self, sources: Iterable[str]) -> Iterator[Item]:
         for source in sources:
-            is_list = source == "-" or _path_of(source).lower().endswith(LIST_SUFFIXES)
+            is_list = source == "-" or is_list_name(_path_of(source))
             found = self._lists(source) if is_list else self._source(source)
             yield from self._isolated(source, found)
 
@@ -72,6 +76,8 @@ class Sources:
         if _is_http(name):
             if is_archive_name(_path_of(name)):
                 yield from self._http_archive(name)
+            elif is_parquet_name(_path_of(name)):
+                yield from self._parquet(name, partial(self._download, name), None, optional=False)
             else:
                 yield from self._if_in_shard(Item(name, partial(self.fetcher.from_http, name)))
         elif is_url(name):
@@ -112,8 +118,13 @@ class Sources:
     def _file(
         self, fs: Any, path: str, name: str, info: Mapping[str, Any] | None, optional: bool
     ) -> Iterator[Item]:
-        if is_archive_name(path) and not Path(path).name.startswith("._"):
+        is_attributes = Path(path).name.startswith("._")  # macOS's, under the file's own ending
+        if is_archive_name(path) and not is_attributes:
             yield from self._isolated(name, self._archive(fs, path, name))
+        elif is_parquet_name(path) and not is_attributes:
+            folder = Path(path).parent if fs is _LOCAL else None
+            items = self._parquet(name, partial(fs.open, path, "rb"), folder, optional)
+            yield from self._isolated(name, items)
         else:
             fetch = partial(self.fetcher.from_filesystem, fs, path, info, optional)
             yield from self._if_in_shard(Item(name, fetch))
@@ -122,18 +133,18 @@ class Sources:
         yield from self._members(name, stamp_of(fs.info(path)), partial(fs.open, path, "rb"))
 
     def _http_archive(self, url: str) -> Iterator[Item]:
-        @contextmanager
-        def download() -> Iterator[IO[bytes]]:
-            with self.fetcher.http_get(url, {}) as response:
-                yield as_file(response)
+        yield from self._members(url, self.fetcher.http_stamp(url), partial(self._download, url))
 
-        yield from self._members(url, self.fetcher.http_stamp(url), download)
+    @contextmanager
+    def _download(self, url: str) -> Iterator[IO[bytes]]:
+        with self.fetcher.http_get(url, {}) as response:
+            yield as_file(response)
 
     def _members(
         self,
         name: str,
         stamp: str | None,
-        open_file: Callable[[], AbstractContextManager[IO[bytes]]],
+        open_file: _Open,
     ) -> Iterator[Item]:
         # Another shard's report has other members.
         stamp = stamp and f"{stamp} {self.shard.index}/{self.shard.count}"
@@ -148,8 +159,8 @@ class Sources:
         if name == "-":
             yield from self._list(sys.stdin.buffer, "stdin", None)
         elif _is_http(name):
-            with self.fetcher.http_get(name, {}) as response:
-                yield from self._list(as_file(response), _path_of(name), None)
+            with self._download(name) as file:
+                yield from self._list(file, _path_of(name), None)
         elif is_url(name):
             fs, path = open_store(name)
             with fs.open(path, "rb") as file:
@@ -161,17 +172,38 @@ class Sources:
                     yield from self._isolated(match, self._list(file, match, Path(match).parent))
 
     def _list(self, file: IO[bytes], name: str, folder: Path | None) -> Iterator[Item]:
-        entries = read_list(file, name, self.column, self.encoding)
+        return self._entries(read_list(file, name, self.columns, self.encoding), name, folder)
+
+    def _parquet(
+        self, name: str, open_file: _Open, folder: Path | None, optional: bool
+    ) -> Iterator[Item]:
+        if self.is_in_parquet:  # it could name itself, or its own folder
+            raise NotAnImageError("a Parquet file cannot list another")
+        if self.replay(name, None) is not None:  # as for an archive, a count does not read it
+            return
+        with open_file() as file, seekable(file) as whole:
+            entries = read_parquet(whole, self.columns, optional)
+            yield from replace(self, is_in_parquet=True)._entries(entries, name, folder)
+
+    def _entries(
+        self, entries: Iterable[ListEntry], name: str, folder: Path | None
+    ) -> Iterator[Item]:
         for entry in _require_any(entries, "it lists nothing"):
-            place = f"{name}:{entry.line}"
             if entry.may_be_heading and not _existing(entry.text, folder):
                 continue
-            if entry.problem:
-                yield from self._if_in_shard(failing(place, InvalidRequestError(entry.problem)))
-            elif not entry.text:
-                yield from self._if_in_shard(failing(place, NotAnImageError("it names no image")))
-            else:
-                yield from self._isolated(entry.text, self._listed(entry.text, folder))
+            for item in self._entry(entry, name, folder):
+                yield item if entry.id is None else replace(item, id=entry.id)
+
+    def _entry(self, entry: ListEntry, name: str, folder: Path | None) -> Iterable[Item]:
+        place = f"{name}:{entry.line}"
+        if entry.problem:
+            return self._if_in_shard(failing(place, InvalidRequestError(entry.problem)))
+        if entry.data is not None:
+            place += f".{entry.place_in_line}" if entry.place_in_line else ""
+            return self._if_in_shard(Item(place, partial(self.fetcher.from_bytes, entry.data)))
+        if not entry.text:
+            return self._if_in_shard(failing(place, NotAnImageError("it names no image")))
+        return self._isolated(entry.text, self._listed(entry.text, folder))
 
     def _listed(self, text: str, folder: Path | None) -> Iterator[Item]:
         """The items of one list entry. A path starts from the working folder or the list's."""

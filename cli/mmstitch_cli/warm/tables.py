@@ -17,11 +17,10 @@ from itertools import chain
 
 from mmstitch.errors import InvalidRequestError
 from mmstitch_cli.warm.names import (
+    Columns,
     ListEntry,
-    is_archive_name,
-    is_image_name,
-    is_url,
     is_video_name,
+    looks_like_source,
     source_columns,
 )
 
@@ -45,18 +44,17 @@ def has_header(sample: Sequence[str]) -> bool:
     return shape is not None and len(shape.header) > 1
 
 
-def read_table(
-    sample: Sequence[str], rest: Iterable[str], wanted: str | None
-) -> Iterator[ListEntry]:
+def read_table(sample: Sequence[str], rest: Iterable[str], columns: Columns) -> Iterator[ListEntry]:
     if not any(line.strip(f"{_DELIMITERS} \r\n") for line in sample):
         return
-    shape = _by_header(sample, wanted) or _by_content(sample, wanted)
+    shape = _by_header(sample, columns.source) or _by_content(sample, columns.source)
     if len(shape.columns) > 1:
         names = [shape.header[c] if shape.header else str(c + 1) for c in shape.columns]
         raise InvalidRequestError(
             f"the columns {' and '.join(names)} could both be meant; choose with --column"
         )
     (column,) = shape.columns
+    kept = _kept_column(shape, columns)
     # Strict, or a quote that is never closed would swallow the rows after it.
     reader = _reader(chain(sample, rest), shape.delimiter, strict=True)
     done = 0
@@ -66,7 +64,8 @@ def read_table(
             text = row[column] if column < len(row) else ""
             is_header_again = shape.header and text == shape.header[column]  # of joined files
             if index >= shape.first_row and any(row) and not is_header_again:
-                yield ListEntry(reader.line_num, text)
+                own_id = row[kept] if kept is not None and kept < len(row) else None
+                yield ListEntry(reader.line_num, text, id=own_id)
             elif text and not shape.header:
                 yield ListEntry(reader.line_num, text, may_be_heading=True)
             done = reader.line_num
@@ -75,6 +74,12 @@ def read_table(
             f"it cannot be read from line {done + 1} on ({error}); a cell with a quote in it "
             "must be in quotes, with that quote doubled"
         ) from None
+
+
+def _kept_column(shape: _Shape, columns: Columns) -> int | None:
+    if columns.kept and columns.kept.isdecimal() and int(columns.kept) > 0:
+        return int(columns.kept) - 1
+    return columns.find_kept(shape.header)
 
 
 def _by_header(sample: Sequence[str], wanted: str | None) -> _Shape | None:
@@ -124,7 +129,7 @@ def _by_content(sample: Sequence[str], wanted: str | None) -> _Shape:
 def _filled_columns(rows: Sequence[Sequence[str]]) -> list[int]:
     """Those whose cells look like paths or URLs. Videos count only where nothing else does."""
     cells = [pair for row in rows for pair in enumerate(row)]
-    usual = {c for c, cell in cells if is_url(cell) or is_image_name(cell) or is_archive_name(cell)}
+    usual = {c for c, cell in cells if looks_like_source(cell)}
     return sorted(usual or {c for c, cell in cells if is_video_name(cell)})
 
 

@@ -71,6 +71,7 @@ class Warmer:
                 stamp=stamp,
                 archive=item.archive,
                 archive_members=item.archive_members,
+                id=item.id,
             )
             return Outcome(line, needed_bytes)
 
