@@ -15,16 +15,16 @@ from bench.report import Report
 from tests.support import needs
 from tests.support.processes import RedisServer
 
-PARTS = ("first_token", "fleet_day", "redis_reads", "pixels", "gateway_cost", "scaling")
+PARTS = ("first_token", "fleet_day", "redis_reads", "pixels", "gateway_cost", "scaling", "video")
 SLOW_PARTS = ("encoding", "slow_tower")  # with a real tower; `make bench-cpu` runs them
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", default=PARTS, help=", ".join(PARTS + SLOW_PARTS))
 parser.add_argument("--rounds", type=int, default=25, help="of each comparison")
+parser.add_argument("--samples", type=int, default=5, help="in place of --rounds, for slow work")
 parser.add_argument("--plot", type=Path, help="an SVG file to write")
 slow = parser.add_argument_group("with a real tower")
 slow.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
-slow.add_argument("--samples", type=int, default=5, help="in place of --rounds")
 slow.add_argument("--vllm-url", help="a vLLM server, as docs/performance.md starts it")
 slow.add_argument("--render-url", help="a render-only vLLM server; default: --vllm-url")
 slow.add_argument("--redis-url", help="the Redis of that server's connector; default: a new one")

@@ -5,7 +5,7 @@ import secrets
 import shlex
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,9 +31,10 @@ class FastFleet:
     client: Client
 
     def ask_gateway(self, body: bytes, source: str | None = None) -> Any:
-        """Stops the run if the images do not come from `source`."""
+        """Stops the run if the images and videos do not come from `source`."""
         reply = post(self.gateway_url + CHAT, body)
-        sources = {image["cache"] for image in reply["mmstitch"]["images"]}
+        reports = reply["mmstitch"]["images"] + reply["mmstitch"].get("videos", [])
+        sources = {report["cache"] for report in reports}
         if source and sources != {source}:
             raise SystemExit(f"meant to measure a {source}, but got {sources}")
         return reply
@@ -57,13 +58,15 @@ def can_start_vllm(part: str) -> bool:
 
 
 @contextmanager
-def fast_fleet(servers: int, redis_bytes: int) -> Iterator[FastFleet]:
+def fast_fleet(
+    servers: int, redis_bytes: int, build_model: Callable[[Path], Path] = fast_model.build
+) -> Iterator[FastFleet]:
     """Every setting of mmstitch is at its default."""
     bounded = ("--maxmemory", redis_bytes, "--maxmemory-policy", "allkeys-lru")
     with ExitStack() as held:
         scratch = Path(held.enter_context(tempfile.TemporaryDirectory()))
         (scratch / "model").mkdir()
-        model = fast_model.build(scratch / "model")
+        model = build_model(scratch / "model")
         plugin = install_connector(scratch / "plugin")
         redis_program = needs.program("redis-server", "valkey-server")
         redis = held.enter_context(RedisServer(redis_program, *bounded))

@@ -13,7 +13,7 @@ class Options:
 
     model: str
     rounds: int  # of the comparisons with a fast tower
-    samples: int  # of those with a slow one
+    samples: int  # of those with a slow one, or with a video
     redis_url: str
     vllm_url: str | None
     render_url: str | None

@@ -83,14 +83,17 @@ class _WithoutTorchvision(BaseVideoProcessor):
             about.frames_indices = [min(index, video.frame_count - 1) for index in indices]
             self.sampled.append(tuple(about.frames_indices))
             if isinstance(given, bytes):
-                shown = played(given)
-                assert len(shown) == video.frame_count
-                sampled = np.stack([shown[index] for index in about.frames_indices])
-                frames.append(torch.from_numpy(sampled).permute(0, 3, 1, 2).contiguous())
+                frames.append(self.read_frames(given, video, about.frames_indices))
             else:
                 frames.append(torch.empty(len(indices), 3, *video.size[::-1], device="meta"))
             metadata.append(about)
         return frames, metadata
+
+    def read_frames(self, file, video, indices):
+        shown = played(file)
+        assert len(shown) == video.frame_count
+        sampled = np.stack([shown[index] for index in indices])
+        return torch.from_numpy(sampled).permute(0, 3, 1, 2).contiguous()
 
     def _prepare_input_videos(self, videos, **_):
         return videos
