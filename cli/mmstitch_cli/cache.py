@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -15,7 +16,7 @@ from mmstitch.errors import UnavailableError
 from mmstitch.settings import ClientSettings
 from mmstitch.types.cache_reports import CacheStatus, EncoderStats, RedisStats, StoreStats
 from mmstitch.types.prompt import parse_sha256
-from mmstitch.wire.features import VIDEO
+from mmstitch.wire.features import NO_VIDEO_ERRORS, VIDEO
 from mmstitch_cli.clients import connect
 from mmstitch_cli.units import readable_bytes
 
@@ -84,7 +85,8 @@ def _look_up(client: Client, sha256: str, takes_video: bool) -> CacheStatus:
     """A hash does not say whether it is an image's or a video's."""
     (status,) = client.lookup([Image(sha256=sha256)])
     if takes_video and not status.size:
-        (status,) = client.lookup([Video(sha256=sha256)])
+        with suppress(*NO_VIDEO_ERRORS):
+            (status,) = client.lookup([Video(sha256=sha256)])
     return status
 
 

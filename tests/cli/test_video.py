@@ -1,6 +1,8 @@
 """The commands and the client on video files, judged by transformers."""
 
+import asyncio
 import json
+import re
 
 import pytest
 from safetensors import safe_open
@@ -117,3 +119,22 @@ def test_warm_and_cache_take_videos_as_they_take_images(gateway, tmp_path):
     assert call("cache", "rm", "clips/a.mp4")["removed"] == [sha256(good["a.mp4"])]
     found = call("cache", "has", "clips/a.mp4", sha256(good["no ending"]), status=1)
     assert [file["in_redis"] for file in found["images"]] == [False, True]
+
+
+async def test_encoders_without_video_fail_only_the_videos(
+    services, checkpoint, redis_server, monkeypatch, tmp_path
+):
+    monkeypatch.setattr("mmstitch_encoder.video_intake.has_pyav", lambda: False)
+    model = checkpoint("qwen2_5_vl")
+    encoder = await services.encoder(model, redis_url=redis_server.url)
+    gateway = await services.gateway(model, encoders=[encoder.address], backend="none")
+    (tmp_path / "a.mp4").write_bytes(clip(4))
+    (tmp_path / "b.png").write_bytes(png(30, 30))
+
+    async def call(*arguments):
+        return await asyncio.to_thread(run, *arguments, "--gateway", gateway.address, cwd=tmp_path)
+
+    assert (await call("cache", "has", "b.png")).stdout == "b.png: not cached\n"
+    warmed = await call("warm", "a.mp4", "b.png", "--concurrency", 1)
+    assert "1 encoded, 0 cached, 0 skipped, 1 failed" in warmed.stdout
+    assert re.search("a.mp4: .* lacks the feature 'video'", warmed.stderr)

@@ -5,6 +5,7 @@ import random
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -12,6 +13,7 @@ from mmstitch import CacheResult, Client, Image, Video, errors
 from mmstitch.client.inputs import as_file
 from mmstitch.media.workers import jobs
 from mmstitch.settings import Limits
+from mmstitch.wire.features import NO_VIDEO_ERRORS
 from mmstitch_cli.warm.items import Content, Item, NotAnImageError, ReportLine, Status, failing
 from mmstitch_cli.warm.ledger import Ledger
 from mmstitch_cli.warm.names import is_image_name, is_video_name
@@ -56,6 +58,7 @@ class Warmer:
     def process(self, item: Item) -> Outcome:
         """Warm one item. Its own failure is an outcome; one that ends the run is raised."""
         sha256 = None
+        file = None
         stamp = item.stamp
 
         def outcome(
@@ -99,7 +102,9 @@ class Warmer:
                 lambda: self.client.warm(file, allow_eviction=self.allow_eviction)
             )
             return outcome(Status.ENCODED if report.cache is CacheResult.MISS else Status.CACHED)
-        except _FATAL:
+        except _FATAL as error:
+            if isinstance(file, Video) and isinstance(error, NO_VIDEO_ERRORS):
+                return outcome(Status.FAILED, error)  # the images can still be warmed
             raise
         except NotAnImageError as error:
             return outcome(Status.SKIPPED, error)
@@ -139,8 +144,10 @@ class Warmer:
         """A report does not say whether a hash is a video's. A name that misleads costs a read."""
         if not (self.takes_video and is_video_name(name)) and self._is_cached(Image(sha256=sha256)):
             return True
-        may_be_video = self.takes_video and not is_image_name(name)
-        return may_be_video and self._is_cached(Video(sha256=sha256))
+        if self.takes_video and not is_image_name(name):
+            with suppress(*NO_VIDEO_ERRORS):
+                return self._is_cached(Video(sha256=sha256))
+        return False
 
     def _is_cached(self, image: Image | Video) -> bool:
         """In a real run, this also renews the entry, or copies it from an encoder's memory."""

@@ -4,6 +4,7 @@ A caller uses a method or a request field that is newer than release 0.1 only wi
 lists its feature. Release 0.1's services would drop the field, and later ones refuse the request.
 """
 
+from mmstitch.errors import IncompatibleError, UnsupportedError
 from mmstitch.types.prompt import Chat, Prompt
 
 GET_OR_ENCODE = "get_or_encode"  # an encoder has the method GetOrEncode
@@ -13,6 +14,9 @@ ALIASES = "aliases"  # an encoder has the methods SetAlias and GetAlias
 ADD_SPECIAL_TOKENS = "add_special_tokens"  # a tokenizer or a gateway reads that field of a chat
 TOOL_REFERENCES = "tool_references"  # a tokenizer or a gateway reads that kind of message part
 VIDEO = "video"  # a service reads the fields for videos, and can serve them
+
+# What a gateway that lists VIDEO answers about a video, if none of its encoders can take one.
+NO_VIDEO_ERRORS = (IncompatibleError, UnsupportedError)
 
 
 def features_for(prompt: Prompt, has_videos: bool = False) -> list[str]:
