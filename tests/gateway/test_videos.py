@@ -34,6 +34,10 @@ async def report_of(core, video, kwargs=None):
     return (await prepare(core, [video], kwargs)).videos[0]
 
 
+def advice_in(error):
+    return {name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", str(error))}
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 async def test_rows_and_answer_are_those_of_transformers(services, checkpoint, name):
     core = await services.core(checkpoint(name), backend="local")
@@ -112,10 +116,31 @@ async def test_a_clip_that_does_not_fit_is_refused_with_options_that_do(
     with pytest.raises(ContextLengthError, match="videos expanded") as refusal:
         await prepare(core, files)
     assert decodes == []
-    advice = {name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", str(refusal.value))}
+    advice = advice_in(refusal.value)
     with as_caller():
         tokenized = await core.tokenize(Chat.question("", 0, 3), files, Stopwatch(), advice)
     assert core.info.context_length / 4 < len(tokenized.token_ids) < core.info.context_length
+
+
+async def test_advice_past_the_limit_on_rows_fits_the_context_too_and_warming_gets_it(
+    services, checkpoint, redis_server, decodes
+):
+    model, file = checkpoint("qwen3_vl"), clip(150, scale=2)
+    encoder = await services.encoder(model, redis_url=redis_server.url)
+    options = {"fps": "30", "max_pixels": "10000000"}
+    settings = {"encoders": [encoder.address], "backend": "none", "video_options": options}
+    gateway = await services.gateway(model, **settings)
+    with pytest.raises(ContextLengthError, match="rows") as of_warming:
+        await gateway.client.warm(file)
+    core = await services.core(model, max_video_rows=1500, **settings, **ALLOWING)
+    with pytest.raises(LimitExceededError, match="--max-video-rows") as of_request:
+        await prepare(core, [RequestVideo(file)])
+    assert decodes == []
+    for refusal in (of_warming, of_request):
+        with as_caller():
+            arguments = ([RequestVideo(file)], Stopwatch(), advice_in(refusal.value))
+            tokenized = await core.tokenize(Chat.question("", 0, 1), *arguments)
+        assert len(tokenized.token_ids) < core.info.context_length
 
 
 async def test_a_broken_video_is_named_and_the_next_request_is_served(services, checkpoint):

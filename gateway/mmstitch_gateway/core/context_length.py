@@ -4,13 +4,10 @@ import asyncio
 import math
 
 from mmstitch.errors import ContextLengthError, InvalidRequestError
-from mmstitch.models.video_fitting import advice_to_fit
+from mmstitch.models.video_fitting import advice_before_tokenizing, advice_to_fit, room_for_prompt
 from mmstitch.models.video_variants import VideoVariant
 from mmstitch.types.results import TokenizedPrompt
-
-# The advice leaves this many tokens for the answer, or this share of a small context.
-_ANSWER_TOKENS = 512
-_ANSWER_SHARE = 0.125
+from mmstitch.types.video import VideoInfo
 
 
 async def check_length(
@@ -32,6 +29,18 @@ async def check_length(
     )
 
 
+def check_rows(video: VideoInfo, context_length: int, variant: VideoVariant) -> None:
+    """Refuse a video that no prompt has room for. It blocks."""
+    layout = variant.layout(video)
+    if layout.embedding_count < context_length:
+        return
+    advice = advice_before_tokenizing(variant.geometry, layout, room_for_prompt(context_length))
+    raise ContextLengthError(
+        f"it has {layout.embedding_count} rows, which leaves no room "
+        f"in the model's context of {context_length}{advice}"
+    )
+
+
 def _advice(prompt: TokenizedPrompt, context_length: int, variant: VideoVariant) -> str:
     shown = []  # a video counts once for each of its places
     video_tokens = 0
@@ -43,7 +52,6 @@ def _advice(prompt: TokenizedPrompt, context_length: int, variant: VideoVariant)
             video_tokens += placement.length
             text = placement.length - video.embedding_count
             text_per_piece = max(text_per_piece, math.ceil(text / len(video.plan.pieces)))
-    answer_tokens = min(_ANSWER_TOKENS, math.ceil(_ANSWER_SHARE * context_length))
     other_tokens = len(prompt.token_ids) - video_tokens
-    room = context_length - answer_tokens - other_tokens
+    room = room_for_prompt(context_length) - other_tokens
     return advice_to_fit(variant.geometry, shown, room, text_per_piece)

@@ -104,7 +104,7 @@ class Gateway:
         max_generations = settings.llm.max_generations or default_max
         self._generations = Budget(max_generations, "generations", "generations")
         quarantine = Quarantine()
-        self.intake = Intake(model, settings, quarantine)
+        self.intake = Intake(model, settings, quarantine, lambda: self.info.context_length)
         self._suspects = Suspects(quarantine)
         self._spare_files = spare_files(settings.server.max_open_request_bytes)
 

@@ -1,7 +1,7 @@
 """The first step of a request: its options are read, its files identified, its videos planned."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from mmstitch.errors import InvalidRequestError, LimitExceededError, UnknownImageError
@@ -26,6 +26,7 @@ from mmstitch.runtime.video_planner import lay_out_video
 from mmstitch.settings import GatewaySettings
 from mmstitch.types.prompt import Video
 from mmstitch.types.video import PlannedVideo, VideoInfo, VideoPlan
+from mmstitch_gateway.core.context_length import check_rows
 from mmstitch_gateway.core.fleet_cache import FleetCache
 from mmstitch_gateway.core.identifying import ImageIdentifier, VideoIdentifier
 from mmstitch_gateway.core.request_files import Download, RequestFile, RequestImage, RequestVideo
@@ -62,8 +63,16 @@ class IdentifiedFiles:
 class Intake:
     """Holds a request's files to the limits. A video's plan is made here, once, for all peers."""
 
-    def __init__(self, model: Model, settings: GatewaySettings, quarantine: Quarantine) -> None:
+    def __init__(
+        self,
+        model: Model,
+        settings: GatewaySettings,
+        quarantine: Quarantine,
+        context_length: Callable[[], int],
+    ) -> None:
+        """`context_length` gives the backend's, which is known only once that has answered."""
         self._settings = settings
+        self._context_length = context_length
         self._variants = model.variants
         self._video_variants = VideoVariants(model.checkpoint, settings.video.video_options)
         self.inspector = Inspector(settings.limits, quarantine)
@@ -131,9 +140,13 @@ class Intake:
         self, video: Video, namespace: str
     ) -> tuple[InspectedVideo, VideoPlan | None]:
         """A video outside any prompt, and its plan under the fleet's options if it has bytes."""
-        self._video_variants.of({})  # raises if the model takes none
+        variant = self._video_variants.of({})  # raises if the model takes none
         found = await self._video_inspector.inspect(video, namespace)
-        return found, await self._plan(found.info, self.fleet_options) if found.info else None
+        if found.info is None:
+            return found, None
+        plan = await self._plan(found.info, self.fleet_options)
+        await asyncio.to_thread(check_rows, found.info, self._context_length(), variant)
+        return found, plan
 
     async def _plan(self, video: VideoInfo, options: MediaOptions) -> VideoPlan:
         return await asyncio.to_thread(self._plan_within_limits, video, options)
@@ -142,7 +155,8 @@ class Intake:
         fleet = self.fleet_options.videos
         assert options.videos is not None
         assert fleet is not None
-        layout = lay_out_video(video, options.videos, self._settings.video_limits)
+        limits = self._settings.video_limits
+        layout = lay_out_video(video, options.videos, limits, self._context_length())
         if options.videos != fleet:
             # As for images, a request cannot ask for a larger piece than the fleet was sized for.
             for_images = piece_patches(self._variants.fleet.fleet_worst_case)

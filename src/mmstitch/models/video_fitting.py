@@ -1,12 +1,29 @@
 """Finds the video options under which videos take few enough tokens, for a refusal to name."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from mmstitch.models.families.video.base import VideoGeometry
-from mmstitch.types.video import VideoInfo
+from mmstitch.types.layout import Text, Token
+from mmstitch.types.video import VideoInfo, VideoLayout
+
+# The advice leaves this many tokens for the answer, or this share of a small context.
+_ANSWER_TOKENS = 512
+_ANSWER_SHARE = 0.125
+
+
+def room_for_prompt(context_length: int) -> int:
+    return context_length - min(_ANSWER_TOKENS, math.ceil(_ANSWER_SHARE * context_length))
+
+
+def advice_before_tokenizing(geometry: VideoGeometry, layout: VideoLayout, tokens: int) -> str:
+    """`advice_to_fit` for one video. Its text counts as a token a character, which is the most."""
+    text = sum(len(part.text) for part in layout.parts if isinstance(part, Text))
+    text += sum(isinstance(part, Token) for part in layout.parts)
+    return advice_to_fit(geometry, [layout.plan.video], tokens, math.ceil(text / layout.pieces))
 
 
 def advice_to_fit(

@@ -4,16 +4,19 @@ import math
 
 from mmstitch.errors import IncompatibleError, LimitExceededError
 from mmstitch.media.intake import check_limit
-from mmstitch.models.video_fitting import advice_to_fit
+from mmstitch.models.video_fitting import advice_before_tokenizing, advice_to_fit, room_for_prompt
 from mmstitch.models.video_variants import VideoVariant
 from mmstitch.settings import VideoLimits
 from mmstitch.types.video import VideoInfo, VideoLayout, VideoPlan
 
 
-def lay_out_video(video: VideoInfo, variant: VideoVariant, limits: VideoLimits) -> VideoLayout:
+def lay_out_video(
+    video: VideoInfo, variant: VideoVariant, limits: VideoLimits, context_length: int | None = None
+) -> VideoLayout:
     """Choose a video's frames and their size.
 
     Raises InvalidVideoError, or LimitExceededError with the flag that sets the limit.
+    The options that such an error advises fit `context_length` too.
     """
     seconds = math.ceil(video.longest_time)
     check_limit(seconds, "seconds", limits.max_video_seconds, "--max-video-seconds")
@@ -23,7 +26,11 @@ def lay_out_video(video: VideoInfo, variant: VideoVariant, limits: VideoLimits) 
         rows = layout.embedding_count
         check_limit(rows, "embedding rows", limits.max_video_rows, "--max-video-rows")
     except LimitExceededError as error:
-        advice = advice_to_fit(variant.geometry, [video], limits.max_video_rows)
+        if context_length:
+            tokens = min(limits.max_video_rows, room_for_prompt(context_length))
+            advice = advice_before_tokenizing(variant.geometry, layout, tokens)
+        else:
+            advice = advice_to_fit(variant.geometry, [video], limits.max_video_rows)
         raise LimitExceededError(f"{error}{advice}") from None
     return layout
 
