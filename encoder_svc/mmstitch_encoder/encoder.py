@@ -288,6 +288,8 @@ class Encoder:
                 await self.cache.put(tile_key, tile)
             if self.cache.store:
                 self.cache.store.offer(key, image.encoded)
+            if result.new_entries:  # as large again as the entry, so they may have pushed it out
+                await self.cache.memory.put(key, image.encoded)
         self._counters.count_miss(
             pieces_encoded=result.encoded, pieces_reused=layout.pieces - result.encoded
         )

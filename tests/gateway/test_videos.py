@@ -93,6 +93,15 @@ async def test_a_known_frame_is_not_encoded_again(services, checkpoint, tower):
     assert relative_error(prepared.embeddings[0].numpy(), expected) < FLOAT32_PARITY
 
 
+async def test_a_videos_frames_do_not_push_it_out_of_memory(services, checkpoint):
+    model, video = checkpoint("smolvlm"), RequestVideo(clip(9))
+    entry_bytes = 4 * reference_of(model).config.text_config.hidden_size * 16 * 9
+    encoder = await services.encoder(model, memory_cache_bytes=3 * entry_bytes // 2)
+    core = await services.core(model, encoders=[encoder.address], video_options={"fps": "30"})
+    assert len((await prepare(core, [video])).embeddings[0].data) == entry_bytes
+    assert (await report_of(core, video)).cache is CacheResult.MEMORY
+
+
 async def test_a_requests_options_are_honoured_and_are_part_of_the_key(services, checkpoint):
     model = checkpoint("qwen2_5_vl")
     core = await services.core(model, **ALLOWING)
