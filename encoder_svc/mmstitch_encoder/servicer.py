@@ -116,6 +116,8 @@ class EncoderServicer(rpc.EncoderServiceServicer):
     async def Warm(
         self, request: pb.EncoderServiceWarmRequest, context: Context
     ) -> pb.EncoderServiceWarmResponse:
+        if request.HasField("video"):
+            this_call().request_bytes.give_way()
         policy = WritePolicy.WARM_EVICTING if request.allow_eviction else WritePolicy.WARM
         result = await self._get_or_encode(request, policy)
         return pb.EncoderServiceWarmResponse(report=report_to_proto(result.report))

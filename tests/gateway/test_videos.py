@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import struct
 from functools import cache
 
 import pytest
@@ -12,6 +13,7 @@ from mmstitch.errors import (
     InvalidRequestError,
     InvalidVideoError,
     LimitExceededError,
+    OverloadedError,
     UnknownImageError,
 )
 from mmstitch.runtime.stopwatch import Stopwatch
@@ -150,6 +152,34 @@ async def test_advice_past_the_limit_on_rows_fits_the_context_too_and_warming_ge
             arguments = ([RequestVideo(file)], Stopwatch(), advice_in(refusal.value))
             tokenized = await core.tokenize(Chat.question("", 0, 1), *arguments)
         assert len(tokenized.token_ids) < core.info.context_length
+
+
+@pytest.mark.parametrize("service", ["gateway", "encoder"])
+async def test_warming_videos_leave_room_for_the_bytes_of_live_requests(
+    services, checkpoint, redis_server, tower, service
+):
+    model, padding = checkpoint("qwen2_vl"), 300_000
+    box = struct.pack(">I4s", padding, b"free").ljust(padding, b"\0")
+    first, second, live = (clip(frames) + box for frames in (4, 5, 6))
+    limits = {"gateway": {}, "encoder": {}}
+    limits[service] = {"max_request_bytes": 2 * padding, "max_open_request_bytes": 3 * padding}
+    encoder = await services.encoder(model, redis_url=redis_server.url, **limits["encoder"])
+    gateway = await services.gateway(
+        model, encoders=[encoder.address], backend="none", **limits["gateway"]
+    )
+    with tower.held():
+        warming = asyncio.create_task(gateway.client.warm(first))
+        await eventually(lambda: tower.batches)
+        refused = asyncio.create_task(gateway.client.warm(second))
+        await eventually(lambda: refused.done() or tower.images_queued > 1)
+        asking = asyncio.create_task(gateway.client.prepare("", videos=[live]))
+        queued = tower.images_queued
+        await eventually(lambda: asking.done() or tower.images_queued > queued)
+    await asyncio.gather(asking, warming)
+    with pytest.raises(OverloadedError, match="--max-open-request-bytes"):
+        await refused
+    assert gateway.client.uploaded_bytes == len(first) + len(live)
+    assert (await gateway.client.warm(second)).cache is CacheResult.MISS
 
 
 async def test_a_broken_video_is_named_and_the_next_request_is_served(services, checkpoint):

@@ -14,6 +14,7 @@ from mmstitch.errors import LimitExceededError, OverloadedError
 from mmstitch.runtime.telemetry.metrics import REFUSALS, load_gauges
 
 _RESERVE = 0.5  # of the limit
+_BACKGROUND_FRACTION = 0.25
 
 
 class Budget:
@@ -47,6 +48,11 @@ class Budget:
         if not self._has_room(amount, namespace):
             self._refusals.inc()
             raise self._busy()
+
+    def require_under(self, fraction: float, own: int) -> None:
+        """Raise OverloadedError if, apart from `own`, over `fraction` of the limit is in use."""
+        if self.used - own > self.limit * fraction:
+            raise self._busy()  # and not counted: it is no sign of overload
 
     def holds_average_or_more(self, namespace: str) -> bool:
         """Whether a namespace holds at least as much as the average one does."""
@@ -136,6 +142,14 @@ class Reservation:
         """Raise OverloadedError unless it could grow by `amount` now."""
         if self._budget:
             self._budget.require_room(amount, self._namespace)
+
+    def give_way(self) -> None:
+        """Raise OverloadedError if other requests hold over a quarter of the budget.
+
+        It is for warming a video, which holds its file for as long as live work keeps it waiting.
+        """
+        if self._budget:
+            self._budget.require_under(_BACKGROUND_FRACTION, own=self.amount)
 
     def grow(self, amount: int) -> None:
         """Hold more, or raise OverloadedError."""

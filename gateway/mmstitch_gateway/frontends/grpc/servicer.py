@@ -91,6 +91,7 @@ class GatewayServicer(rpc.GatewayServiceServicer):
         elif request.HasField("image"):
             raise InvalidRequestError("give an image or a video, not both")
         else:
+            this_call().request_bytes.give_way()  # also for a hash, which saves the upload
             video, plan = await intake.inspect_video(_video(request.video), namespace)
             report = await cache.warm_video(video.sha256, video.data, plan, request.allow_eviction)
         return pb.WarmResponse(report=report_to_proto(report))
