@@ -53,6 +53,14 @@ def test_any_spelling_gives_the_file_wherever_the_steps_cut_it(monkeypatch):
         assert url.decode(images(max_bytes=200)) == file
 
 
+@pytest.mark.parametrize("form", ["padded", "wrapped"])
+@pytest.mark.parametrize("codecs", ["codecs=vp8,opus", ' codecs="avc1.42E01E, mp4a.40.2"'])
+def test_a_browsers_list_of_codecs_does_not_end_the_header(codecs, form):
+    file = bytes(range(99))
+    url = DataUrl.of(f"data:video/webm;{codecs};base64,{FORMS[form](file)}")
+    assert url.decode(images()) == file
+
+
 def test_a_list_gives_its_files_wherever_the_steps_cut_it(monkeypatch):
     choose = random.Random(2)
     for _ in range(200):

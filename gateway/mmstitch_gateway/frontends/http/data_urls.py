@@ -24,6 +24,8 @@ _LONGEST_JSON_ESCAPE = len(r"\u0000")
 _STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
 _NOT_DATA = b"= \t\r\n"
 _LONE_PERCENT = re.compile(rb"%(?![0-9a-fA-F]{2})")
+# A browser's recording has commas in its media type: `data:video/webm;codecs=vp8,opus;base64,`.
+_HEADER_WITH_CODECS = re.compile(rb"([^,]{0,128}; ?codecs=[^;]{0,128};base64),")
 
 
 class _MalformedError(Exception):
@@ -62,7 +64,7 @@ class DataUrl:
     def _base64_payload(self) -> memoryview | None:
         if self.is_bare:
             return self.text
-        header, comma, _ = bytes(self.text[:_STEP_BYTES]).partition(b",")
+        header, comma, _ = _split_header(bytes(self.text[:_STEP_BYTES]))
         return self.text[len(header) + 1 :] if comma and _says_base64(header) else None
 
     def _header_and_data(self) -> tuple[bytes, Iterator[bytes]]:
@@ -70,7 +72,7 @@ class DataUrl:
         pieces = _without_json_escapes(self.text)
         if self.is_bare:
             pieces = chain([b"data:;base64,"], pieces)
-        header, comma, first_piece = next(pieces).partition(b",")
+        header, comma, first_piece = _split_header(next(pieces))
         if not comma:
             raise _MalformedError("its data URL has no comma before the data")
         return header, _without_percent_escapes(chain([first_piece], pieces))
@@ -104,6 +106,13 @@ def _numbered_by_commas(pieces: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
         for other in others:
             commas += 1
             yield commas, other
+
+
+def _split_header(start: bytes) -> tuple[bytes, bytes, bytes]:
+    """A URL's header, the comma after it if there is one, and the rest."""
+    if match := _HEADER_WITH_CODECS.match(start):
+        return match[1], b",", start[match.end() :]
+    return start.partition(b",")
 
 
 def _says_base64(header: bytes) -> bool:
