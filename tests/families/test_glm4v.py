@@ -69,8 +69,10 @@ def test_the_language_models_keys_may_stand_at_the_top_of_the_config(checkpoint,
     [
         ({"out_hidden_size": 32}, {}, "out_hidden_size 32 is not"),
         ({"rope_parameters": {"rope_type": "yarn"}}, {}, "rope_type"),
-        ({}, {"temporal_patch_size": 1}, r"are \(4, 2, 1\), but the tower's are \(4, 2, 2\)"),
+        ({}, {"temporal_patch_size": 1}, "temporal_patch_size is 1, but config.json's vision_c"),
+        ({}, {"merge_size": 1}, "merge_size is 1, but .* has spatial_merge_size 2"),
         ({}, {"size": {"min_pixels": 1, "max_pixels": 99}}, "shortest_edge"),
+        ({}, {"patch_expand_factor": 2}, "patch_expand_factor"),
     ],
 )
 def test_a_config_that_we_cannot_read_is_refused(checkpoint, tmp_path, vision, preprocessor, cause):

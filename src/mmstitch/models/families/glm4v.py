@@ -58,6 +58,8 @@ class _GlmProcessorConfig(_GlmFramesConfig):
     do_resize: Literal[True] = True
     patch_size: PositiveInt = 14
     merge_size: PositiveInt = 2
+    # At any other value, transformers' two Glmga image processors give different sizes.
+    patch_expand_factor: Literal[1] = 1
     size: _GlmPixelBudget = _GlmPixelBudget(shortest_edge=112**2, longest_edge=15000 * 28**2)
 
 
