@@ -36,8 +36,17 @@ def test_ids_on_seeded_sizes(checkpoint):
         LLAVA | {"do_pad": True},
         LLAVA | {"do_pad": True, "do_center_crop": False, "image_mean": [0.1, 0.9, 0.5]},
         {"image_processor_type": "SiglipImageProcessorFast", "size": SQUARE},
+        CLIP | {"default_to_square": True},
     ],
-    ids=["crop", "crop of a larger size", "stretch and crop", "pad", "pad alone", "stretch"],
+    ids=[
+        "crop",
+        "crop of a larger size",
+        "stretch and crop",
+        "pad",
+        "pad alone",
+        "stretch",
+        "stretch to a number",
+    ],
 )
 async def test_each_way_to_make_an_image_square(checkpoint, tmp_path, preprocessor):
     folder = with_preprocessor(checkpoint("llava"), tmp_path / "m", preprocessor)

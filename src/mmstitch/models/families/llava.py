@@ -96,6 +96,7 @@ class LlavaProcessorConfig(ConfigSection):
     )
     do_resize: Literal[True] = True
     size: PositiveInt | _Sides = 224
+    default_to_square: bool | None = None  # whether a number for `size` is a square's side
     do_center_crop: bool | None = None
     crop_size: PositiveInt | _Sides = 224
     do_pad: bool | None = None
@@ -137,7 +138,7 @@ def _read_resize(processor: LlavaProcessorConfig) -> tuple[Squaring, int]:
     size = processor.size
     squaring: Squaring
     if isinstance(size, int):
-        squaring = "crop"
+        squaring = "stretch" if processor.default_to_square else "crop"
         short_side = size
     elif size.shortest_edge:
         squaring = "crop"
