@@ -72,6 +72,19 @@ def test_qwens_image_token_may_follow_the_vocabulary_in_the_config_alone(checkpo
     assert Tokenizing(folder)(Chat.question("What?", 1), [IMAGE]).token_ids == expected
 
 
+def test_a_token_that_only_the_config_marks_special_stays_text(tiny, tmp_path):
+    folder = with_config_tokens(tiny, tmp_path / "m", entry("<secret>", special=True))
+    saved = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    saved.add_tokens(["<secret>"])
+    saved.save(str(folder / "tokenizer.json"))
+    secret = saved.token_to_id("<secret>")
+    assert transformers.AutoTokenizer.from_pretrained(folder).added_tokens_decoder[secret].special
+
+    tokenize = Tokenizing(folder)
+    assert secret not in tokenize(Chat.question("<secret>")).token_ids
+    assert secret in tokenize(RawText("<secret>")).token_ids
+
+
 def assert_transformers_ids(folder, text):
     expected = transformers.AutoTokenizer.from_pretrained(folder)
     tokenizer = load_tokenizer(Checkpoint.open(str(folder)))

@@ -51,7 +51,8 @@ class _TokenLists(ConfigSection):
 
 
 def add_configured_tokens(tokenizer: Tokenizer, checkpoint: Checkpoint) -> None:
-    """Add the tokens that only the configs have. Those of tokenizer.json stay as they are."""
+    """Add the tokens that only the configs have. Those of tokenizer.json keep IDs and rules."""
+    _mark_special(tokenizer, checkpoint)
     known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
     for listed_id, token in _configured_tokens(checkpoint):
         if token.content in known:
@@ -67,6 +68,16 @@ def add_configured_tokens(tokenizer: Tokenizer, checkpoint: Checkpoint) -> None:
                 listed_id,
                 token_id,
             )
+
+
+def _mark_special(tokenizer: Tokenizer, checkpoint: Checkpoint) -> None:
+    """A token that its entry in the config calls special is so, whatever tokenizer.json says."""
+    lists = parse_config(_TokenLists, checkpoint.read_json(_CONFIG), _CONFIG)
+    special = {token.content for token in lists.added_tokens_decoder.values() if token.special}
+    for token in tokenizer.get_added_tokens_decoder().values():
+        if token.content in special and not token.special:
+            token.special = True
+            tokenizer.add_tokens([token])
 
 
 def _configured_tokens(checkpoint: Checkpoint) -> Iterator[tuple[int | None, AddedToken]]:
