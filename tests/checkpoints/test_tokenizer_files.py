@@ -193,3 +193,16 @@ def test_without_any_vocabulary_it_does_not_start(checkpoint, tmp_path, mode):
     (folder / "merges.txt").write_text("")
     with pytest.raises(SetupError, match=r"has no tokenizer\.json, nor .*vocab\.json and merges"):
         Tokenizing(folder, mode)
+
+
+@pytest.mark.parametrize(
+    ("name", "key"), [("internvl", "start_image_token"), ("gemma4", "eoi_token")]
+)
+def test_another_token_around_an_image_is_refused_by_name(checkpoint, tmp_path, name, key):
+    source = checkpoint(name)
+    folder = altered(source, tmp_path / "m", tokenizer_config=lambda c: c.update({key: "<cell>"}))
+    reference = Reference(folder)
+    cell = reference.processor.tokenizer.convert_tokens_to_ids("<cell>")
+    assert cell in reference.token_ids("What?", [IMAGE])
+    with pytest.raises(SetupError, match=rf"^tokenizer_config\.json: {key}: "):
+        Tokenizing(folder)

@@ -42,6 +42,7 @@ class PromptTokenizer:
     def __init__(self, model: Model, limits: Limits, text: TextSettings) -> None:
         family = model.family
         vocabulary = Vocabulary(model.checkpoint, text)
+        vocabulary.require_named(family.named_tokens)
         self._checkpoint = model.checkpoint
         self._family = family
         self._variants = model.variants

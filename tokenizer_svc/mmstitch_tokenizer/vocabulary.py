@@ -1,6 +1,6 @@
 """A checkpoint's tokenizer, and the ways in which we encode text with it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 
 from tokenizers import Tokenizer
@@ -45,6 +45,15 @@ class Vocabulary:
                 f"neither tokenizer.json nor tokenizer_config.json has the added token {spelling!r}"
             )
         return self._added_ids[spelling]
+
+    def require_named(self, spellings: Mapping[str, str]) -> None:
+        """Raise SetupError if the config gives one of these names to another token."""
+        for name, spelling in spellings.items():
+            saved = self.named_tokens.get(name, spelling)
+            if saved != spelling:
+                raise SetupError(
+                    f"tokenizer_config.json: {name}: it must be {spelling!r}, not {saved!r}"
+                )
 
     def spelling(self, token_id: int) -> str | None:
         """How an added token is written. None for any other ID."""

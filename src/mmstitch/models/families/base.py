@@ -93,6 +93,8 @@ class Family:
     embedding_levels: int = 1  # a row is this many vectors of the language model's width
     part_separator: str = "\n"  # joins a message's parts for a template that takes only strings
     control_tokens: tuple[str, ...] = ()  # beyond the special ones and those in the template
+    # The tokens around an image that the reference takes from the tokenizer's config, by key.
+    named_tokens: Mapping[str, str] = field(default_factory=dict)
     fallback_template: str | None = None  # for a checkpoint that has no chat template
     orders_tool_results: bool = False  # the model takes them in the order of their calls
 

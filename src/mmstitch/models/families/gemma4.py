@@ -163,4 +163,5 @@ def load(checkpoint: Checkpoint, image_options: Mapping[str, str]) -> Family:
         context_length=text.max_position_embeddings,
         part_separator="",
         control_tokens=(START.spelling, END.spelling),
+        named_tokens={"boi_token": START.spelling, "eoi_token": END.spelling},
     )

@@ -158,4 +158,5 @@ def load(checkpoint: Checkpoint, image_options: Mapping[str, str]) -> Family:
         embedding_width=text.hidden_size,
         context_length=text.max_position_embeddings,
         control_tokens=(START.spelling, END.spelling),
+        named_tokens={"start_image_token": START.spelling, "end_image_token": END.spelling},
     )
