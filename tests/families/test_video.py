@@ -162,14 +162,68 @@ def test_a_bad_option_is_refused_by_name(checkpoint, name, options, message):
         family_of(checkpoint(name), **options)
 
 
-@pytest.mark.parametrize("setting", [{"cap_pixels_per_frame": True}, {"patch_size": 16}])
-def test_video_settings_that_we_cannot_follow_stop_only_video(checkpoint, tmp_path, setting):
-    source = checkpoint("qwen3_vl")
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [
+        ("qwen3_vl", {"cap_pixels_per_frame": True}),
+        ("qwen3_vl", {"patch_size": 16}),
+        ("gemma4", {"patch_size": 16}),
+    ],
+)
+def test_video_settings_that_we_cannot_follow_stop_only_video(checkpoint, tmp_path, name, setting):
+    source = checkpoint(name)
     folder = altered(
         source, tmp_path / "other", video_preprocessor_config=lambda values: values.update(setting)
     )
     assert open_model(folder).identity == open_model(source).identity
-    with pytest.raises(SetupError, match=next(iter(setting))):
+    with pytest.raises(
+        SetupError, match=rf"^video_preprocessor_config\.json: {next(iter(setting))}"
+    ):
+        family_of(folder)
+
+
+BUDGET = {"min_pixels": 300, "max_pixels": 900}
+NULL_EDGES = {"shortest_edge": None, "longest_edge": None}
+
+
+def with_video_settings(source, folder, settings):
+    altered(source, folder, without=["*.safetensors"])
+    saved = Checkpoint.open(str(source)).video_config
+    without_budget = {key: value for key, value in saved.items() if key not in BUDGET}
+    (folder / "video_preprocessor_config.json").write_text(json.dumps(without_budget | settings))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("qwen2_vl", {"size": NULL_EDGES, **BUDGET}),
+        ("qwen2_vl", {"size": BUDGET, **BUDGET}),
+        ("qwen3_vl", {"size": {"shortest_edge": 5000, "longest_edge": 9000}, **BUDGET}),
+    ],
+)
+def test_a_qwen_size_that_transformers_loads_gives_its_frames(checkpoint, tmp_path, name, settings):
+    folder = with_video_settings(checkpoint(name), tmp_path / "m", settings)
+    clips = [video(4, size=(300, 200)), video(4, size=(9, 9))]
+    assert_as_in_reference(family_of(folder), VideoReference(folder), clips)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("qwen2_vl", {"size": BUDGET}),
+        ("qwen2_vl", {"size": {"shortest_edge": 300}}),
+        ("qwen2_vl", {"size": 64}),
+        ("qwen3_vl", {"size": BUDGET, **BUDGET}),
+        ("qwen3_vl", {"size": NULL_EDGES, **BUDGET}),
+        ("qwen3_vl", {"size": {"shortest_edge": 300}}),
+    ],
+)
+def test_a_qwen_size_that_transformers_refuses_is_refused(checkpoint, tmp_path, name, settings):
+    folder = with_video_settings(checkpoint(name), tmp_path / "m", settings)
+    with pytest.raises(ValueError, match="size"):
+        VideoReference(folder).inputs("<|video_pad|>", [video(4)])
+    with pytest.raises(SetupError, match=r"^video_preprocessor_config\.json: size"):
         family_of(folder)
 
 

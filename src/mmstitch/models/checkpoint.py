@@ -169,6 +169,11 @@ class Checkpoint:
         """The video processor's settings. Older checkpoints have only the image processor's."""
         return self._video_settings.values
 
+    @property
+    def video_config_source(self) -> str:
+        """Where `video_config` is from, for messages."""
+        return self._video_settings.source
+
     @cached_property
     def weights_file(self) -> str:
         """The name of the file with all the tensors, or else of the shards' index.

@@ -134,13 +134,18 @@ _DEFAULT_BUDGET = PixelBudget(shortest_edge=56 * 56, longest_edge=28 * 28 * 1280
 _EDGE_NAMES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}
 
 
-class _QwenProcessorConfig(ConfigSection):
-    do_resize: Literal[True] = True
-    patch_size: PositiveInt = 14
-    merge_size: PositiveInt = 2
+class SavedBudget(ConfigSection):
+    """The keys in which Qwen2-VL's image and video processors may have their budget."""
+
     size: PixelBudget | None = None
     min_pixels: PositiveInt | None = None
     max_pixels: PositiveInt | None = None
+
+
+class _QwenProcessorConfig(SavedBudget):
+    do_resize: Literal[True] = True
+    patch_size: PositiveInt = 14
+    merge_size: PositiveInt = 2
 
 
 class PixelBudgetOptions(ConfigSection):
@@ -171,9 +176,7 @@ def read_patch_config(checkpoint: Checkpoint, default_patch: int) -> QwenPatchCo
     return parse_config(QwenPatchConfig, values, "config.json: vision_config")
 
 
-def _saved_area(
-    processor: _QwenProcessorConfig, default: PixelBudget, name: str, source: str
-) -> int:
+def saved_area(processor: SavedBudget, default: PixelBudget, name: str, source: str) -> int:
     """The checkpoint's min_pixels or max_pixels: the key beside `size`, or else the edge in it."""
     beside: int | None = getattr(processor, name)
     if beside:
@@ -208,7 +211,7 @@ def read_options(
             f"vision_config has patch_size {patch} and spatial_merge_size {merge}"
         )
     saved_budget = {
-        name: _saved_area(processor, default, name, checkpoint.image_config_source)
+        name: saved_area(processor, default, name, checkpoint.image_config_source)
         for name in _EDGE_NAMES
         if name not in image_options
     }

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from pydantic import AliasPath, Field, PositiveInt
+from pydantic import PositiveInt
 
 from mmstitch.models.checkpoint import Checkpoint
-from mmstitch.models.families.qwen2_vl import fit_cells
+from mmstitch.models.families.qwen2_vl import PixelBudget, SavedBudget, fit_cells, saved_area
 from mmstitch.models.families.video.base import VideoFamily
 from mmstitch.models.families.video.qwen import (
     PAIR,
@@ -23,6 +23,7 @@ from mmstitch.types.layout import Grid, Part, Rows, Size
 from mmstitch.types.video import VideoInfo, VideoPlan
 
 _PATCH = 14
+_DEFAULT_BUDGET = PixelBudget(shortest_edge=128 * 28 * 28, longest_edge=768 * 28 * 28)
 
 
 @dataclass(frozen=True)
@@ -53,25 +54,21 @@ class Qwen2VideoGeometry(QwenVideoGeometry):
         return tuple(range(len(plan.pieces)))
 
 
-class _Qwen2VideoConfig(QwenVideoConfig):
+class _Qwen2VideoConfig(QwenVideoConfig, SavedBudget):
     patch_size: PositiveInt = _PATCH
-    # The processor has two names for each end of the budget. The first wins.
-    min_pixels: PositiveInt | None = None
-    max_pixels: PositiveInt | None = None
-    least: PositiveInt = Field(128 * 28 * 28, validation_alias=AliasPath("size", "shortest_edge"))
-    most: PositiveInt = Field(768 * 28 * 28, validation_alias=AliasPath("size", "longest_edge"))
 
 
 def read_fields(checkpoint: Checkpoint, video_options: Mapping[str, str]) -> dict[str, Any]:
     """The geometry's fields, which Qwen2.5-VL reads in the same way."""
     processor = checkpoint.parse_video_config(_Qwen2VideoConfig)
+    source = checkpoint.video_config_source
     return geometry_fields(
         checkpoint,
         processor,
         video_options,
         default_patch=_PATCH,
-        min_pixels=processor.min_pixels or processor.least,
-        max_pixels=processor.max_pixels or processor.most,
+        min_pixels=saved_area(processor, _DEFAULT_BUDGET, "min_pixels", source),
+        max_pixels=saved_area(processor, _DEFAULT_BUDGET, "max_pixels", source),
     )
 
 

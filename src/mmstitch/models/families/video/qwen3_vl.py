@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from pydantic import AliasPath, Field, PositiveInt
+from pydantic import PositiveInt
 
-from mmstitch.models.checkpoint import Checkpoint
+from mmstitch.models.checkpoint import Checkpoint, ConfigSection
 from mmstitch.models.families.qwen2_vl import fit_cells
 from mmstitch.models.families.video.base import VideoFamily
 from mmstitch.models.families.video.qwen import (
@@ -51,10 +51,18 @@ class Qwen3VideoGeometry(QwenVideoGeometry):
         return parts
 
 
+class _Edges(ConfigSection):
+    """The processor's `size`. Unlike Qwen2-VL's, it takes a budget from no other keys."""
+
+    shortest_edge: PositiveInt
+    longest_edge: PositiveInt
+    min_pixels: None = None
+    max_pixels: None = None
+
+
 class _Qwen3VideoConfig(QwenVideoConfig):
     patch_size: PositiveInt = _PATCH
-    least: PositiveInt = Field(128 * 32 * 32, validation_alias=AliasPath("size", "shortest_edge"))
-    most: PositiveInt = Field(768 * 32 * 32, validation_alias=AliasPath("size", "longest_edge"))
+    size: _Edges = _Edges(shortest_edge=128 * 32 * 32, longest_edge=768 * 32 * 32)
 
 
 def load(checkpoint: Checkpoint, video_options: Mapping[str, str]) -> VideoFamily:
@@ -64,8 +72,8 @@ def load(checkpoint: Checkpoint, video_options: Mapping[str, str]) -> VideoFamil
         processor,
         video_options,
         default_patch=_PATCH,
-        min_pixels=processor.least,
-        max_pixels=processor.most,
+        min_pixels=processor.size.shortest_edge,
+        max_pixels=processor.size.longest_edge,
     )
     # Each pair has its own start and end, which replace those that the template writes.
     enclosed = f"{_START.spelling}{VIDEO_TOKEN}{_END.spelling}"
