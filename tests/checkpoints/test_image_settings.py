@@ -3,9 +3,10 @@
 import pytest
 import transformers
 
-from mmstitch import Chat
+from mmstitch import Chat, Size
 from mmstitch.errors import SetupError
 from tests.support.checkpoints import altered, with_image_settings
+from tests.support.parity import assert_same_ids
 from tests.support.pictures import png
 from tests.support.reference import FLOAT32_PARITY, Reference, relative_error
 from tests.support.services import Embedder, Tokenizing, open_model
@@ -83,3 +84,28 @@ def test_settings_nested_in_the_processors_outrank_an_older_file(checkpoint, tmp
     transformers.PixtralImageProcessorPil(size={"longest_edge": 8}).save_pretrained(folder)
     ids = Tokenizing(folder)(Chat.question("What?", 2), IMAGES).token_ids
     assert ids == Reference(folder).token_ids("What?", IMAGES)
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "value"),
+    [
+        ("qwen2_5_vl", "max_pixels", 600),
+        ("internvl", "crop_to_patches", False),
+        ("gemma4", "max_soft_tokens", 140),
+    ],
+)
+def test_another_value_of_an_option_in_the_tokenizers_config_is_refused(
+    checkpoint, tmp_path, name, option, value
+):
+    source = checkpoint(name)
+    folder = altered(source, tmp_path / "m", tokenizer_config=lambda c: c.update({option: value}))
+    with pytest.raises(SetupError, match=rf"^tokenizer_config\.json: {option}: "):
+        open_model(folder)
+    assert_same_ids(folder, [Size(200, 90)], {option: value})
+
+
+def test_the_same_budget_in_the_tokenizers_config_does_no_harm(checkpoint, tmp_path):
+    source = with_image_settings(checkpoint("qwen2_5_vl"), tmp_path / "source", **BUDGET)
+    folder = altered(source, tmp_path / "m", tokenizer_config=lambda c: c.update(BUDGET))
+    assert_same_ids(folder, [Size(200, 90)])
+    assert_same_ids(folder, [Size(200, 90)], {"max_pixels": 2000}, max_pixels=2000)

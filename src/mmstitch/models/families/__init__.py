@@ -1,5 +1,6 @@
 """The registry of model families. docs/models.md says how to add one."""
 
+import json
 from collections.abc import Mapping
 from importlib import import_module
 
@@ -35,6 +36,22 @@ FAMILIES = {
     "smolvlm": "idefics3",
 }
 
+# An argument that a processor was loaded with is saved in the tokenizer's config too. Of our image
+# options, transformers then takes these from there, over the image processor's values.
+_OPTIONS_IN_TOKENIZER_CONFIG = (
+    "crop_to_patches",
+    "do_image_splitting",
+    "do_pan_and_scan",
+    "max_patches",
+    "max_pixels",
+    "max_soft_tokens",
+    "min_patches",
+    "min_pixels",
+    "pan_and_scan_max_num_crops",
+    "pan_and_scan_min_crop_size",
+    "pan_and_scan_min_ratio_to_activate",
+)
+
 
 def find_family(checkpoint: Checkpoint) -> str:
     """The name of a checkpoint's family. Raises SetupError if it is not supported."""
@@ -57,4 +74,23 @@ def load_family(name: str, checkpoint: Checkpoint, image_options: Mapping[str, s
         family: Family = module.load(checkpoint, image_options)
     except SavedOptionError as error:
         raise SetupError(f"{checkpoint.image_config_source}: {error}") from None
+    _require_one_value(checkpoint, family, image_options)
     return family
+
+
+def _require_one_value(
+    checkpoint: Checkpoint, family: Family, image_options: Mapping[str, str]
+) -> None:
+    """Raise SetupError if the tokenizer's config has another value of an option that is not set.
+
+    We do not follow that value: an encoder that was given no tokenizer files could not see it.
+    """
+    saved = checkpoint.read_json("tokenizer_config.json")
+    for name, value in family.image_options.model_dump().items():
+        if name not in _OPTIONS_IN_TOKENIZER_CONFIG or name in image_options:
+            continue
+        if saved.get(name) not in (None, value):
+            raise SetupError(
+                f"tokenizer_config.json: {name}: it is {json.dumps(saved[name])} there, but "
+                f"{json.dumps(value)} by the image settings; choose one with --image-options"
+            )
