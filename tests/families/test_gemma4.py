@@ -60,9 +60,13 @@ async def test_rows_with_shared_heads_other_cells_and_normalised_pixels(tmp_path
 @pytest.mark.parametrize(
     ("section", "change", "cause"),
     [
-        ("vision_config", {"position_embedding_size": 200}, "up to 210 patches"),
-        ("vision_config", {"pooling_kernel_size": 2}, "but the tower has 2 and 2"),
-        ("vision_config", {"num_key_value_heads": 3}, "cannot share 3 key and value heads"),
+        (
+            "vision_config",
+            {"position_embedding_size": 200},
+            "^config.json: vision_config: position_e",
+        ),
+        ("vision_config", {"pooling_kernel_size": 2}, "config.json.s vision_config has 2 and 2"),
+        ("vision_config", {"num_key_value_heads": 3}, "not a multiple of num_key_value_heads 3"),
         ("text_config", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         (None, {"vision_config": None}, "has no vision_config"),
         (None, {"model_type": "gemma4_unified"}, "unsupported type 'gemma4_unified'"),

@@ -61,7 +61,7 @@ async def test_a_siglip_tower_with_several_feature_layers(tmp_path):
     ("change", "cause"),
     [
         ({"do_center_crop": False}, "needs do_center_crop"),
-        ({"crop_size": 12}, "gives 12x12, but the tower takes 16x16"),
+        ({"crop_size": 12}, "crop_size gives 12x12, but config.json's .* image_size 16"),
         ({"size": 12}, "size 12 is under its crop_size 16"),
         ({"size": {"height": 16, "width": 20}}, "size is not a square"),
         ({"size": {"shortest_edge": 16, "longest_edge": 20}}, "size"),

@@ -71,8 +71,8 @@ def _load_attention(weights: Weights, config: Gemma4VisionConfig) -> NormedAtten
     heads, head_width = config.num_attention_heads, config.head_dim
     if heads % config.num_key_value_heads:
         raise SetupError(
-            f"config.json: vision_config: {heads} heads cannot share "
-            f"{config.num_key_value_heads} key and value heads"
+            f"config.json: vision_config: num_attention_heads {heads} is not a multiple of "
+            f"num_key_value_heads {config.num_key_value_heads}"
         )
     # The reference rotates a head's quarters 0 and 1 by the column, and 2 and 3 by the row. Our
     # RoPE pairs the two halves. Queries and keys that are reordered alike give the same scores.

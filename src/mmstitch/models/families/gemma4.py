@@ -129,13 +129,15 @@ def read_geometry(
     if (processor.patch_size, processor.pooling_kernel_size) != (patch, merge):
         raise SetupError(
             f"{source}: patch_size and pooling_kernel_size are {processor.patch_size} and "
-            f"{processor.pooling_kernel_size}, but the tower has {patch} and {merge}"
+            f"{processor.pooling_kernel_size}, but config.json's vision_config has "
+            f"{patch} and {merge}"
         )
     longest_side = max_soft_tokens * merge  # in patches
     if longest_side > vision.position_embedding_size:
         raise SetupError(
-            f"at max_soft_tokens {max_soft_tokens} a side has up to {longest_side} patches, "
-            f"but config.json's position_embedding_size is {vision.position_embedding_size}"
+            "config.json: vision_config: position_embedding_size is "
+            f"{vision.position_embedding_size}, but at max_soft_tokens {max_soft_tokens} "
+            f"a side has up to {longest_side} patches"
         )
     text = checkpoint.parse(_Gemma4TextConfig, "text_config")
     return Gemma4Geometry(

@@ -67,13 +67,17 @@ def load(checkpoint: Checkpoint, image_options: Mapping[str, str]) -> Family:
     vision = read_patch_config(checkpoint, default_patch=14)
     frames = checkpoint.parse(_GlmFramesConfig, "vision_config").temporal_patch_size
     processor = checkpoint.parse_image_config(_GlmProcessorConfig)
-    towers = (vision.patch_size, vision.spatial_merge_size, frames)
-    processors = (processor.patch_size, processor.merge_size, processor.temporal_patch_size)
-    if processors != towers:
-        raise SetupError(
-            f"{checkpoint.image_config_source}: patch_size, merge_size and temporal_patch_size "
-            f"are {processors}, but the tower's are {towers}"
-        )
+    for key, tower_key, tower_value in (
+        ("patch_size", "patch_size", vision.patch_size),
+        ("merge_size", "spatial_merge_size", vision.spatial_merge_size),
+        ("temporal_patch_size", "temporal_patch_size", frames),
+    ):
+        value = getattr(processor, key)
+        if value != tower_value:
+            raise SetupError(
+                f"{checkpoint.image_config_source}: {key} is {value}, "
+                f"but config.json's vision_config has {tower_key} {tower_value}"
+            )
     options = resolve_options(
         QwenOptions,
         image_options,

@@ -163,7 +163,10 @@ def _require_tile(
         raise SetupError("its size keeps an image's shape, so it needs do_center_crop")
     side = _square_side(processor.crop_size, "crop_size") if crops else short_side
     if side != tile:
-        raise SetupError(f"it gives {side}x{side}, but the tower takes {tile}x{tile}")
+        key = "crop_size" if crops else "size"
+        raise SetupError(
+            f"{key} gives {side}x{side}, but config.json's vision_config has image_size {tile}"
+        )
     if short_side < side:
         raise SetupError(f"its size {short_side} is under its crop_size {side}")
 

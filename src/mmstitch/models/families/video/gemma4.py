@@ -64,7 +64,7 @@ def load(checkpoint: Checkpoint, video_options: Mapping[str, str]) -> VideoFamil
         "max_soft_tokens": processor.max_soft_tokens,
     }
     options = parse_options(_Gemma4VideoOptions, video_options, defaults, "video option")
-    source = "the video preprocessor"
+    source = checkpoint.video_config_source
     frame = gemma4.read_geometry(checkpoint, processor, source, options.max_soft_tokens)
     return VideoFamily(
         Gemma4VideoGeometry(**options.model_dump(), frame=frame),

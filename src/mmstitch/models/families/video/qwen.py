@@ -120,8 +120,9 @@ def geometry_fields(
     patch, merge = vision.patch_size, vision.spatial_merge_size
     if (processor.patch_size, processor.merge_size) != (patch, merge):
         raise SetupError(
-            f"the video preprocessor has patch_size {processor.patch_size} and merge_size "
-            f"{processor.merge_size}, but the tower has {patch} and {merge}"
+            f"{checkpoint.video_config_source}: patch_size and merge_size are "
+            f"{processor.patch_size} and {processor.merge_size}, but config.json's "
+            f"vision_config has patch_size {patch} and spatial_merge_size {merge}"
         )
     defaults = {
         "fps": processor.fps or 2,  # vLLM's; without one, transformers would take every frame
