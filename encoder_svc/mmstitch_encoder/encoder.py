@@ -236,7 +236,8 @@ class Encoder:
         if entry := call.image.encoded:
             return _Found(entry.header, entry.data, CacheTier.JOINED)
         if call.key in self._encodes:
-            call.image.priority.is_live |= call.policy.is_live
+            if call.policy.is_live:
+                call.image.priority.make_live()
             with call.watch.stage("queue"):
                 found = await self._encodes.join(call.key)
             return _Found(found.header, found.rows, CacheTier.JOINED)

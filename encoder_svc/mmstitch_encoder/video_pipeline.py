@@ -7,7 +7,7 @@ length. The decoder runs ahead of the tower by at most one batch.
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, closing, nullcontext
+from contextlib import aclosing, closing
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
@@ -40,9 +40,8 @@ class VideoPipeline:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         decoders = max(pipeline.decoders // _CORES_PER_DECODER, _MIN_DECODERS)
-        self._slots = PrioritySemaphore(decoders, spare=1)
         # A video keeps its decoder while it waits for the tower, where warming waits the longest.
-        self._warming_slots = PrioritySemaphore(decoders // 2)
+        self._slots = PrioritySemaphore(decoders, spare=1, max_warming=decoders // 2)
         self._threads = ThreadPoolExecutor(self._slots.max_holders, "frames")
 
     def fingerprint(self, variant: VideoVariant) -> str:
@@ -121,9 +120,8 @@ class VideoPipeline:
         decoded: asyncio.Queue[Piece | Exception],
     ) -> None:
         """Put each piece into `decoded`. An error goes there too, and is the last item."""
-        warming_slot = nullcontext() if priority.is_live else self._warming_slots.take(priority)
         try:
-            async with warming_slot, self._slots.take(priority):
+            async with self._slots.take(priority):
                 with closing(self._pieces(file, plan)) as pieces:
                     while piece := await run_to_end(self._threads, _next_or_none, pieces):
                         await decoded.put(piece)

@@ -182,6 +182,31 @@ async def test_warming_videos_leave_room_for_the_bytes_of_live_requests(
     assert (await gateway.client.warm(second)).cache is CacheResult.MISS
 
 
+async def test_a_live_request_takes_a_video_past_those_that_are_warmed_before_it(
+    services, checkpoint, redis_server, tower, decodes
+):
+    model, ahead, behind = checkpoint("smolvlm"), clip(20), clip(3, size=(48, 32))
+    encoder = await services.encoder(model, redis_url=redis_server.url, batch_tokens=1)
+    gateway = await services.gateway(
+        model, encoders=[encoder.address], backend="none", video_options={"fps": "30"}
+    )
+
+    async def is_waiting():
+        (status,) = await gateway.client.lookup([behind])
+        return status.size
+
+    with tower.held():
+        tasks = [asyncio.create_task(gateway.client.warm(ahead))]
+        await eventually(lambda: tower.batches)
+        tasks.append(asyncio.create_task(gateway.client.warm(behind)))
+        await eventually(is_waiting)
+        assert len(decodes) == 1
+        live = asyncio.create_task(gateway.client.prepare("", videos=[behind]))
+        await eventually(lambda: len(decodes) == 2)
+    assert (await live).videos[0].cache is CacheResult.JOINED
+    await asyncio.gather(*tasks)
+
+
 async def test_a_broken_video_is_named_and_the_next_request_is_served(services, checkpoint):
     core = await services.core(checkpoint("qwen2_vl"))
     damaged = bytearray(CLIP)
