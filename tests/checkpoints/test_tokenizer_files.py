@@ -196,7 +196,8 @@ def test_without_any_vocabulary_it_does_not_start(checkpoint, tmp_path, mode):
 
 
 @pytest.mark.parametrize(
-    ("name", "key"), [("internvl", "start_image_token"), ("gemma4", "eoi_token")]
+    ("name", "key"),
+    [("internvl", "start_image_token"), ("gemma4", "eoi_token"), ("gemma3", "eoi_token")],
 )
 def test_another_token_around_an_image_is_refused_by_name(checkpoint, tmp_path, name, key):
     source = checkpoint(name)

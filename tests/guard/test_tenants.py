@@ -129,7 +129,7 @@ async def test_a_saturated_gateway_refuses_its_busiest_tenant_and_keeps_its_stre
 
 
 async def test_one_tenants_slow_data_urls_leave_a_thread_for_another(services, tiny, monkeypatch):
-    gateway = await services.gateway(tiny, **KEYS)
+    gateway = await services.gateway(tiny, max_loop_lag_seconds=PATIENCE_SECONDS, **KEYS)
     decode, go_on, held = DataUrl.decode, threading.Event(), []
 
     def slow_for_percents(url, kind):

@@ -51,6 +51,19 @@ _OPTIONS_IN_TOKENIZER_CONFIG = (
     "pan_and_scan_min_crop_size",
     "pan_and_scan_min_ratio_to_activate",
 )
+# The same holds for these, which are no options of ours.
+_SETTINGS_IN_TOKENIZER_CONFIG = (
+    "crop_size",
+    "do_normalize",
+    "do_rescale",
+    "do_resize",
+    "image_mean",
+    "image_std",
+    "max_image_size",
+    "resample",
+    "rescale_factor",
+    "size",
+)
 
 
 def find_family(checkpoint: Checkpoint) -> str:
@@ -74,8 +87,18 @@ def load_family(name: str, checkpoint: Checkpoint, image_options: Mapping[str, s
         family: Family = module.load(checkpoint, image_options)
     except SavedOptionError as error:
         raise SetupError(f"{checkpoint.image_config_source}: {error}") from None
+    _require_own_processor(checkpoint, family)
     _require_one_value(checkpoint, family, image_options)
     return family
+
+
+def _require_own_processor(checkpoint: Checkpoint, family: Family) -> None:
+    name = checkpoint.image_config.get("image_processor_type")
+    if name and not str(name).startswith(family.image_processors):
+        raise SetupError(
+            f"{checkpoint.image_config_source}: image_processor_type: {name!r} is not this "
+            f"family's, whose name starts with {' or '.join(family.image_processors)}"
+        )
 
 
 def _require_one_value(
@@ -86,6 +109,12 @@ def _require_one_value(
     We do not follow that value: an encoder that was given no tokenizer files could not see it.
     """
     saved = checkpoint.read_json("tokenizer_config.json")
+    for name in _SETTINGS_IN_TOKENIZER_CONFIG:
+        if saved.get(name) not in (None, checkpoint.image_config.get(name)):
+            raise SetupError(
+                f"tokenizer_config.json: {name}: it differs from the image settings; "
+                f"move it to {checkpoint.image_config_source}, or remove it"
+            )
     for name, value in family.image_options.model_dump().items():
         if name not in _OPTIONS_IN_TOKENIZER_CONFIG or name in image_options:
             continue

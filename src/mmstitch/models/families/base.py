@@ -95,6 +95,8 @@ class Family:
     control_tokens: tuple[str, ...] = ()  # beyond the special ones and those in the template
     # The tokens around an image that the reference takes from the tokenizer's config, by key.
     named_tokens: Mapping[str, str] = field(default_factory=dict)
+    # How the name of the reference's image processor starts. Another class resizes its own way.
+    image_processors: tuple[str, ...] = ("",)
     fallback_template: str | None = None  # for a checkpoint that has no chat template
     orders_tool_results: bool = False  # the model takes them in the order of their calls
 

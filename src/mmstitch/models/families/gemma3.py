@@ -181,8 +181,10 @@ def load(checkpoint: Checkpoint, image_options: Mapping[str, str]) -> Family:
         placeholder=Placeholder(
             config.image_token_id, ("<image_soft_token>",), marker=_START.spelling
         ),
+        image_processors=("Gemma3",),
         embedding_width=text.hidden_size,
         context_length=text.max_position_embeddings,
         part_separator="",
         control_tokens=(_START.spelling, _END.spelling),
+        named_tokens={"boi_token": _START.spelling, "eoi_token": _END.spelling},
     )

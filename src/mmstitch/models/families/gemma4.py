@@ -161,6 +161,7 @@ def load(checkpoint: Checkpoint, image_options: Mapping[str, str]) -> Family:
         ),
         image_options=options,
         placeholder=Placeholder(config.image_token_id, ("<|image|>",)),
+        image_processors=("Gemma4",),
         embedding_width=text.hidden_size,
         context_length=text.max_position_embeddings,
         part_separator="",

@@ -99,6 +99,7 @@ def load(checkpoint: Checkpoint, image_options: Mapping[str, str]) -> Family:
         geometry=geometry,
         image_options=options,
         placeholder=Placeholder(image_token_id, ("<|image|>",)),
+        image_processors=("Glm4",),
         embedding_width=text.hidden_size,
         context_length=text.max_position_embeddings,
         option_aliases=BUDGET_ALIASES,

@@ -155,6 +155,7 @@ def load(checkpoint: Checkpoint, image_options: Mapping[str, str]) -> Family:
         geometry=InternVlGeometry(**options.model_dump(), tile=tile, side=side, merge=int(merge)),
         image_options=options,
         placeholder=Placeholder(config.image_token_id, ("<IMG_CONTEXT>",)),
+        image_processors=("GotOcr2",),
         embedding_width=text.hidden_size,
         context_length=text.max_position_embeddings,
         control_tokens=(START.spelling, END.spelling),

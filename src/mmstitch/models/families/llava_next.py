@@ -132,6 +132,7 @@ def load(checkpoint: Checkpoint, image_options: Mapping[str, str]) -> Family:
         geometry=LlavaNextGeometry(canvases=canvases, tile=tile, side=tile // vision.patch_size),
         image_options=resolve_options(DigestedConfig, image_options),  # it has none
         placeholder=Placeholder(config.image_token_id, ("<image>",)),
+        image_processors=("LlavaNext",),
         embedding_width=text.hidden_size,
         context_length=text.max_position_embeddings,
     )

@@ -62,6 +62,7 @@ def load(checkpoint: Checkpoint, image_options: Mapping[str, str]) -> Family:
         geometry=geometry,
         image_options=options,
         placeholder=Placeholder(config.image_token_id, ("<|IMAGE_PLACEHOLDER|>",)),
+        image_processors=("PaddleOCRVL",),
         embedding_width=text.hidden_size,
         context_length=text.max_position_embeddings,
         option_aliases=BUDGET_ALIASES,

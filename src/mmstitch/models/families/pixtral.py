@@ -106,6 +106,7 @@ def load(checkpoint: Checkpoint, image_options: Mapping[str, str]) -> Family:
         geometry=geometry,
         image_options=options,
         placeholder=Placeholder(config.image_token_id, ("[IMG]",)),
+        image_processors=("Pixtral",),
         embedding_width=text.hidden_size,
         context_length=text.max_position_embeddings,
         option_aliases={"size.longest_edge": "longest_edge"},

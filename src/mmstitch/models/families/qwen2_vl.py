@@ -239,6 +239,7 @@ def load(
         geometry=geometry,
         image_options=options,
         placeholder=Placeholder(config.image_token_id, ("<|image_pad|>",)),
+        image_processors=("Qwen",),
         embedding_width=text.hidden_size * levels,
         context_length=text.max_position_embeddings,
         option_aliases=BUDGET_ALIASES,
