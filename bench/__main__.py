@@ -15,7 +15,16 @@ from bench.report import Report
 from tests.support import needs
 from tests.support.processes import RedisServer
 
-PARTS = ("first_token", "fleet_day", "redis_reads", "pixels", "gateway_cost", "scaling", "video")
+PARTS = (
+    "first_token",
+    "fleet_day",
+    "redis_reads",
+    "store_reads",
+    "pixels",
+    "gateway_cost",
+    "scaling",
+    "video",
+)
 SLOW_PARTS = ("encoding", "slow_tower")  # with a real tower; `make bench-cpu` runs them
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -15,7 +15,7 @@ from mmstitch.errors import MmstitchError, NotStoredError, UnknownImageError
 from tests.support import needs
 from tests.support.clips import clip
 from tests.support.pictures import png, sha256
-from tests.support.processes import run
+from tests.support.processes import PATIENCE_SECONDS, run
 from tests.support.reference import FLOAT32_PARITY, relative_error
 from tests.support.services import as_caller, eventually
 from tests.support.stores import BucketStore, FolderStore, Minio
@@ -46,6 +46,7 @@ def fleet(services, tiny, store):
     """Starts an encoder with an empty memory, and gives the client of its gateway."""
 
     async def start(model=tiny, namespace="default", **settings):
+        settings.setdefault("store_timeout_seconds", PATIENCE_SECONDS)
         encoder = await services.encoder(model, store_url=store.url, **settings)
         gateway = await services.gateway(
             model, encoders=[encoder.address], backend="none", namespace=namespace

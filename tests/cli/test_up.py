@@ -73,7 +73,9 @@ def test_a_child_that_cannot_start_gives_its_reason_once(tiny, tmp_path):
     result = run("up", "--model", folder, "--port", free_ports(4), "--log-level", "warning")
     assert result.returncode == 1
     assert result.stderr.splitlines() == [
-        f"error: the tokenizer stopped: the model {str(folder)!r} has no tokenizer.json"
+        f"error: the tokenizer stopped: the model {str(folder)!r} has no tokenizer.json, "
+        "nor the files to build it from: vocab.json and merges.txt; or tokenizer.model; "
+        "or tekken.json"
     ]
 
 

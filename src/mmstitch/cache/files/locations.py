@@ -59,6 +59,10 @@ class Location(ABC):
         return None
 
     @abstractmethod
+    def prepare(self) -> None:
+        """Make it ready for an encoder's first call."""
+
+    @abstractmethod
     def write(self, path: str, parts: Sequence[bytes | memoryview]) -> None:
         """Readers see the old file or all of the new one, even if this process is killed."""
 
@@ -73,8 +77,8 @@ class Location(ABC):
 class Folder(Location):
     """A folder on a local or a network file system."""
 
-    def create(self) -> None:
-        """Only at start-up. Later, a missing folder may be a lost mount over a small disk."""
+    def prepare(self) -> None:
+        """Create it, but only at start-up. Later, a missing folder may be a lost mount."""
         self._fs.makedirs(self._root, exist_ok=True)
 
     def write(self, path: str, parts: Sequence[bytes | memoryview]) -> None:
@@ -105,6 +109,10 @@ class Folder(Location):
 
 class Bucket(Location):
     """A prefix in an S3 bucket. S3 itself shows an object only once it is whole."""
+
+    def prepare(self) -> None:
+        """Building S3's client can take seconds, which would count against a request's deadline."""
+        self._fs.connect()
 
     @contextmanager
     def open(self, path: str, *, whole: bool) -> Iterator[tuple[Any, int]]:

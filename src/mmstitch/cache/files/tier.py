@@ -12,7 +12,7 @@ from typing import TypeVar
 from mmstitch.cache.breaker import Breaker
 from mmstitch.cache.entry import CorruptEntryError, Entry, EntryHeader
 from mmstitch.cache.files import format
-from mmstitch.cache.files.locations import Folder, Location, open_location
+from mmstitch.cache.files.locations import Location, open_location
 from mmstitch.cache.files.paths import key_of, path_of
 from mmstitch.cache.keys import AliasKey, Key
 from mmstitch.cache.tier import Tier, TierError, Usage, transfer_seconds
@@ -174,11 +174,10 @@ def open_store(
     if not settings.store_url:
         return None
     location = open_location(settings.store_url, settings.store_timeout_seconds)
-    if isinstance(location, Folder):
-        try:
-            location.create()
-        except OSError as error:  # requests are still served, and warming says why it fails
-            logger.warning("cannot create the store at %s: %s", location.url, error.strerror)
+    try:
+        location.prepare()
+    except Exception as error:  # requests are still served, and warming says why it fails
+        logger.warning("the store at %s is not ready: %s", location.url, error)
     return FileTier(location, settings.store_timeout_seconds, tower_fingerprint, on_failure)
 
 
