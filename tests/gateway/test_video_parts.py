@@ -381,3 +381,13 @@ async def test_the_body_is_let_go_while_a_known_link_may_yet_be_downloaded(
     for _ in range(2):
         await tokens(gateway, video(SHORT), video(origin.url))
     assert held == [(False, False), (True, False)]
+
+
+async def test_asking_for_every_frame_is_refused_where_the_family_has_a_limit(services, checkpoint):
+    gateway = await services.gateway(
+        checkpoint("internvl"), backend="none", allow_request_image_options=True
+    )
+    body = body_of(video(CLIP), video_kwargs={"num_frames": -1})
+    refused = await gateway.http.post("/tokenize", json=body)
+    assert (refused.status_code, refused.json()["error"]["param"]) == (400, "media_io_kwargs.video")
+    assert "greater than" in refused.text

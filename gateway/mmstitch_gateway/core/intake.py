@@ -79,6 +79,7 @@ class Intake:
         self._video_inspector = VideoInspector(settings.limits, settings.video_limits, quarantine)
         fleet_videos = self._video_variants.of({}) if self._video_variants.takes_video else None
         self.fleet_options = MediaOptions({}, fleet_videos)
+        self.video_option_names = self._video_variants.option_paths
         self.takes_video = self._video_variants.takes_video and has_pyav()
 
     def options(

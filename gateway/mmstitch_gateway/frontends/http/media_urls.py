@@ -76,7 +76,7 @@ class MediaLoader:
         are_lists = [is_frame_list_url(source.url) for source in fields.videos]
         if not any(are_lists):
             fields.video_kwargs.require_no_source()
-        options = fields.video_kwargs.file_options()
+        options = fields.video_kwargs.file_options(self._intake.video_option_names)
         if all(are_lists):
             video_kwargs.refuse_sampling_options(fields.processor_kwargs)
             options = {}

@@ -1,6 +1,6 @@
 """A request's `media_io_kwargs`, which in vLLM go to the code that decodes and samples a video."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, Self
 
 from pydantic import Field, model_validator
@@ -50,10 +50,13 @@ class VideoKwargs(_ClosedObject):
                 f"{FIELD}.{name}",
             )
 
-    def file_options(self) -> JsonObject:
-        """The video options that it sets for a file. The model's family judges them."""
+    def file_options(self, known: Collection[str]) -> JsonObject:
+        """The video options that it sets for a file. The model's family, with `known`, judges them.
+
+        A family that has no `num_frames` sets no such limit, so lifting that asks for nothing.
+        """
         options = self.given(*_SAMPLING_OPTIONS)
-        if self.num_frames == NO_LIMIT:
+        if self.num_frames == NO_LIMIT and "num_frames" not in known:
             del options["num_frames"]
         return options
 
