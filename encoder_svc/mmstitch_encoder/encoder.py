@@ -26,7 +26,7 @@ from mmstitch.runtime.stopwatch import Stopwatch
 from mmstitch.settings import EncoderSettings
 from mmstitch.types.cache_reports import CacheStatus, ReplicaStats
 from mmstitch.types.layout import Layout, Size
-from mmstitch.types.results import CacheResult, CacheTier, EmbeddingHeader, ImageReport
+from mmstitch.types.results import CacheTier, EmbeddingHeader, ImageReport
 from mmstitch.types.video import VideoInfo, VideoLayout
 from mmstitch_encoder.cache.factory import open_cache, shared_footprint
 from mmstitch_encoder.cache.policy import WritePolicy
@@ -213,7 +213,7 @@ class Encoder:
         shared = await self.cache.renew_shared(call.key, call.policy)
         in_store = stored is not None and fits(stored)
         in_redis = shared is not None and fits(shared)
-        if stored and in_store and (in_redis or not self.cache.warms_redis(call.policy)):
+        if stored and in_store and (in_redis or not self.cache.requires_redis(call.policy)):
             return _Found(stored, None, CacheTier.STORE)
         if not (in_store or in_redis):
             return None
@@ -361,10 +361,9 @@ class Encoder:
 
 def _report(call: _Call, found: _Found) -> ImageReport:
     embedding = found.header.embedding
-    is_stored = found.source is CacheTier.STORE
     return ImageReport(
         sha256=embedding.sha256,
-        cache=CacheResult.REDIS if is_stored else CacheResult(found.source),
+        cache=found.source.cache_result,
         tier=found.source,
         pieces=layout_of(call.variant, status_of_entry(found.header)).pieces,
         pieces_encoded=found.pieces_encoded,

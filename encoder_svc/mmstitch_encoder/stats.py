@@ -24,10 +24,9 @@ class CacheCounters:
             case CacheTier.STORE:
                 self._counts.store_hits += 1
                 metrics.STORE_HITS.inc()
-                source = CacheTier.REDIS  # as a report's `cache` says
             case CacheTier.JOINED:
                 self._counts.joins += 1
-        metrics.IMAGES.labels(source).inc()
+        metrics.IMAGES.labels(source.cache_result).inc()
 
     def count_miss(self, *, pieces_encoded: int, pieces_reused: int) -> None:
         self._counts.misses += 1

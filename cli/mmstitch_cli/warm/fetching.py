@@ -124,7 +124,7 @@ class Fetcher:
         return bytes(data)
 
     def _check_size(self, size: int, head: Callable[[], bytes]) -> None:
-        """`head` may cost a request to a store, so it is read only if the limits disagree."""
+        """`head` may cost a request to S3, so it is read only for a file over either limit."""
         limit, flag = self._settings.max_image_bytes, "--max-image-bytes"
         if size > min(limit, self._settings.max_video_bytes) and is_video(head()):
             limit, flag = self._settings.max_video_bytes, "--max-video-bytes"

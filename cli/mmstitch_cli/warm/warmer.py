@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from mmstitch import CacheResult, Client, Image, Video, errors
@@ -95,7 +95,7 @@ class Warmer:
             if isinstance(file, Video) and not self.takes_video:
                 raise errors.InvalidRequestError("it is a video, and the gateway takes none")
             if self.dry_run:  # in a real run, the client's `warm` asks by hash first
-                if self._is_cached(type(file)(sha256=sha256)):
+                if self._is_cached(replace(file, data=None, sha256=sha256)):
                     return outcome(Status.CACHED)
                 return outcome(Status.MISSING, needed_bytes=self._needed_bytes(sha256, file))
             report = self._with_retries(

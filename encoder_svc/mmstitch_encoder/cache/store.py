@@ -1,21 +1,16 @@
 """How an encoder uses the durable store. Its failures are misses, except for warming."""
 
 import asyncio
-import logging
-from collections.abc import Callable
-from contextlib import suppress
 
 from cachetools import LRUCache
 
-from mmstitch.cache.entry import CorruptEntryError, Entry, EntryHeader
+from mmstitch.cache.entry import Entry, EntryHeader
 from mmstitch.cache.keys import Key
 from mmstitch.cache.tier import Tier, TierError
 from mmstitch.errors import NotStoredError, UnavailableError
 from mmstitch.memory.arena import Allocate
+from mmstitch_encoder.cache.reading import Fits, read_checked
 from mmstitch_encoder.cache.writer import BackgroundWriter
-from mmstitch_encoder.metrics import CORRUPT_ENTRIES
-
-logger = logging.getLogger(__name__)
 
 _CONCURRENT_WARMING_WRITES = 8  # the rest of the tier's threads stay free for live reads
 _MAX_DAMAGED = 10_000
@@ -33,25 +28,9 @@ class Store:
         # These were meant to be in the store, so their next encode goes there in any case.
         self._damaged: LRUCache[Key, bool] = LRUCache(_MAX_DAMAGED)
 
-    async def get(
-        self, key: Key, fits: Callable[[EntryHeader], bool], allocate: Allocate
-    ) -> Entry | None:
+    async def get(self, key: Key, fits: Fits, allocate: Allocate) -> Entry | None:
         """A damaged file is a miss, and is removed."""
-        try:
-            entry = await self.tier.get(key, allocate)
-            if entry and not fits(entry.header):
-                raise CorruptEntryError("it has the wrong dtype or shape")
-        except TierError:
-            return None
-        except CorruptEntryError as error:
-            self.corrupt_entries += 1
-            CORRUPT_ENTRIES.inc()
-            logger.warning("ignoring the stored entry %s: %s", key, error)
-            self._damaged[key] = True
-            with suppress(TierError):
-                await self.tier.remove(key)
-            return None
-        return entry
+        return await read_checked(self.tier, key, fits, allocate, self._note_corrupt)
 
     async def header_for_warming(self, key: Key) -> EntryHeader | None:
         """Raises UnavailableError if the store fails, so that no encode is spent in vain."""
@@ -82,3 +61,7 @@ class Store:
     async def close(self) -> None:
         await self._writer.drain()
         await self.tier.close()
+
+    def _note_corrupt(self, key: Key) -> None:
+        self.corrupt_entries += 1
+        self._damaged[key] = True

@@ -1,11 +1,9 @@
 """The encoder's tiers as one cache: its own memory, then Redis, then the durable store."""
 
-import logging
 from collections import deque
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Iterable
 
-from mmstitch.cache.entry import CorruptEntryError, Entry, EntryHeader
+from mmstitch.cache.entry import Entry, EntryHeader
 from mmstitch.cache.keys import Key
 from mmstitch.cache.tier import Tier, TierError
 from mmstitch.errors import CacheFullError, NotStoredError, UnavailableError, UnsupportedError
@@ -13,18 +11,14 @@ from mmstitch.memory.arena import Allocate
 from mmstitch.types.results import CacheTier
 from mmstitch_encoder.cache.aliases import Aliases
 from mmstitch_encoder.cache.policy import WritePolicy
+from mmstitch_encoder.cache.reading import Fits, read_checked
 from mmstitch_encoder.cache.store import Store
 from mmstitch_encoder.cache.warming import WarmingWriter
 from mmstitch_encoder.cache.writer import BackgroundWriter
-from mmstitch_encoder.metrics import CORRUPT_ENTRIES, MEMORY_BYTES
+from mmstitch_encoder.metrics import MEMORY_BYTES
 from mmstitch_encoder.scheduling.single_flight import SingleFlight
 
-logger = logging.getLogger(__name__)
-
 _NOTHING_TO_WARM = "the encoder has no Redis to warm (--redis-url), and no store (--store-url)"
-
-# Whether an entry has the dtype and shape that this model gives its image, video or tile.
-Fits = Callable[[EntryHeader], bool]
 
 
 class TieredCache:
@@ -92,12 +86,12 @@ class TieredCache:
         try:
             return await self.shared.header(key, renew=True)
         except TierError as error:
-            if not self.warms_redis(policy):
+            if not self.requires_redis(policy):
                 return None
             raise UnavailableError(str(error)) from None
 
-    def warms_redis(self, policy: WritePolicy) -> bool:
-        """Whether a call fails unless Redis has the entry. Beside a store, Redis is a bonus."""
+    def requires_redis(self, policy: WritePolicy) -> bool:
+        """Whether a call fails if Redis lacks the entry. With a store, only one that may evict."""
         if policy.is_live or self.shared is None:
             return False
         return self.store is None or policy is WritePolicy.WARM_EVICTING
@@ -121,7 +115,7 @@ class TieredCache:
             try:
                 await self._warming_writer.write(key, entry, policy is WritePolicy.WARM_EVICTING)
             except (CacheFullError, NotStoredError):
-                if self.warms_redis(policy):
+                if self.requires_redis(policy):
                     raise
 
     async def put(self, key: Key, entry: Entry, defer_write: bool = False) -> None:
@@ -199,21 +193,10 @@ class TieredCache:
         return entry
 
     async def _read_checked(self, shared: Tier, key: Key, fits: Fits) -> Entry | None:
-        try:
-            entry = await shared.get(key, self._allocate)
-            if entry and not fits(entry.header):
-                raise CorruptEntryError("it has the wrong dtype or shape")
-        except TierError:
-            return None
-        except CorruptEntryError as error:
-            self.corrupt_entries += 1
-            CORRUPT_ENTRIES.inc()
-            logger.warning("ignoring the entry %s: %s", key, error)
-            # Or its header would go on telling lookups and warming that the image is cached.
-            with suppress(TierError):
-                await shared.remove(key)
-            return None
-        return entry
+        return await read_checked(shared, key, fits, self._allocate, self._note_corrupt)
+
+    def _note_corrupt(self, key: Key) -> None:
+        self.corrupt_entries += 1
 
     async def _put_in_memory(self, key: Key, entry: Entry) -> None:
         await self.memory.put(key, entry)

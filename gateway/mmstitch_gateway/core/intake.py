@@ -103,8 +103,8 @@ class Intake:
             if has_videos:
                 videos = self._video_variants.of_processor_kwargs(kwargs)
             if has_images or not has_videos:
-                video_names = self._video_variants.option_paths
-                images = self._variants.of_processor_kwargs(kwargs, video_names).overrides
+                variant = self._variants.of_processor_kwargs(kwargs, self.video_option_names)
+                images = variant.overrides
         except InvalidRequestError as error:
             raise InvalidRequestError(f"{field_name}: {error}", field_name) from None
         return MediaOptions(images, videos)

@@ -177,13 +177,18 @@ class CacheResult(ReplyEnum):
 
 
 class CacheTier(ReplyEnum):
-    """CacheResult with the durable store, for which that says REDIS. It cannot gain a value."""
+    """Where an embedding came from, the store included. Old clients know only CacheResult."""
 
     MISS = "miss"
     MEMORY = "memory"
     REDIS = "redis"
     STORE = "store"
     JOINED = "joined"
+
+    @property
+    def cache_result(self) -> CacheResult:
+        """A released enum cannot gain a value, so the store counts as Redis there."""
+        return CacheResult.REDIS if self is CacheTier.STORE else CacheResult(self)
 
     @classmethod
     def named(cls, name: str) -> "CacheTier":
