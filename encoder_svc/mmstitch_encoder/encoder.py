@@ -33,6 +33,7 @@ from mmstitch_encoder.cache.policy import WritePolicy
 from mmstitch_encoder.cache.store import Store
 from mmstitch_encoder.layouts import MediaVariant, layout_of, status_of_entry, status_of_upload
 from mmstitch_encoder.pipeline import Pipeline
+from mmstitch_encoder.savings import Savings
 from mmstitch_encoder.scheduling.in_flight import InFlightImage, InFlightImages
 from mmstitch_encoder.scheduling.single_flight import SingleFlight
 from mmstitch_encoder.stats import CacheCounters
@@ -100,6 +101,7 @@ class Encoder:
         self._encodes: SingleFlight[_Found] = SingleFlight()
         self._queue = Budget(settings.queue.max_queue_tokens, "queued tokens", "queue_tokens")
         self._counters = CacheCounters()
+        self._savings = Savings()
         if self.cache.shared:
             self._warn_of_large_entries(settings.cache.max_pending_write_bytes)
 
@@ -128,6 +130,9 @@ class Encoder:
                 found = await self._join_or_encode(call, upload)
             if policy.is_live and found.source is not CacheTier.MISS:
                 self._counters.count_hit(found.source)
+            if policy.is_live:
+                is_hit = found.source is not CacheTier.MISS
+                self._savings.count_use(key, found.header.cost, is_hit=is_hit)
             with watch.stage("cache"):
                 needs_direct_fetch = False
                 if policy is WritePolicy.OFFER_DIRECT:
@@ -264,6 +269,7 @@ class Encoder:
         key = call.key
         image = call.image
         priority = image.priority
+        self._savings.start_encode()
         try:
             if isinstance(layout, VideoLayout):
                 assert isinstance(upload, InspectedVideo)
@@ -279,6 +285,9 @@ class Encoder:
             has_more_frames=image.status.has_more_frames,
             tiles=result.hashes,
             video=image.status.video,
+            cost=self._savings.finish_encode(
+                pieces=layout.pieces, pieces_encoded=result.encoded, is_live=priority.is_live
+            ),
         )
         image.encoded = Entry(header, as_bytes(rows))
         # A warmed image stays out of memory, where it would take the place of one in use.

@@ -12,6 +12,11 @@ BATCH_FILL = Histogram(
     buckets=(0.05, 0.1, 0.25, 0.5, 0.75, 0.9, 1),
 )
 TOWER_SECONDS = Counter("mmstitch_tower_busy_seconds", "Time spent on batches.")
+_SAVED_SECONDS = Counter(
+    "mmstitch_saved_seconds", "Work that the cache spared live requests.", ["stage"]
+)
+TOWER_SECONDS_SAVED = _SAVED_SECONDS.labels("tower")
+DECODE_SECONDS_SAVED = _SAVED_SECONDS.labels("decode")
 MEMORY_BYTES = Gauge("mmstitch_memory_cache_bytes", "The entries in the memory tier.")
 REDIS_ERRORS = Counter(
     "mmstitch_redis_errors", "Redis operations that failed, or were skipped while it was away."

@@ -26,6 +26,7 @@ from mmstitch.types.video import VideoLayout
 from mmstitch_encoder.fingerprint import fingerprint
 from mmstitch_encoder.picture import Picture
 from mmstitch_encoder.resizing.device import choose_resize
+from mmstitch_encoder.savings import decoding
 from mmstitch_encoder.scheduling.batcher import Batcher
 from mmstitch_encoder.tensors import empty_rows
 from mmstitch_encoder.towers import load_tower
@@ -84,7 +85,8 @@ class Pipeline:
             self._decode_slots.take(priority),
             self._decoded.wait(decoded_bytes(layout.size), priority.namespace),
         ):
-            return await run_to_end(self._decode_threads, self._split, upload, layout)
+            with decoding():
+                return await run_to_end(self._decode_threads, self._split, upload, layout)
 
     async def assemble(
         self, layout: Layout, rows: Sequence[torch.Tensor], allocate: Allocate = allocate_on_heap

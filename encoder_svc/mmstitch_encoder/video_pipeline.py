@@ -24,6 +24,7 @@ from mmstitch.types.video import VideoLayout, VideoPlan
 from mmstitch_encoder.fingerprint import video_fingerprint
 from mmstitch_encoder.pipeline import Pipeline
 from mmstitch_encoder.resizing.frames import check_resample, resize_frame
+from mmstitch_encoder.savings import decoding
 from mmstitch_encoder.towers.nn.patches import PixelConfig
 from mmstitch_encoder.towers.piece import Piece
 
@@ -123,10 +124,14 @@ class VideoPipeline:
         try:
             async with self._slots.take(priority):
                 with closing(self._pieces(file, plan)) as pieces:
-                    while piece := await run_to_end(self._threads, _next_or_none, pieces):
+                    while piece := await self._next_piece(pieces):
                         await decoded.put(piece)
         except Exception as error:
             await decoded.put(error)
+
+    async def _next_piece(self, pieces: Generator[Piece]) -> Piece | None:
+        with decoding():
+            return await run_to_end(self._threads, _next_or_none, pieces)
 
     def _pieces(self, file: bytes, plan: VideoPlan) -> Generator[Piece]:
         config = self._pixel_config

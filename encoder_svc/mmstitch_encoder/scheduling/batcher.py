@@ -20,6 +20,7 @@ from mmstitch.runtime.stopwatch import Stopwatch
 from mmstitch.runtime.supervision import report_failure
 from mmstitch.runtime.telemetry.tracing import span
 from mmstitch_encoder.metrics import BATCH_FILL, TOWER_SECONDS
+from mmstitch_encoder.savings import add_tower_seconds
 from mmstitch_encoder.towers.piece import Piece
 from mmstitch_encoder.transfers import device_fault, use_own_stream
 
@@ -37,7 +38,8 @@ class _QueuedImage:
     rows: dict[int, torch.Tensor]  # by index, for those that are finished
     done: asyncio.Future[None]
     priority: Priority
-    tower_seconds: float = 0
+    tower_seconds: float = 0  # of the batches that it was in
+    own_seconds: float = 0  # its share of those, by its tokens
 
 
 class _BatchItem(NamedTuple):
@@ -96,6 +98,7 @@ class Batcher:
         seconds = time.perf_counter() - start
         watch.add("queue", max(0, seconds - image.tower_seconds))
         watch.add("tower", min(seconds, image.tower_seconds))
+        add_tower_seconds(image.own_seconds / self._lanes)
         return [image.rows[index] for index in range(len(pieces))]
 
     async def _run(self) -> None:
@@ -189,9 +192,11 @@ class Batcher:
 def _deliver(batch: Sequence[_BatchItem], rows: Sequence[torch.Tensor], seconds: float) -> None:
     """Give each piece's rows to its images, and finish the images that now have all of theirs."""
     images = set()
+    seconds_per_token = seconds / sum(item.piece.patches for item in batch)
     for item, piece_rows in zip(batch, rows, strict=True):
         for image, index in item.places:
             image.rows[index] = piece_rows
+            image.own_seconds += seconds_per_token * item.piece.patches
             images.add(image)
     for image in images:
         image.tower_seconds += seconds

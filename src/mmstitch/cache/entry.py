@@ -12,6 +12,14 @@ class CorruptEntryError(MmstitchError):
 
 
 @dataclass(frozen=True)
+class EncodeCost:
+    """The work that making an entry took, and so what each hit on it saves."""
+
+    tower_seconds: float
+    decode_seconds: float
+
+
+@dataclass(frozen=True)
 class EntryHeader:
     """A cache entry's metadata: everything but its values."""
 
@@ -19,6 +27,7 @@ class EntryHeader:
     has_more_frames: bool = False
     tiles: tuple[str, ...] = ()  # the hashes of its tiles, so that removing it can remove them
     video: VideoInfo | None = None  # for a video: enough to plan it again without its file
+    cost: EncodeCost | None = None  # None for a tile, and for an entry of release 0.1
 
 
 @dataclass(frozen=True)

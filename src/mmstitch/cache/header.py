@@ -4,13 +4,14 @@ docs/cache.md is the specification.
 """
 
 import json
-from dataclasses import asdict
+import math
+from dataclasses import asdict, astuple
 from typing import Literal
 
 import xxhash
 from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 
-from mmstitch.cache.entry import CorruptEntryError, EntryHeader
+from mmstitch.cache.entry import CorruptEntryError, EncodeCost, EntryHeader
 from mmstitch.cache.keys import FORMAT_VERSION, Key
 from mmstitch.types.layout import Size
 from mmstitch.types.results import Dtype, EmbeddingHeader
@@ -26,6 +27,7 @@ class _StoredHeader(BaseModel):
     has_more_frames: bool
     tiles: tuple[str, ...]
     video: VideoInfo | None = None
+    cost: EncodeCost | None = None
 
 
 def header_to_json(header: EntryHeader, **tier_fields: object) -> bytes:
@@ -43,6 +45,8 @@ def header_to_json(header: EntryHeader, **tier_fields: object) -> bytes:
     }
     if header.video:
         values["video"] = asdict(header.video)
+    if header.cost:
+        values["cost"] = asdict(header.cost)
     return json.dumps(values).encode()
 
 
@@ -54,6 +58,8 @@ def header_from_json(key: Key, text: bytes | None) -> EntryHeader:
         raise CorruptEntryError("its header is missing or unreadable") from None
     if stored.video and not stored.video.is_sound:
         raise CorruptEntryError("its video has no length, rate or size")
+    if stored.cost and not all(0 <= seconds < math.inf for seconds in astuple(stored.cost)):
+        raise CorruptEntryError("its cost is not a time")
     if stored.sha256 != key.sha256:
         raise CorruptEntryError("it belongs to another image")
     embedding = EmbeddingHeader(
@@ -63,7 +69,7 @@ def header_from_json(key: Key, text: bytes | None) -> EntryHeader:
         shape=stored.shape,
         cache_key=str(key),
     )
-    return EntryHeader(embedding, stored.has_more_frames, stored.tiles, stored.video)
+    return EntryHeader(embedding, stored.has_more_frames, stored.tiles, stored.video, stored.cost)
 
 
 def start_checksum(header_json: bytes) -> xxhash.xxh3_128:
