@@ -1,7 +1,7 @@
 """What a backend is asked to do, whichever frontend the request came through."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -58,3 +58,6 @@ class GenerationRequest:
     media: EmbeddingSource
     namespace: str  # the tenant: nothing that is cached for one may serve another
     options: GenerationOptions
+    # For a backend that sees the first token of an answer that is not streamed. Later calls
+    # do nothing.
+    on_first_token: Callable[[], None]

@@ -28,6 +28,7 @@ from mmstitch_gateway.backends.base import Backend, BackendCapabilities
 from mmstitch_gateway.backends.events import GenerationStep
 from mmstitch_gateway.backends.request import GenerationOptions, GenerationRequest
 from mmstitch_gateway.core.context_length import check_length
+from mmstitch_gateway.core.first_token import FirstTokenTimer
 from mmstitch_gateway.core.fleet_cache import FleetCache
 from mmstitch_gateway.core.intake import IdentifiedFiles, Intake, MediaOptions
 from mmstitch_gateway.core.media import RequestMedia
@@ -190,12 +191,14 @@ class Gateway:
         namespace = this_call().caller.namespace
         with self._generations.take(1, namespace):
             media = await self._lay_out(prompt, files, processor_kwargs, watch)
+            first_token = FirstTokenTimer(media, is_streamed=options.stream)
             request = GenerationRequest(
                 prompt=prompt,
                 tokenized=media.prompt,
                 media=media,
                 namespace=namespace,
                 options=options,
+                on_first_token=first_token.stop,
             )
             with watch.stage("generate"):
                 async with aclosing(self._backend.generate(request)) as steps:
@@ -205,6 +208,7 @@ class Gateway:
                         media.uploads.drop()
                     finish_check = _FinishCheck()
                     while step is not None:
+                        first_token.add(step)
                         finish_check.add(step)
                         yield step
                         step = await anext(steps, None)

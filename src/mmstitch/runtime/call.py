@@ -36,6 +36,7 @@ class Call:
     request_bytes: Reservation = field(default_factory=Reservation)
     received_bytes: int = 0  # in all, whether or not it still holds them
     caller: Caller = field(default_factory=lambda: Caller(is_admin=False))
+    arrival: float = field(default_factory=time.monotonic)  # before its body was read
     deadline: float | None = None  # on the monotonic clock
     outcome: str = "ok"  # for metrics and logs: "ok", "cancelled", or an error's reason
     stage_seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))

@@ -74,7 +74,7 @@ class LocalBackend(Backend):
 
         async with (
             request.media.embeddings() as prepared,
-            aclosing(self._deltas(prepared, sampling, request.namespace)) as deltas,
+            aclosing(self._deltas(prepared, sampling, request)) as deltas,
         ):
             if options.stream:
                 steps = streamed_steps(deltas, prompt_tokens)
@@ -85,7 +85,7 @@ class LocalBackend(Backend):
                 yield as_first(await whole_step(deltas, prompt_tokens))
 
     async def _deltas(
-        self, prepared: PreparedPrompt, sampling: Sampling, namespace: str
+        self, prepared: PreparedPrompt, sampling: Sampling, request: GenerationRequest
     ) -> AsyncGenerator[TextDelta | Ending]:
         """Run the model on its thread. Yields the text as it comes, and then why it ended."""
         loop = asyncio.get_running_loop()
@@ -96,7 +96,7 @@ class LocalBackend(Backend):
             loop.call_soon_threadsafe(deltas.put_nowait, delta)
 
         work = asyncio.create_task(
-            self._thread.run(namespace, self._run, prepared, sampling, emit, abandoned)
+            self._thread.run(request.namespace, self._run, prepared, sampling, emit, abandoned)
         )
         work.add_done_callback(lambda _: deltas.put_nowait(None))
         try:
@@ -104,6 +104,7 @@ class LocalBackend(Backend):
                 delta = await deltas.get()
                 if delta is None:
                     break
+                request.on_first_token()
                 yield delta
             yield work.result()
         finally:
