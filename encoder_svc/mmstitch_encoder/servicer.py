@@ -17,6 +17,7 @@ from mmstitch.runtime.rpc.interceptor import Context
 from mmstitch.runtime.video_planner import check_scan
 from mmstitch.settings import DEFAULT_NAMESPACE, EncoderSettings
 from mmstitch.types.cache_reports import CacheStatus
+from mmstitch.types.layout import Size
 from mmstitch.types.prompt import Image, Video, parse_sha256
 from mmstitch.v1 import embedding_pb2, video_pb2
 from mmstitch.v1 import encoder_pb2 as pb
@@ -88,7 +89,8 @@ class EncoderServicer(rpc.EncoderServiceServicer):
         if request.leave_in_redis:
             is_direct = request.allow_direct_fetch and self._direct
             policy = WritePolicy.OFFER_DIRECT if is_direct else WritePolicy.WAIT_FOR_REDIS
-        result = await self._serve(key, variant, policy, fetch_upload)
+        size = image_from_proto(request.image).size if request.file_bytes else None
+        result = await self._serve(key, variant, policy, fetch_upload, size)
         check_scan(plan, result.video)
         response = pb.GetOrEncodeResponse(
             report=report_to_proto(result.report), header=_header_of(result)
@@ -129,7 +131,9 @@ class EncoderServicer(rpc.EncoderServiceServicer):
         statuses = []
         for image in await self._inspector.inspect_all(sent, namespace):
             key = self._key(namespace, variant, require_hash(image))
-            status = await self._encoder.lookup(key, variant, image.size, request.always_ask_redis)
+            status = await self._encoder.finder.lookup(
+                key, variant, image.size, request.always_ask_redis
+            )
             statuses.append(status)
         limit = self._limits.max_request_images
         check_limit(len(request.videos), "videos", limit, "--max-request-images")
@@ -239,16 +243,22 @@ class EncoderServicer(rpc.EncoderServiceServicer):
             return upload
 
         key = self._key(namespace, variant, require_hash(upload))
-        result = await self._serve(key, variant, policy, fetch_upload)
+        size = upload.size if upload.data else None
+        result = await self._serve(key, variant, policy, fetch_upload, size)
         check_scan(plan, result.video)
         return result
 
     async def _serve(
-        self, key: Key, variant: MediaVariant, policy: WritePolicy, fetch_upload: FetchUpload
+        self,
+        key: Key,
+        variant: MediaVariant,
+        policy: WritePolicy,
+        fetch_upload: FetchUpload,
+        size: Size | None,
     ) -> EncodeResult:
         if key.fingerprint != self._fingerprint:
             self._recent_variants[key.namespace, key.fingerprint] = None
-        return await self._encoder.get_or_encode(key, variant, policy, fetch_upload)
+        return await self._encoder.get_or_encode(key, variant, policy, fetch_upload, size)
 
     async def _lookup_video(self, request: pb.LookupRequest, sent: video_pb2.Video) -> CacheStatus:
         namespace = self._namespace(request)
@@ -258,7 +268,7 @@ class EncoderServicer(rpc.EncoderServiceServicer):
         info = plan.video if plan else video.info
         key = self._key(namespace, variant, video.sha256)
         size = info.size if info else None
-        return await self._encoder.lookup(key, variant, size, request.always_ask_redis, info)
+        return await self._encoder.finder.lookup(key, variant, size, request.always_ask_redis, info)
 
 
 def _header_of(result: EncodeResult) -> embedding_pb2.EmbeddingHeader | None:

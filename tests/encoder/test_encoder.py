@@ -87,7 +87,9 @@ async def test_an_encode_outlives_the_caller_that_began_it_while_another_waits(s
         first = asyncio.create_task(embed(encoder))
         await eventually(lambda: tower.batches)
         assert (
-            await encoder.lookup(key(encoder), encoder.pipeline.model.variants.fleet, None, False)
+            await encoder.finder.lookup(
+                key(encoder), encoder.pipeline.model.variants.fleet, None, False
+            )
         ).size == (90, 90)
         second = asyncio.create_task(embed(encoder, has_file=False))
         await asyncio.sleep(0)

@@ -13,7 +13,7 @@ from mmstitch_encoder.cache.reading import Fits, read_checked
 from mmstitch_encoder.cache.writer import BackgroundWriter
 
 _CONCURRENT_WARMING_WRITES = 8  # the rest of the tier's threads stay free for live reads
-_MAX_DAMAGED = 10_000
+_MAX_TO_REPLACE = 10_000
 
 
 class Store:
@@ -25,8 +25,7 @@ class Store:
         self._takes_live_traffic = takes_live_traffic
         self._writer = BackgroundWriter(tier, max_pending_write_bytes)
         self._warming_writes = asyncio.Semaphore(_CONCURRENT_WARMING_WRITES)
-        # These were meant to be in the store, so their next encode goes there in any case.
-        self._damaged: LRUCache[Key, bool] = LRUCache(_MAX_DAMAGED)
+        self._to_replace: LRUCache[Key, bool] = LRUCache(_MAX_TO_REPLACE)
 
     async def get(self, key: Key, fits: Fits, allocate: Allocate) -> Entry | None:
         """A damaged file is a miss, and is removed."""
@@ -49,13 +48,17 @@ class Store:
 
     def offer(self, key: Key, entry: Entry) -> None:
         """Write what a live request has encoded, in the background, if it belongs here."""
-        was_damaged = self._damaged.pop(key, False)
-        if self._takes_live_traffic or was_damaged:
+        is_replacement = self._to_replace.pop(key, False)
+        if self._takes_live_traffic or is_replacement:
             self._writer.add(key, entry)
+
+    def expect_replacement(self, key: Key) -> None:
+        """A file was removed as damaged or stale, so its next encode goes here in any case."""
+        self._to_replace[key] = True
 
     async def withdraw(self, key: Key) -> None:
         """Cancel a write that waits, or wait for one that runs."""
-        self._damaged.pop(key, False)
+        self._to_replace.pop(key, False)
         await self._writer.withdraw(key)
 
     async def close(self) -> None:
@@ -64,4 +67,4 @@ class Store:
 
     def _note_corrupt(self, key: Key) -> None:
         self.corrupt_entries += 1
-        self._damaged[key] = True
+        self.expect_replacement(key)

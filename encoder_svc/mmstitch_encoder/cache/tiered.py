@@ -8,6 +8,7 @@ from mmstitch.cache.keys import Key
 from mmstitch.cache.tier import Tier, TierError
 from mmstitch.errors import CacheFullError, NotStoredError, UnavailableError, UnsupportedError
 from mmstitch.memory.arena import Allocate
+from mmstitch.types.layout import Size
 from mmstitch.types.results import CacheTier
 from mmstitch_encoder.cache.aliases import Aliases
 from mmstitch_encoder.cache.policy import WritePolicy
@@ -178,6 +179,17 @@ class TieredCache:
             raise UnavailableError(f"its memory is cleared, but {failure}")
         return removed_images, removed_tiles
 
+    async def remove_other_sizes(self, key: Key, size: Size) -> None:
+        """Remove each copy of an entry that is for a picture of another size."""
+        unwritten = self._writer.get(key) if self._writer else None
+        if self._writer and unwritten and unwritten.header.embedding.image_size != size:
+            await self._writer.withdraw(key)
+        if self.store and await _remove_other_size(self.store.tier, key, size):
+            self.store.expect_replacement(key)
+        if self.shared:
+            await _remove_other_size(self.shared, key, size)
+        await _remove_other_size(self.memory, key, size)
+
     async def close(self) -> None:
         """Finish the writes that are waiting."""
         if self.shared and self._writer:
@@ -213,3 +225,13 @@ async def _remove(tier: Tier, key: Key) -> list[tuple[str, ...]]:
     if not await tier.remove(key):
         return []
     return [header.tiles if header else ()]
+
+
+async def _remove_other_size(tier: Tier, key: Key, size: Size) -> bool:
+    """Returns whether it removed the entry. A tier that fails keeps it."""
+    try:
+        header = await tier.header(key)
+        is_stale = header is not None and header.embedding.image_size != size
+        return is_stale and await tier.remove(key)
+    except TierError:
+        return False

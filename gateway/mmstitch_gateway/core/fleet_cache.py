@@ -44,18 +44,32 @@ class FleetCache:
         self.itemsize = itemsize  # of the widest dtype that a replica sends
 
     async def get_embedding(
-        self, sha256: str, file: bytes | None, plan: VideoPlan | None = None
+        self,
+        sha256: str,
+        file: bytes | None,
+        plan: VideoPlan | None = None,
+        *,
+        size: Size | None = None,
     ) -> tuple[Embedding, ImageReport]:
-        """A file's embedding, from the cache or newly encoded."""
+        """A file's embedding, from the cache or newly encoded.
+
+        With `file`, an entry that is not of `size` is replaced.
+        """
         options = self._video_options if plan else self._options
         return await self._ask_owner(
             sha256,
             file,
-            lambda peer: peer.get_embedding(self.namespace, sha256, file, options, plan),
+            lambda peer: peer.get_embedding(self.namespace, sha256, file, options, plan, size),
         )
 
     async def get_reference(
-        self, sha256: str, file: bytes | None, plan: VideoPlan | None, allow_direct: bool
+        self,
+        sha256: str,
+        file: bytes | None,
+        plan: VideoPlan | None,
+        allow_direct: bool,
+        *,
+        size: Size | None = None,
     ) -> tuple[StoredEmbedding | None, ImageReport]:
         """A reference to a file's entry, cached or new. None if Redis refused the entry."""
         options = self._video_options if plan else self._options
@@ -63,7 +77,7 @@ class FleetCache:
             sha256,
             file,
             lambda peer: peer.get_reference(
-                self.namespace, sha256, file, allow_direct, options, plan
+                self.namespace, sha256, file, allow_direct, options, plan, size
             ),
         )
 

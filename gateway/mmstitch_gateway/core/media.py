@@ -9,8 +9,13 @@ from mmstitch.errors import UnavailableError, UnknownImageError
 from mmstitch.media.intake import media_labels, prefix_errors, require_hash
 from mmstitch.runtime.budget import Budget
 from mmstitch.runtime.stopwatch import Stopwatch
-from mmstitch.types.results import CacheResult, ImageReport, PreparedPrompt, TokenizedPrompt
-from mmstitch.types.video import VideoPlan
+from mmstitch.types.results import (
+    CacheResult,
+    ImageReport,
+    PlacedImage,
+    PreparedPrompt,
+    TokenizedPrompt,
+)
 from mmstitch_gateway.backends.request import EmbeddingSource
 from mmstitch_gateway.core.fleet_cache import FleetCache
 from mmstitch_gateway.core.request_files import Download
@@ -44,13 +49,13 @@ class RequestMedia(EmbeddingSource):
         # All are by hash, so a file that is sent twice is fetched once.
         self._reports: dict[str, ImageReport] = {}
         self._labels: dict[str, str] = {}
-        self._plans: dict[str, VideoPlan | None] = {}
+        self._placed: dict[str, PlacedImage] = {}
         labels = media_labels(len(prompt.images), len(prompt.videos))
         for label, placed in zip(labels, prompt.media, strict=True):
             with prefix_errors(label):
                 sha256 = require_hash(placed)
             self._labels.setdefault(sha256, label)
-            self._plans[sha256] = placed.plan
+            self._placed[sha256] = placed
 
     @property
     def image_reports(self) -> tuple[ImageReport, ...]:
@@ -88,20 +93,20 @@ class RequestMedia(EmbeddingSource):
         return stitch(self.prompt, stored)
 
     async def _fetch_each(
-        self,
-        fetch: Callable[[str, bytes | None, VideoPlan | None], Awaitable[tuple[_T, ImageReport]]],
+        self, fetch: Callable[..., Awaitable[tuple[_T, ImageReport]]]
     ) -> Mapping[str, _T]:
-        """Call `fetch(hash, file, plan)` for all the files at once. Returns the results by hash."""
+        """Call a method of the cache for all the files at once. Returns the results by hash."""
         results: dict[str, _T] = {}
 
         async def fetch_or_download(sha256: str) -> tuple[_T, ImageReport]:
-            plan = self._plans[sha256]
+            placed = self._placed[sha256]
             try:
-                return await fetch(sha256, self.uploads.get(sha256), plan)
+                return await fetch(sha256, self.uploads.get(sha256), placed.plan, size=placed.size)
             except UnknownImageError:
                 if sha256 not in self._downloads:
                     raise
-            return await fetch(sha256, await self._downloads[sha256](), plan)
+            file = await self._downloads[sha256]()
+            return await fetch(sha256, file, placed.plan, size=placed.size)
 
         async def fetch_one(sha256: str) -> None:
             with prefix_errors(self._labels[sha256]):

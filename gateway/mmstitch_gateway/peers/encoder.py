@@ -14,6 +14,7 @@ from mmstitch.models.video_variants import VideoOptions
 from mmstitch.runtime.rpc.channels import call_options, translate_rpc_errors
 from mmstitch.runtime.rpc.streams import RequestWriter
 from mmstitch.types.cache_reports import CacheStatus, ReplicaStats
+from mmstitch.types.layout import Size
 from mmstitch.types.model_info import ModelIdentity
 from mmstitch.types.prompt import Image, Video
 from mmstitch.types.results import Dtype, Embedding, EmbeddingHeader, ImageReport
@@ -192,9 +193,11 @@ class EncoderPeer(GrpcPeer):
         file: bytes | None,
         options: ImageOptions | VideoOptions | None = None,
         plan: VideoPlan | None = None,
+        size: Size | None = None,
     ) -> tuple[Embedding, ImageReport]:
         """An image's embedding, or with `plan` a video's. The file is uploaded only on a miss."""
-        reply = await self._get_or_encode(self._request(namespace, sha256, options, plan), file)
+        request = self._request(namespace, Image(sha256=sha256, size=size), options, plan)
+        reply = await self._get_or_encode(request, file)
         embedding = await asyncio.to_thread(reply.assembler.finish)
         return embedding, reply.report
 
@@ -206,9 +209,10 @@ class EncoderPeer(GrpcPeer):
         allow_direct: bool,
         options: ImageOptions | VideoOptions | None = None,
         plan: VideoPlan | None = None,
+        size: Size | None = None,
     ) -> tuple[StoredEmbedding | None, ImageReport]:
         """A reference to an image's entry, for the connector. None if Redis refused the entry."""
-        request = self._request(namespace, sha256, options, plan)
+        request = self._request(namespace, Image(sha256=sha256, size=size), options, plan)
         request.leave_in_redis = True
         request.allow_direct_fetch = allow_direct
         reply = await self._get_or_encode(request, file)
@@ -234,12 +238,12 @@ class EncoderPeer(GrpcPeer):
     def _request(
         self,
         namespace: str,
-        sha256: str,
+        image: Image,
         options: ImageOptions | VideoOptions | None,
         plan: VideoPlan | None,
     ) -> pb.GetOrEncodeRequest:
         request = pb.GetOrEncodeRequest(
-            image=image_to_proto(Image(sha256=sha256)),
+            image=image_to_proto(image),
             namespace=namespace,
             expected_model=self._expected_model,
         )
@@ -281,7 +285,9 @@ class EncoderPeer(GrpcPeer):
     ) -> _EncoderReply:
         """For an encoder of release 0.1: ask by hash, and on a miss ask again with the file."""
         try:
-            return await self._encode_or_store(request, request.image)
+            return await self._encode_or_store(
+                request, image_pb2.Image(sha256=request.image.sha256)
+            )
         except UnknownImageError:
             if file is None:
                 raise

@@ -88,7 +88,9 @@ class GetOrEncodeRequest(_message.Message):
     """With `leave_in_redis`: the reader can use `direct_fetch`, so the write need not be awaited."""
     @_builtins.property
     def image(self) -> _image_pb2.Image:
-        """The image: in the first message its `sha256`, and in each later one the next part of its `data`."""
+        """The image: in the first message its `sha256`, and in each later one the next part of its `data`.
+        A caller that has the file also gives its `size` first: an entry of another size is a miss.
+        """
 
     @_builtins.property
     def expected_model(self) -> _model_pb2.ModelIdentity:
