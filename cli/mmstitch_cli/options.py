@@ -20,6 +20,8 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def run(**arguments: Any) -> None:
         flags = {name: arguments.pop(name) for name in kind.flat_fields()}
+        if "model" in flags:
+            flags["model"] = _last_model(flags["model"] or [])
         settings = kind.load(**{name: value for name, value in flags.items() if value is not None})
         command(settings, **arguments)
 
@@ -27,6 +29,17 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
     run.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
     run.__annotations__ = {}
     return run
+
+
+def _last_model(models: list[str]) -> str | None:
+    """Someone who gives two expects both to be served, so say that one is."""
+    if len(models) > 1:
+        typer.echo(
+            f"warning: --model is given {len(models)} times, but a command takes one "
+            f"model: using the last, {models[-1]}, and not {', '.join(models[:-1])}",
+            err=True,
+        )
+    return models[-1] if models else None
 
 
 def as_environment(settings: Settings) -> dict[str, str]:
@@ -57,7 +70,9 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     option = typer.Option(
         flag(name), help=f"{field.description}{note}", metavar="|".join(choices) or "VALUE"
     )
-    annotation = Annotated[str | None, option]
+    annotation: Any = Annotated[str | None, option]
+    if name == "model":  # every use of the flag, for `_last_model`
+        annotation = Annotated[list[str] | None, option]
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )

@@ -3,8 +3,10 @@ import json
 import pytest
 from safetensors.numpy import load_file
 
+import mmstitch
 from mmstitch import Chat
-from tests.support.pictures import png, sha256
+from tests.support.origin import serving_origin
+from tests.support.pictures import data_url, png, sha256
 from tests.support.processes import free_ports, run
 from tests.support.reference import FLOAT32_PARITY, relative_error
 
@@ -76,6 +78,32 @@ def test_ask_prints_the_answer_and_reports_on_standard_error(stack, reference, f
         assert f"wide é.png: cache {cache}" in result.stderr
 
 
+def test_ask_takes_an_image_by_url_and_then_by_hash(stack, reference):
+    image = png(50, 40, seed=202)
+    command = ("ask", "--gateway", stack.gateway, "--max-tokens", 4, "What?")
+    assert_fails_in_one_line(
+        run(*command, "--image", f"sha256:{sha256(image)}"), "not in the cache"
+    )
+    with serving_origin(image, {}) as origin:
+        names = [f"http://{origin.host}/moved", data_url(image)]
+        assert run(*command, "--image", names[0]).returncode == 0
+        names += [sha256(image).upper(), f"sha256:{sha256(image)}"]
+        result = run(*command, *(f"--image={name}" for name in names))
+    expected = reference.greedy("What?", [image] * 4, 4)[1]
+    assert result.stdout.splitlines() == f"{expected}\n".splitlines()
+
+
+def test_the_version_is_printed():
+    result = run("--version")
+    assert (result.returncode, result.stdout) == (0, f"mmstitch {mmstitch.__version__}\n")
+
+
+def test_a_second_model_warns_and_wins(tiny, reference):
+    result = run("tokenize", "--model", "./first", "--model", tiny, "Hi")
+    assert result.stdout == ",".join(map(str, reference.token_ids("Hi"))) + "\n"
+    assert f"using the last, {tiny}, and not ./first" in result.stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -86,6 +114,7 @@ def test_ask_prints_the_answer_and_reports_on_standard_error(stack, reference, f
         (["tokenize", "--model", "m", "--ids", "1,two"], "not 'two'"),
         (["embed", "--model", "m", "--out", "tall.png", "cut.png"], "will not overwrite tall.png"),
         (["up", "--model", "m", "--dtype", "int8"], "--dtype"),
+        (["ask", "--video", "http://127.0.0.1:PORT/a.mp4", "x"], "a.mp4: cannot download it"),
         (["ask", "--gateway", "localhost", "x"], "an address is HOST:PORT"),
         (["ask", "--gateway", "127.0.0.1:PORT", "x"], "cannot reach the gateway at 127.0.0.1"),
     ],

@@ -98,6 +98,10 @@ def test_the_client_and_ask_upload_a_video_once(checkpoint, gateway, files):
     asked = run("ask", "--gateway", gateway, *flags, "What?", cwd=files)
     assert asked.stdout == text + "\n"
     assert "phone.mov: cache memory, 0 of 3 pieces" in asked.stderr
+    by_hash = run(
+        "ask", "--gateway", gateway, "--video", sha256(phone), *flags[2:], "What?", cwd=files
+    )
+    assert by_hash.stdout == text + "\n"
 
 
 def test_warm_and_cache_take_videos_as_they_take_images(gateway, tmp_path):
