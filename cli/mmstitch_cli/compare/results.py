@@ -1,0 +1,91 @@
+"""All that a run has found, and what follows from it."""
+
+from dataclasses import dataclass, field
+
+from mmstitch_cli.compare.exactness import Tally
+from mmstitch_cli.compare.payoff import Mix, Payoff, estimate_payoff
+from mmstitch_cli.compare.request_file import BadLine
+from mmstitch_cli.compare.timing import Timings
+from mmstitch_cli.compare.traffic import Traffic
+
+# Probes say nothing of anyone's traffic. Each timed one is sent once new, and once again.
+_PROBE_MIX = Mix(with_images=1, repeats=0.5)
+
+
+@dataclass
+class Results:
+    """A run fills it as it goes, so that one that is cut short still has a report."""
+
+    tolerance: float
+    traffic: Traffic | None  # None for probes
+    tally: Tally = field(default_factory=Tally)
+    timings: Timings = field(default_factory=Timings)
+    bad_lines: int = 0
+    bad_line_examples: list[BadLine] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    stopped_by: str | None = None  # the failure that ended the run early
+
+    @property
+    def payoff(self) -> Payoff | None:
+        traffic = self.traffic
+        if traffic is None:
+            return estimate_payoff(self.timings, _PROBE_MIX)
+        if not traffic.requests:
+            return None
+        mix = Mix(traffic.with_media / traffic.requests, traffic.repeat_share or 0)
+        return estimate_payoff(self.timings, mix)
+
+    @property
+    def shortfall(self) -> str | None:
+        """Why the run is no pass, even if nothing differs."""
+        tally = self.tally
+        if self.stopped_by:
+            return self.stopped_by
+        if tally.vllm_takes_no_images and not tally.with_media:
+            return (
+                "no image was compared, because vLLM takes none: give --vllm-url a server "
+                """without --limit-mm-per-prompt '{"image": 0}'"""
+            )
+        if not tally.requests:
+            why = "vLLM refused every request" if tally.skipped else "the file has no request"
+            return f"nothing was compared: {why}"
+        if self.traffic is None and not tally.with_media:
+            return "no image was compared: vLLM refused every probe that has one"
+        if self.bad_lines:
+            first = self.bad_line_examples[0].name
+            return f"{self.bad_lines} line(s) could not be read, from {first} on"
+        return None
+
+    @property
+    def exit_status(self) -> int:
+        if self.tally.differences and not self.stopped_by:
+            return 1
+        return 2 if self.shortfall else 0
+
+    @property
+    def notes(self) -> list[str]:
+        """What a reader must know to trust the figures."""
+        notes = list(self.warnings)
+        if self.tally.without_logprobs:
+            notes.append(
+                f"{self.tally.without_logprobs} answer(s) were compared as text alone, so a small "
+                "change in the tower may not show. Log-probabilities need --backend vllm."
+            )
+        if self.traffic and self.traffic.with_media and not self.tally.with_media:
+            notes.append("No request with an image was compared.")
+        if self.traffic and self.traffic.videos:
+            notes.append("Videos are compared, but not timed. The estimate takes them for images.")
+        if self.traffic and self.traffic.is_full:
+            notes.append("Repeats are counted only of the first million distinct images.")
+        notes += (f"Not timed: {reason}" for reason in dict.fromkeys(self.timings.untimed))
+        if self.timings.repeats_missed:
+            notes.append("The gateway encoded repeated images again: see `mmstitch cache stats`.")
+        if self.tally.differences and self.payoff:
+            notes.append("The two sides may not do the same work: time them again once they agree.")
+        if self.timings.new:
+            notes.append(
+                "Times are of one request at a time, without downloads or prefix-cache hits. On a "
+                "repeat, the vLLM behind the gateway may still hold the rows; another replica "
+                "would first read them from Redis."
+            )
+        return notes
