@@ -2,6 +2,7 @@ PYTHON ?= python3
 SHELL := bash
 export PATH := $(CURDIR)/.venv/bin:$(PATH):$(CURDIR)/.tools/bin
 BIN := .venv/bin
+CHART := deploy/helm/mmstitch
 FROM_SOURCE := PYTHONPATH=src:cli:connector:encoder_svc$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON)
 
 .PHONY: install any-torch demo test test-system test-deploy test-real-sizes test-vllm test-gpu lint format proto docs freeze lock
@@ -38,7 +39,7 @@ test-system: install
 	$(PYTEST) $(SYSTEM_TESTS)
 
 test-deploy: install
-	-for tool in redis-server kubectl kube-apiserver etcd promtool; do scripts/ensure-tool $$tool; done
+	-for tool in redis-server kubectl kube-apiserver etcd promtool helm minio; do scripts/ensure-tool $$tool; done
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'deploy or install' --numprocesses 2 --dist loadgroup \
 	  tests/deploy tests/system/test_install.py
 
@@ -50,6 +51,7 @@ VLLM ?= vllm serve
 test-vllm: install
 	scripts/ensure-tool redis-server
 	scripts/ensure-tool kubectl
+	scripts/ensure-tool helm
 	VLLM_COMMAND='$(VLLM)' $(BIN)/pytest -m vllm tests/vllm tests/deploy
 
 test-gpu: any-torch
@@ -65,6 +67,7 @@ lint: install
 	buf breaking --against proto/released.binpb
 	scripts/generate-stubs --check
 	$(BIN)/python scripts/settings_reference.py | diff docs/settings.md -
+	$(BIN)/python scripts/values_schema.py | diff $(CHART)/values.schema.json -
 
 format: install
 	$(BIN)/ruff format
@@ -75,6 +78,7 @@ proto: install
 
 docs: install
 	$(BIN)/python scripts/settings_reference.py > docs/settings.md
+	$(BIN)/python scripts/values_schema.py > $(CHART)/values.schema.json
 
 # Adds what is new to the record of released names. It first checks that none has gone.
 freeze: lint

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import httpx
 
+from tests.support.manifests import COMPONENT, expand
 from tests.support.processes import Process, wait_until
 
 SECRET = {
@@ -22,7 +23,6 @@ SECRET = {
     "warm-key": "admin",
     "vllm-api-key": "vllm",
 }
-COMPONENT = "app.kubernetes.io/component"
 
 
 class Pods(ExitStack):
@@ -41,18 +41,16 @@ class Pods(ExitStack):
             for service in self._all("Service")
         }
 
-    def start(self, component, index=0):
+    def start(self, component, index=0, kind="containers"):
+        """Starts the component's container, or with `kind` its init container."""
         (pod,) = (
             owner["spec"]["template"]
             for owner in self._all("Deployment", "Job")
             if owner["metadata"]["labels"][COMPONENT] == component
         )
-        (container,) = pod["spec"]["containers"]
+        (container,) = pod["spec"][kind]
         variables = {n: self._local(v, component) for n, v in self._variables(container, index)}
-        arguments = [
-            self._local(re.sub(r"\$\((\w+)\)", lambda m: variables[m[1]], word), component)
-            for word in container["args"]
-        ]
+        arguments = [self._local(expand(word, variables), component) for word in container["args"]]
         shell = container["command"][:3] if container["command"][0] == "sh" else []
         name = " ".join(container["command"][len(shell) :])
         own = self._programs.get(name) or [Path(sys.executable).with_name(name)]
@@ -81,10 +79,10 @@ class Pods(ExitStack):
             if "configMapRef" in source:
                 for name, value in maps[source["configMapRef"]["name"]].items():
                     yield name, str(self._settings.get(name, value))
-        for variable in container["env"]:
+        for variable in container.get("env", ()):
             match variable.get("valueFrom"):
                 case None:
-                    yield variable["name"], variable["value"]
+                    yield variable["name"], expand(variable["value"], {})
                 case {"secretKeyRef": {"optional": True}}:
                     pass
                 case {"secretKeyRef": {"key": key}}:
@@ -96,9 +94,9 @@ class Pods(ExitStack):
                     yield variable["name"], str(index)
 
     def _local(self, text, component):
-        text = re.sub(
-            r"\bmmstitch[-a-z]*(?=:\d)", lambda match: self.address[self._hosts[match[0]]], text
-        )
+        for host, owner in self._hosts.items():
+            before_port = rf"(?<![-\w]){host}(?=:\d|/\d{{4}}\b)"
+            text = re.sub(before_port, self.address[owner], text)
         for path, local in self._mounts.items():
             text = re.sub(f"^{path}\\b", str(local), text)
         return text.replace("0.0.0.0", self.address[component])

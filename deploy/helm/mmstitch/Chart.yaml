@@ -1,0 +1,7 @@
+apiVersion: v2
+name: mmstitch
+description: The front half of vision-language model serving, with its Redis cache and vLLM.
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+kubeVersion: ">=1.30.0-0"

@@ -1,0 +1,3 @@
+{{- with include "mmstitch.problems" . }}
+{{- fail (printf "the values cannot work:%s" (replace "\n" "\n- " .)) }}
+{{- end }}
