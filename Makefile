@@ -5,7 +5,7 @@ BIN := .venv/bin
 CHART := deploy/helm/mmstitch
 FROM_SOURCE := PYTHONPATH=src:cli:connector:encoder_svc$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON)
 
-.PHONY: install any-torch demo test test-system test-deploy test-real-sizes test-vllm test-gpu lint format proto docs freeze lock
+.PHONY: install any-torch demo test test-system test-deploy test-clients test-real-sizes test-vllm test-gpu lint format proto docs freeze lock
 .PHONY: bench bench-cpu bench-gpu bench-warm bench-limits bench-overload bench-streams bench-memory soak faults
 
 install: .venv/installed
@@ -39,9 +39,14 @@ test-system: install
 	$(PYTEST) $(SYSTEM_TESTS)
 
 test-deploy: install
-	-for tool in redis-server kubectl kube-apiserver etcd promtool helm minio; do scripts/ensure-tool $$tool; done
+	-for tool in redis-server minio kubectl kube-apiserver etcd promtool helm actionlint shellcheck; do \
+	  scripts/ensure-tool $$tool; done
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'deploy or install' --numprocesses 2 --dist loadgroup \
 	  tests/deploy tests/system/test_install.py
+
+test-clients: install
+	-for tool in buf go protoc-gen-go-grpc; do scripts/ensure-tool $$tool; done
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m clients tests/system/test_clients.py
 
 test-real-sizes: install
 	$(BIN)/pytest -m real_sizes
