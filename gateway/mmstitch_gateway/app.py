@@ -32,9 +32,9 @@ from mmstitch_gateway.frontends.http.routes import create_app
 from mmstitch_gateway.frontends.http.server import serving_http
 from mmstitch_gateway.peers.base import PEER_POLICY, GrpcPeer
 from mmstitch_gateway.peers.encoder import EncoderPeer
+from mmstitch_gateway.peers.pools import EncoderPool, TokenizerPool
 from mmstitch_gateway.peers.tokenizer import TokenizerPeer
 from mmstitch_gateway.replicas.members import PoolTarget
-from mmstitch_gateway.replicas.pool import ReplicaPool
 
 logger = logging.getLogger(__name__)
 
@@ -98,8 +98,10 @@ async def build_core(settings: GatewaySettings, stack: AsyncExitStack) -> Gatewa
         await backend.start()
 
     tls = _peer_tls(settings.peers)
-    tokenizers = _peer_pool(TokenizerPeer, settings.peers.tokenizer, model, tls)
-    encoders = _peer_pool(EncoderPeer, settings.peers.encoder, model, tls)
+    tokenizer_targets = _peer_targets(TokenizerPeer, settings.peers.tokenizer, model, tls)
+    tokenizers = TokenizerPool(TokenizerPeer.service, tokenizer_targets, PEER_POLICY)
+    encoder_targets = _peer_targets(EncoderPeer, settings.peers.encoder, model, tls)
+    encoders = EncoderPool(EncoderPeer.service, encoder_targets, PEER_POLICY)
     for members in (tokenizers.members, encoders.members):
         stack.push_async_callback(members.close)
         await members.start()
@@ -129,11 +131,10 @@ def _peer_tls(settings: PeerSettings) -> Tls | None:
     return tls
 
 
-def _peer_pool(
+def _peer_targets(
     peer_class: type[_Peer], host_ports: Sequence[str], model: Model, tls: Tls | None
-) -> ReplicaPool[_Peer]:
+) -> list[PoolTarget[_Peer]]:
     def connect(host_port: str, address: str) -> _Peer:
         return peer_class(address, open_channel(address, tls, host_port), model.identity)
 
-    targets = [PoolTarget(host_port, partial(connect, host_port)) for host_port in host_ports]
-    return ReplicaPool(peer_class.service, targets, PEER_POLICY)
+    return [PoolTarget(host_port, partial(connect, host_port)) for host_port in host_ports]

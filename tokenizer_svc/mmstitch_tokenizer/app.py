@@ -22,7 +22,9 @@ async def running(settings: TokenizerSettings) -> AsyncIterator[None]:
     check_can_serve(settings.server)
     model = Model.open(settings.checkpoint)
     tokenizer = PromptTokenizer(model, settings.limits, settings.text)
-    servicer = TokenizerServicer(tokenizer, settings.limits, VideoIntake(model, settings))
+    servicer = TokenizerServicer(
+        tokenizer, settings.limits, settings.text, VideoIntake(model, settings)
+    )
     service = Service(
         descriptor=pb.DESCRIPTOR.services_by_name["TokenizerService"],
         register=partial(rpc.add_TokenizerServiceServicer_to_server, servicer),

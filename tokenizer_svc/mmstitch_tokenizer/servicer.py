@@ -10,7 +10,7 @@ from mmstitch.runtime.inspector import Inspector
 from mmstitch.runtime.priority import FairThreads
 from mmstitch.runtime.rpc.interceptor import Context
 from mmstitch.runtime.stopwatch import Stopwatch
-from mmstitch.settings import Limits
+from mmstitch.settings import Limits, TextSettings
 from mmstitch.types.video import PlannedVideo
 from mmstitch.v1 import tokenizer_pb2 as pb
 from mmstitch.v1 import tokenizer_pb2_grpc as rpc
@@ -18,6 +18,7 @@ from mmstitch.wire.features import (
     ADD_SPECIAL_TOKENS,
     IMAGE_OPTIONS,
     PLAIN_TEXT,
+    TEXT_SETTINGS,
     TOOL_REFERENCES,
     VIDEO,
 )
@@ -37,7 +38,11 @@ _THREADS = 4  # each may take 200 times its prompt's bytes
 class TokenizerServicer(rpc.TokenizerServiceServicer):
     """Converts gRPC requests for a PromptTokenizer, and runs it on a thread."""
 
-    def __init__(self, tokenizer: PromptTokenizer, limits: Limits, videos: VideoIntake) -> None:
+    def __init__(
+        self, tokenizer: PromptTokenizer, limits: Limits, text: TextSettings, videos: VideoIntake
+    ) -> None:
+        has_text_settings = bool(text.model_dump(exclude_defaults=True))
+        self._features = (*FEATURES, TEXT_SETTINGS) if has_text_settings else FEATURES
         self._videos = videos
         self._tokenizer = tokenizer
         self._inspector = Inspector(limits, Quarantine())
@@ -76,7 +81,7 @@ class TokenizerServicer(rpc.TokenizerServiceServicer):
         return pb.TokenizerServiceGetInfoResponse(
             version=mmstitch.__version__,
             model=info_to_proto(self._tokenizer.info),
-            features=FEATURES,
+            features=self._features,
         )
 
     def _tokenize(

@@ -35,9 +35,7 @@ from mmstitch_gateway.core.media import RequestMedia
 from mmstitch_gateway.core.request_files import RequestFile
 from mmstitch_gateway.core.suspects import Suspects
 from mmstitch_gateway.core.uploads import Uploads, spare_files
-from mmstitch_gateway.peers.encoder import EncoderPeer
-from mmstitch_gateway.peers.tokenizer import TokenizerPeer
-from mmstitch_gateway.replicas.pool import ReplicaPool
+from mmstitch_gateway.peers.pools import EncoderPool, TokenizerPool
 
 _EMBEDDING_COPIES = 2
 # What a token counts under --max-open-request-bytes. In memory it takes three times that, as a
@@ -86,8 +84,8 @@ class Gateway:
         model: Model,
         settings: GatewaySettings,
         *,
-        tokenizers: ReplicaPool[TokenizerPeer],
-        encoders: ReplicaPool[EncoderPeer],
+        tokenizers: TokenizerPool,
+        encoders: EncoderPool,
         backend: Backend | None,
     ) -> None:
         self.settings = settings

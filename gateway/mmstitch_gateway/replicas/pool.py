@@ -78,7 +78,12 @@ class ReplicaPool(Generic[_R]):
             raise self._why_none_is_healthy()
 
     async def ask_owner(
-        self, key: str, call: Callable[[_R], Awaitable[_T]], *, spill: bool = True
+        self,
+        key: str,
+        call: Callable[[_R], Awaitable[_T]],
+        *,
+        spill: bool = True,
+        prefer: Callable[[_R], bool] | None = None,
     ) -> _T:
         """`with_failover`, for a call that talks to nothing but the replica.
 
@@ -93,11 +98,13 @@ class ReplicaPool(Generic[_R]):
                     raise
                 raise TryNextReplica(error) from None
 
-        return await self.with_failover(key, attempt)
+        return await self.with_failover(key, attempt, prefer=prefer)
 
-    async def ask_any(self, call: Callable[[_R], Awaitable[_T]]) -> _T:
+    async def ask_any(
+        self, call: Callable[[_R], Awaitable[_T]], *, prefer: Callable[[_R], bool] | None = None
+    ) -> _T:
         """`ask_owner` with a random key, for a call that no replica has anything cached for."""
-        return await self.ask_owner(secrets.token_hex(8), call)
+        return await self.ask_owner(secrets.token_hex(8), call, prefer=prefer)
 
     async def with_failover(
         self,

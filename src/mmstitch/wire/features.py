@@ -14,6 +14,8 @@ ALIASES = "aliases"  # an encoder has the methods SetAlias and GetAlias
 ADD_SPECIAL_TOKENS = "add_special_tokens"  # a tokenizer or a gateway reads that field of a chat
 TOOL_REFERENCES = "tool_references"  # a tokenizer or a gateway reads that kind of message part
 VIDEO = "video"  # a service reads the fields for videos, and can serve them
+STORE = "store"  # an encoder has a --store-url
+TEXT_SETTINGS = "text_settings"  # a tokenizer has settings under which its IDs differ from 0.1's
 
 # What a gateway that lists VIDEO answers about a video, if none of its encoders can take one.
 NO_VIDEO_ERRORS = (IncompatibleError, UnsupportedError)
