@@ -24,7 +24,7 @@ from mmstitch.v1 import encoder_pb2 as pb
 from mmstitch.v1 import encoder_pb2_grpc as rpc
 from mmstitch.wire.cache import stats_to_proto, status_to_proto
 from mmstitch.wire.embeddings import chunks_of, dtype_to_proto, header_of
-from mmstitch.wire.features import ALIASES, GET_OR_ENCODE, IMAGE_OPTIONS, VIDEO
+from mmstitch.wire.features import ALIASES, GET_OR_ENCODE, IMAGE_OPTIONS, STORE, VIDEO
 from mmstitch.wire.models import info_to_proto, require_expected
 from mmstitch.wire.prompts import image_from_proto
 from mmstitch.wire.results import report_to_proto
@@ -171,6 +171,8 @@ class EncoderServicer(rpc.EncoderServiceServicer):
         features = [GET_OR_ENCODE, IMAGE_OPTIONS, ALIASES]
         if self._videos.takes_video:
             features.append(VIDEO)
+        if self._encoder.cache.store:
+            features.append(STORE)
         return pb.EncoderServiceGetInfoResponse(
             version=mmstitch.__version__,
             model=info_to_proto(self._info),

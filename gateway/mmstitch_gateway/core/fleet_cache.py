@@ -13,7 +13,7 @@ from mmstitch.types.results import Embedding, ImageReport
 from mmstitch.types.video import VideoPlan
 from mmstitch_gateway.core.suspects import Suspects
 from mmstitch_gateway.peers.encoder import EncoderPeer
-from mmstitch_gateway.replicas.pool import ReplicaPool
+from mmstitch_gateway.peers.pools import EncoderPool
 from mmstitch_gateway.stored_embedding import StoredEmbedding
 
 _T = TypeVar("_T")
@@ -27,7 +27,7 @@ class FleetCache:
 
     def __init__(
         self,
-        encoders: ReplicaPool[EncoderPeer],
+        encoders: EncoderPool,
         suspects: Suspects,
         *,
         namespace: str,
@@ -109,7 +109,7 @@ class FleetCache:
     ) -> CacheStatus:
         """What the cache knows of an image. Nothing is encoded."""
         image = Image(sha256=sha256, size=size)
-        return await self._encoders.ask_owner(
+        return await self._encoders.ask_by_hash(
             sha256, lambda peer: peer.lookup(self.namespace, image, always_ask_redis, self._options)
         )
 
@@ -117,7 +117,7 @@ class FleetCache:
         self, sha256: str, plan: VideoPlan | None = None, *, always_ask_redis: bool = False
     ) -> CacheStatus:
         """What the cache knows of a video, under these video options."""
-        return await self._encoders.ask_owner(
+        return await self._encoders.ask_by_hash(
             sha256,
             lambda peer: peer.lookup_video(
                 self.namespace, sha256, plan, self._video_options, always_ask_redis
@@ -179,7 +179,11 @@ class FleetCache:
             async with self._suspects.watching(self.namespace, sha256, peer):
                 return await call(peer)
 
-        return await self._encoders.ask_owner(sha256, watched_call if file else call, spill=spill)
+        if not spill:
+            return await self._encoders.ask_to_warm(sha256, watched_call if file else call)
+        if file:
+            return await self._encoders.ask_with_file(sha256, watched_call)
+        return await self._encoders.ask_by_hash(sha256, call)
 
 
 def _digest(name: str) -> str:

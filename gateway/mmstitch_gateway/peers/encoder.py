@@ -26,7 +26,7 @@ from mmstitch.wire.cache import stats_from_proto, status_from_proto
 from mmstitch.wire.embeddings import EmbeddingAssembler, dtype_from_proto, header_from_proto
 from mmstitch.wire.features import ALIASES, GET_OR_ENCODE, IMAGE_OPTIONS, VIDEO
 from mmstitch.wire.models import identity_from_proto
-from mmstitch.wire.prompts import image_to_proto
+from mmstitch.wire.prompts import image_from_proto, image_to_proto
 from mmstitch.wire.results import report_from_proto
 from mmstitch.wire.videos import plan_to_proto, video_to_proto
 from mmstitch_gateway.peers.base import GrpcPeer
@@ -283,15 +283,21 @@ class EncoderPeer(GrpcPeer):
     async def _in_two_calls(
         self, request: pb.GetOrEncodeRequest, file: bytes | None
     ) -> _EncoderReply:
-        """For an encoder of release 0.1: ask by hash, and on a miss ask again with the file."""
+        """For an encoder of release 0.1: ask by hash, and on a miss ask again with the file.
+
+        An entry of another size is a miss. If the encoder reads the file at that size, it refuses.
+        """
+        size = image_from_proto(request.image).size if file else None
         try:
-            return await self._encode_or_store(
+            reply = await self._encode_or_store(
                 request, image_pb2.Image(sha256=request.image.sha256)
             )
+            if not (size and reply.header and reply.header.image_size != size):
+                return reply
         except UnknownImageError:
             if file is None:
                 raise
-        return await self._encode_or_store(request, image_to_proto(Image(file)))
+        return await self._encode_or_store(request, image_to_proto(Image(file, size=size)))
 
     async def _encode_or_store(
         self, request: pb.GetOrEncodeRequest, image: image_pb2.Image
