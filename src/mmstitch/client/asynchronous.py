@@ -18,6 +18,7 @@ from mmstitch.client.inputs import (
     as_prompt,
     as_videos,
 )
+from mmstitch.client.newer_fields import start_call
 from mmstitch.client.uploads import Uploads
 from mmstitch.errors import SetupError, UnsupportedError
 from mmstitch.runtime.call import NAMESPACE_HEADER
@@ -45,6 +46,7 @@ from mmstitch.wire.prompts import image_to_proto, prompt_to_proto, sampling_to_p
 from mmstitch.wire.results import generated_from_proto, report_from_proto, tokenized_from_proto
 from mmstitch.wire.videos import video_to_proto
 
+_Call = TypeVar("_Call", bound=grpc.aio.Call)
 _Request = TypeVar("_Request")
 _Response = TypeVar("_Response")
 
@@ -118,7 +120,8 @@ class AsyncClient:
             videos=map(video_to_proto, video_files),
         )
         with translate_rpc_errors(self._peer):
-            response = await self._stub.Tokenize(request, **self._call_options())
+            call = await self._start(self._stub.Tokenize, request)
+            response = await call
         return tokenized_from_proto(response.prompt)
 
     async def prepare(
@@ -201,7 +204,8 @@ class AsyncClient:
                 allow_eviction=allow_eviction,
             )
             with uploads.adding_missing_files(), translate_rpc_errors(self._peer):
-                response = await self._stub.Warm(request, **self._call_options())
+                call = await self._start(self._stub.Warm, request)
+                response = await call
                 return report_from_proto(response.report)
 
     async def lookup(
@@ -216,7 +220,8 @@ class AsyncClient:
             uploads.want_videos()
         request = gateway_pb2.LookupCacheRequest(images=uploads.images(), videos=uploads.videos())
         with translate_rpc_errors(self._peer):
-            response = await self._stub.LookupCache(request, **self._call_options())
+            call = await self._start(self._stub.LookupCache, request)
+            response = await call
         of_images = map(status_from_proto, response.images)
         of_videos = map(status_from_proto, response.videos)
         return [next(of_videos if isinstance(file, Video) else of_images) for file in files]
@@ -263,6 +268,9 @@ class AsyncClient:
             await self._require(VIDEO)
         return files, await asyncio.to_thread(Uploads, images, videos, self._count_upload)
 
+    async def _start(self, method: Callable[..., _Call], request: object) -> _Call:
+        return await start_call(method, request, self._peer, **self._call_options())
+
     def _call_options(self) -> dict[str, Any]:
         headers = self._headers | trace_headers()
         return {"timeout": self._timeout, "metadata": tuple(headers.items())}
@@ -283,9 +291,10 @@ class AsyncClient:
         """
         uploads = await asyncio.to_thread(Uploads, images, videos, self._count_upload)
         while True:
-            call = method(
-                request(images=uploads.images(), videos=uploads.videos()), **self._call_options()
-            )
+            with translate_rpc_errors(self._peer):
+                call = await self._start(
+                    method, request(images=uploads.images(), videos=uploads.videos())
+                )
             try:
                 with uploads.adding_missing_files(), translate_rpc_errors(self._peer):
                     async for response in call:

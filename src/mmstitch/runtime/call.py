@@ -12,6 +12,8 @@ from mmstitch.runtime.budget import Reservation
 
 REQUEST_ID_HEADER = "x-request-id"
 NAMESPACE_HEADER = "x-mmstitch-namespace"  # percent-encoded
+# A gRPC service sends it back at once, to show that it refuses the fields that it does not know.
+STRICT_HEADER = "x-mmstitch-strict"
 
 
 @dataclass(frozen=True)

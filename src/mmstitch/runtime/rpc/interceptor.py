@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 
 from mmstitch.errors import InvalidRequestError, MmstitchError
 from mmstitch.runtime.admission import Admission, Headers, request_id
-from mmstitch.runtime.call import REQUEST_ID_HEADER, Call
+from mmstitch.runtime.call import REQUEST_ID_HEADER, STRICT_HEADER, Call
 from mmstitch.runtime.rpc.sizes import check_sizes
 from mmstitch.runtime.rpc.unknown_fields import check_known_fields
 from mmstitch.wire.status import to_status
@@ -73,6 +73,8 @@ class AdmissionInterceptor(grpc.aio.ServerInterceptor):
             call_id = request_id(headers)
             trailers: tuple[Any, ...] = ((REQUEST_ID_HEADER, call_id),)
             context.set_trailing_metadata(trailers)
+            if STRICT_HEADER in headers:
+                await context.send_initial_metadata(((STRICT_HEADER, "1"),))
             try:
                 with self._admit(method, call_id, headers) as call:
                     if (seconds := context.time_remaining()) is not None:
