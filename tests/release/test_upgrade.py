@@ -4,25 +4,45 @@ Release 0.1 runs in subprocesses, and today's services in the test's own process
 """
 
 import asyncio
+import itertools
 import json
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
+import httpx
 import pytest
 from safetensors.numpy import load_file
 
-from mmstitch import AsyncClient, Sampling
-from mmstitch.errors import InvalidImageError, MmstitchError
+from mmstitch import AsyncClient, Chat, Image, Message, Sampling, Video
+from mmstitch.errors import (
+    IncompatibleError,
+    InvalidImageError,
+    InvalidRequestError,
+    MmstitchError,
+    UnavailableError,
+    UnsupportedError,
+)
+from mmstitch.runtime.rpc.channels import open_channel
+from mmstitch.runtime.stopwatch import Stopwatch
+from mmstitch.types.prompt import ToolReference
+from mmstitch.v1.tokenizer_pb2_grpc import TokenizerServiceStub
 from mmstitch_gateway.core.request_files import RequestImage, RequestVideo
+from mmstitch_gateway.replicas.ranking import rank
+from tests.support.api_requests import AGENTS_MESSAGES, AGENTS_RESPONSES
 from tests.support.clips import clip
-from tests.support.pictures import png, sha256
-from tests.support.processes import RedisServer, run
+from tests.support.message_shapes import IMAGE, SHAPES, asking
+from tests.support.pictures import data_url, png, sha256
+from tests.support.processes import RedisServer, free_ports, run
 from tests.support.reference import FLOAT32_PARITY, relative_error
 from tests.support.release import Release
-from tests.support.services import eventually, prepare
+from tests.support.services import as_caller, eventually, prepare
+from tests.support.stand_in import StandIn
 
 WIDE, TALL = png(90, 40, seed=301), png(30, 70, seed=301)
 CUT = TALL[:-1000]
+CHAT = "/v1/chat/completions"
 
 
 @pytest.fixture(scope="module")
@@ -183,19 +203,228 @@ async def test_an_old_peer_gets_no_video(services, release, checkpoint, redis_se
             assert (await prepare(mixed, [RequestVideo(clip(frames))])).videos[0].pieces == 2
 
 
-async def test_the_old_gateway_serves_todays_client_with_todays_tokenizer_and_encoder(
-    services, release, tiny, reference, redis_server
+async def test_behind_old_peers_a_request_gets_todays_prompt_or_is_told_what_to_upgrade(
+    services, old, tiny
+):
+    server = await services.enter_async_context(StandIn(tiny).running())
+    settings = {"backend": "vllm", "backend_url": [server.url], "allow_request_image_options": True}
+    todays = await services.gateway(tiny, **settings)
+    mixed = await services.gateway(tiny, old.tokenizer.address, [old.encoder.address], **settings)
+
+    async def outcome(gateway, route, body):
+        """The prompt that reaches vLLM, or the error's message."""
+        response = await gateway.http.post(route, content=json.dumps({"model": str(tiny), **body}))
+        if not response.is_success:
+            return response.json()["error"]["message"]
+        return response.json() if route.endswith("tokenize") else server.generated[-1]["token_ids"]
+
+    def image(**fields):
+        return {"messages": asking({"type": "image_url", "image_url": data_url(WIDE)} | fields)}
+
+    requests = {name: (CHAT, {"messages": written}) for name, (written, _) in SHAPES.items()}
+    requests |= {
+        "Messages": ("/v1/messages", AGENTS_MESSAGES | {"max_tokens": 8}),
+        "Responses": ("/v1/responses", AGENTS_RESPONSES),
+        "Completions": ("/v1/completions", {"prompt": "What"}),
+        "a text's IDs": ("/tokenize", {"prompt": "What"}),
+        "a text from IDs": ("/detokenize", {"tokens": [40]}),
+        "image options": (CHAT, image() | {"mm_processor_kwargs": {"size": {"longest_edge": 60}}}),
+        "a uuid with its file": (CHAT, image(uuid="wide")),
+        "a uuid alone": (CHAT, image(uuid="wide", image_url=None)),
+    }
+    # Release 0.1 took this one too, and goes on giving it the prompt that it always has.
+    written, _ = SHAPES["a later developer turn"]
+    as_system = [*written[:-1], written[-1] | {"role": "system"}]
+    expected = {"a later developer turn": await outcome(todays, CHAT, {"messages": as_system})}
+    to_upgrade = {}
+    for name, request in requests.items():
+        right = expected.get(name) or await outcome(todays, *request)
+        assert not isinstance(right, str), right
+        got = await outcome(mixed, *request)
+        if got != right:
+            assert "upgrade it" in got, name
+            to_upgrade[name] = next(k for k in ("tokenizer", "encoder") if f"the {k} at" in got)
+    assert to_upgrade == {
+        "a reference to a tool, which the template passes over": "tokenizer",
+        "Responses": "tokenizer",
+        "Completions": "tokenizer",
+        "a text's IDs": "tokenizer",
+        "a text from IDs": "tokenizer",
+        "image options": "tokenizer",
+        "a uuid alone": "encoder",
+    }
+
+
+async def test_a_chat_that_the_old_template_code_refuses_is_told_to_upgrade(
+    services, release, checkpoint
+):
+    model = checkpoint("deepseek_v41")
+    chat = Chat(
+        [Message("user", "Paint.")], tools=[{"type": "function", "function": {"name": "f"}}]
+    )
+    with release.processes() as processes:
+        old_tokenizer = processes.serve("tokenizer", model)
+        encoders = [(await services.encoder(model)).address]
+        todays = await services.gateway(model, encoders=encoders, backend="none")
+        assert (await todays.client.tokenize(chat)).token_ids
+        mixed = await services.gateway(model, old_tokenizer.address, encoders, backend="none")
+        with pytest.raises(InvalidRequestError, match=r"tokenizer at .* release 0\.1.* upgrade it"):
+            await mixed.client.tokenize(chat)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"tokenizer_mode": "transformers"}],
+    ids=["no new settings", "transformers' mode"],
+)
+async def test_an_old_tokenizer_is_the_last_resort_and_none_at_all_beside_new_settings(
+    services, old, tiny, settings
+):
+    tokenizer = await services.tokenizer(tiny, **settings)
+    tokenizers = [old.tokenizer.address, tokenizer.address]
+    mixed = await services.gateway(tiny, tokenizers, [old.encoder.address], backend="none")
+    later = Chat([Message("user", "What?"), Message("developer", "Be brief.")])
+    first = Chat([Message("system", "Be brief."), Message("user", "What?")])
+    await eventually(lambda: peer_count(mixed, "tokenizer", 2))
+    expected = (await mixed.client.tokenize(first)).token_ids
+    for _ in range(20):  # a tokenizer is chosen at random
+        assert (await mixed.client.tokenize(later)).token_ids == expected
+
+    await tokenizer.stop()
+    if settings:
+        with pytest.raises(IncompatibleError, match=r"release 0\.1.*--tokenizer-mode.* upgrade it"):
+            await mixed.client.tokenize(first)
+    else:
+        assert (await mixed.client.tokenize(first)).token_ids == expected
+
+
+async def test_a_peer_that_has_gone_is_sent_no_newer_field_until_it_declares_it_again(
+    services, old, tiny
+):
+    """It may be back as release 0.1 before the gateway's next health check."""
+    tokenizer = await services.tokenizer(tiny)
+    mixed = await services.core(tiny, tokenizer.address, [old.encoder.address], backend="none")
+    (peer,) = mixed._tokenizers.healthy
+    await tokenizer.stop()
+    await eventually(lambda: peer.problem)
+    peer._stub.Tokenize = TokenizerServiceStub(
+        await services.enter_async_context(open_channel(old.tokenizer.address))
+    ).Tokenize
+    chat = Chat([Message("user", "Hi")])
+    with as_caller():
+        assert (await mixed.tokenize(chat, [], Stopwatch())).token_ids
+        with pytest.raises(UnavailableError):
+            await mixed.tokenize(replace(chat, add_special_tokens=True), [], Stopwatch())
+
+
+async def peer_count(gateway, peer, count):
+    return f'mmstitch_peers{{peer="{peer}"}} {count}' in (await gateway.http.get("/metrics")).text
+
+
+def owned_by(owner, encoders, make):
+    """The first file, of those that `make` gives for a seed, that belongs to this encoder."""
+    files = map(make, itertools.count(400))
+    return next(file for file in files if rank(sha256(file), encoders)[0] == owner)
+
+
+async def test_beside_an_old_encoder_the_store_is_warmed_and_serves_by_hash(
+    services, old, tiny, reference, tmp_path
+):
+    encoder = await services.encoder(tiny, redis_url=old.redis.url, store_url=str(tmp_path))
+    encoders = [old.encoder.address, encoder.address]
+    mixed = await services.gateway(tiny, old.tokenizer.address, encoders, backend="none")
+    await eventually(lambda: peer_count(mixed, "encoder", 2))
+    image = owned_by(old.encoder.address, encoders, lambda seed: png(50, 40, seed))
+    await mixed.client.warm(image)
+    old.redis.client.flushall()
+    assert (await mixed.client.lookup([image]))[0].in_store
+    prepared = await mixed.client.prepare("", [Image(sha256=sha256(image))])
+    assert prepared.images[0].tier == "store"
+    assert (
+        relative_error(prepared.embeddings[0].numpy(), reference.embedding(image)) < FLOAT32_PARITY
+    )
+    await mixed.client.evict([image])
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+    await encoder.stop()
+    with pytest.raises(IncompatibleError, match=r"cannot warm .* store; upgrade it"):
+        await mixed.client.warm(image)
+    assert (await mixed.client.prepare("", [image])).images[0].tier == "miss"
+
+
+async def test_the_old_gateway_serves_todays_client_and_peers_and_drops_nothing_of_theirs(
+    services, release, tiny, reference, redis_server, files
 ):
     tokenizer = await services.tokenizer(tiny)
-    encoder = await services.encoder(tiny, redis_url=redis_server.url)
+    encoder = await services.encoder(tiny, redis_url=redis_server.url, store_url=str(files / "s"))
+    todays = await services.gateway(tiny, tokenizer.address, [encoder.address], backend="none")
+    server = await services.enter_async_context(StandIn(tiny).running())
     with release.processes() as processes:
-        gateway = processes.gateway(tiny, [tokenizer], [encoder])
+        backend = ("--backend", "vllm", "--backend-url", server.url)
+        gateway = processes.gateway(tiny, [tokenizer], [encoder], *backend)
         await asyncio.to_thread(gateway.ready)
-        async with AsyncClient(gateway.address) as client:
-            await assert_prepares_as_the_reference(client, reference, WIDE)
-            await assert_administers_the_cache(client, TALL)
-            with pytest.raises(InvalidImageError):
-                await client.prepare("What?", [CUT])
+        client = await services.enter_async_context(AsyncClient(gateway.address))
+        await assert_prepares_as_the_reference(client, reference, WIDE)
+        await assert_administers_the_cache(client, TALL)
+        with pytest.raises(InvalidImageError):
+            await client.prepare("What?", [CUT])
+
+        flags = ("--gateway", gateway.address, "--json")
+        warmed = await asyncio.to_thread(run, "warm", "tall.png", *flags, cwd=files)
+        assert json.loads(warmed.stdout)["encoded"] == 1
+        redis_server.client.flushall()
+        (report,) = (await client.prepare("", [Image(sha256=sha256(TALL))])).images
+        assert (report.cache, report.tier) == ("redis", "redis")  # it knows no `store`
+
+        await assert_refuses_newer_calls(client, "lacks the feature")
+        # With gateways of both releases under one name, each call may reach either.
+        client.info = partial(with_features, todays.client, "video")
+        await assert_refuses_newer_calls(client, r"has a replica of release 0\.1.* upgrade it")
+
+        video = {"type": "video_url", "video_url": {"url": "data:video/mp4;base64,AAAA"}}
+        lone_uuid = {"type": "image_url", "image_url": None, "uuid": "wide"}
+        options = {"messages": asking(IMAGE), "mm_processor_kwargs": {"size": {"longest_edge": 60}}}
+        server.generated.clear()
+        async with httpx.AsyncClient(
+            base_url=f"http://127.0.0.1:{gateway.port}", trust_env=False
+        ) as http:
+            for body in ({"messages": asking(video)}, {"messages": asking(lone_uuid)}, options):
+                assert (await http.post(CHAT, json=body)).status_code == 400
+            assert not server.generated
+            assert (await http.post(CHAT, json={"messages": asking(IMAGE)})).is_success
+
+
+async def with_features(client, *features):
+    info = await client.info()
+    return replace(info, features=info.features + features)
+
+
+async def assert_refuses_newer_calls(client, message):
+    video = Video(clip(4))
+    special = Chat([Message("user", "Hi")], add_special_tokens=True)
+    found = Chat([Message("user", [ToolReference("read")])])
+    for call in (
+        partial(client.tokenize, "What?", videos=[video]),
+        partial(client.prepare, "What?", [WIDE], videos=[video]),
+        lambda: anext(client.stream("What?", videos=[video])),
+        partial(client.generate, special),
+        partial(client.tokenize, found),
+        partial(client.warm, video),
+        partial(client.lookup, [video]),
+    ):
+        with pytest.raises(UnsupportedError, match=message):
+            await call()
+
+
+def test_an_old_service_stops_at_a_new_family_or_flag(release, checkpoint, tiny):
+    for arguments, cause in [
+        (("tokenizer", "--model", checkpoint("internvl")), "unsupported type 'internvl'"),
+        (("tokenizer", "--model", tiny, "--tokenizer-mode", "transformers"), "--tokenizer-mode"),
+        (("encoder", "--model", tiny, "--store-url", "store"), "--store-url"),
+    ]:
+        result = release.command("serve", *arguments, "--port", free_ports())
+        assert result.returncode != 0
+        assert cause in result.stderr
 
 
 @pytest.mark.parametrize(
