@@ -31,3 +31,5 @@ DROPPED_WRITES = Counter("mmstitch_dropped_writes", "Entries that did not reach 
 
 for _result in CacheResult:  # a series that is absent until its first event has no rate for it
     IMAGES.labels(_result)
+for _source in ("tower", "cache"):
+    PIECES.labels(_source)
