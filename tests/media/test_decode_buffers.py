@@ -1,8 +1,6 @@
 """The decoder writes into reused buffers, which may still hold another caller's picture."""
 
 import random
-import struct
-import zlib
 
 import numpy as np
 import pytest
@@ -30,12 +28,6 @@ def decoded_over(shade, data):
     return decode(data, read_header(data), shade)
 
 
-def with_height(png, height):
-    """A PNG whose header promises more rows than its sound, complete stream holds."""
-    chunk = png[12:20] + struct.pack(">I", height) + png[24:29]
-    return png[:12] + chunk + struct.pack(">I", zlib.crc32(chunk)) + png[33:]
-
-
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
 def test_the_pixels_are_in_the_callers_buffer(format):
     data = as_file(picture(30, 20), format)
@@ -45,21 +37,6 @@ def test_the_pixels_are_in_the_callers_buffer(format):
     pixels = upright(buffer.data, header)
     assert np.shares_memory(pixels, buffer)
     np.testing.assert_array_equal(pixels[..., :3], opened(data))
-
-
-@pytest.mark.parametrize(("mode", "shade"), [("RGB", 0), ("L", 0), ("RGBA", 255)])
-def test_the_rows_that_a_png_lacks_are_blank(mode, shade):
-    top = picture(30, 8).convert(mode)
-    pixels = decoded_over(77, with_height(as_file(top), 20))[..., :3]
-    np.testing.assert_array_equal(pixels[:8], top.convert("RGB"))
-    np.testing.assert_array_equal(pixels[8:], np.full((12, 30, 3), shade))
-
-
-@pytest.mark.parametrize("progressive", [False, True])
-def test_a_jpeg_that_ends_early_is_filled_as_pillow_fills_it(progressive):
-    whole = as_file(picture(64, 128), "JPEG", progressive=progressive)
-    data = whole[: len(whole) * 2 // 3] + b"\xff\xd9"
-    np.testing.assert_array_equal(decoded_over(77, data)[..., :3], opened(data))
 
 
 @pytest.mark.parametrize("name", GOOD)

@@ -166,7 +166,7 @@ def test_floating_point_samples_are_refused_in_our_words():
         seen(as_file(Image.new("F", (4, 4)), "TIFF"))
 
 
-@pytest.mark.parametrize("format", ["JPEG", "PNG", "GIF", "BMP", "WEBP", "AVIF", "TIFF"])
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "GIF", "BMP", "WebP", "AVIF", "TIFF"])
 def test_a_file_cut_short_is_refused_in_our_words(format):
     noise = np.random.default_rng(0).integers(0, 255, (64, 64, 3), np.uint8)
     data = as_file(Image.fromarray(noise), format)

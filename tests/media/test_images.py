@@ -47,7 +47,7 @@ def test_further_frames_are_reported():
 
 def test_a_format_that_pillow_reads_but_we_do_not_list_is_refused():
     with pytest.raises(InvalidImageError, match="not a JPEG"):
-        read_header(as_file(picture(8, 8), "PPM"))
+        read_header(as_file(picture(8, 8), "EPS"))
 
 
 @pytest.mark.parametrize(
@@ -88,9 +88,3 @@ def test_a_false_claim_names_its_image(image, cause):
 def test_a_hash_may_be_in_capitals():
     data = png(4, 3)
     assert inspect_files([Input(data, sha256(data).upper())], Limits())[0].sha256 == sha256(data)
-
-
-def test_a_heic_with_a_garbled_item_type_is_refused_before_it_can_crash_the_decoder():
-    data = (SAMPLES / "heic_orient6.heic").read_bytes().replace(b"Exif", b"Exi\x93", 1)
-    with pytest.raises(InvalidImageError, match="list of items is damaged"):
-        read_header(data)

@@ -4,6 +4,8 @@ import base64
 import hashlib
 import io
 import json
+import struct
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +13,12 @@ import png as pypng
 from PIL import Image
 
 from mmstitch.media.image.decode import decode_into, upright
-from mmstitch.media.image.header import header_of, open_image
+from mmstitch.media.image.file import open_file
+from mmstitch.media.image.header import header_of
 from mmstitch.media.image.pixels import decoded_bytes
 
 SAMPLES = Path(__file__).parents[1] / "data" / "images"
+FORMAT_SAMPLES = SAMPLES.with_name("image_formats")
 MANIFEST = {s["file"]: s for s in json.loads((SAMPLES / "manifest.json").read_text())}
 
 
@@ -42,8 +46,7 @@ def opened(data):
 
 def read_header(data):
     """What a media worker does, but in this process."""
-    with open_image(data) as image:
-        return header_of(image, data)
+    return header_of(open_file(data))
 
 
 def decode(data, header, shade=0):
@@ -51,6 +54,20 @@ def decode(data, header, shade=0):
     buffer = np.full(decoded_bytes(header.size), shade, np.uint8).data
     decode_into(buffer, data, header)
     return upright(buffer, header)
+
+
+def rgb(data):
+    """A file's pixels as the encoder gets them, as signed numbers."""
+    return decode(data, read_header(data), shade=77)[..., :3].astype(int)
+
+
+def png_chunk(kind, body):
+    return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+
+
+def with_first_chunk(png, chunk):
+    """The PNG, with these bytes after its IHDR."""
+    return png[:33] + chunk + png[33:]
 
 
 def data_url(data):

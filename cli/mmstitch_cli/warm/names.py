@@ -6,7 +6,11 @@ from dataclasses import dataclass, field
 
 from mmstitch.errors import InvalidRequestError
 
-_IMAGE_SUFFIX = re.compile(r"\.(jpe?g|jpe|jfif|mpo|png|webp|gif|bmp|tiff?|avif|hei[cf])$", re.I)
+_IMAGE_SUFFIX = re.compile(
+    r"\.(jpe?g|jpe|jfif|mpo|png|webp|gif|bmp|tiff?|avif|hei[cf]|hif|jxl|jp[2fx]|j2[ck]|ico"
+    r"|p[bgpn]m|tga|psd|qoi|dds|pcx|sgi|ras)$",
+    re.I,
+)
 _VIDEO_SUFFIX = re.compile(r"\.(mp4|m4v|mov|webm|mkv)$", re.I)
 _ARCHIVE_SUFFIX = re.compile(r"\.(tar|tgz|tar\.(gz|bz2|xz)|zip)$", re.I)
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.I)

@@ -167,7 +167,7 @@ class PipelineSettings(Settings):
         gt=0,
         description="Most CPU time for decoding an image, "
         "and as much again for each 100 million pixels and each 16 MiB of its file. "
-        "HEIC and AVIF get twice that.",
+        "HEIC and AVIF get twice that, and JPEG XL, JPEG 2000 and QOI four times.",
     )
 
 

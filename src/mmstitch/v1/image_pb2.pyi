@@ -67,7 +67,7 @@ class Image(_message.Message):
     SHA256_FIELD_NUMBER: _builtins.int
     SIZE_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
-    """The bytes of a JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or HEIC file."""
+    """The bytes of an image file, in any format that docs/images.md lists."""
     sha256: _builtins.str
     """SHA-256 of the file's bytes, in hexadecimal. Checked against `data` if both are given."""
     @_builtins.property

@@ -1,34 +1,25 @@
-"""An image's format, orientation and displayed size, read without decoding its pixels.
+"""An image's orientation and displayed size, read without decoding its pixels.
 
 A file can make this crash, or cost without bound, so services run it in a media worker.
 """
 
 import io
-import struct
-import warnings
-import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
-import pi_heif
-from PIL import ExifTags, Image, ImageFile, PngImagePlugin, TiffImagePlugin
+from PIL import ExifTags, Image, TiffImagePlugin
 
 from mmstitch.errors import InvalidImageError
-from mmstitch.media.image.heif import has_garbled_item
+from mmstitch.media.image.containers import jpeg, png
+from mmstitch.media.image.containers.jxl import JxlImageFile
+from mmstitch.media.image.file import OpenFile
+from mmstitch.media.image.formats import format_of
+from mmstitch.media.image.resolution import with_square_pixels
 from mmstitch.types.layout import Size
 
-# Pillow's names. Its JPEG reader also opens MPO.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 _PREVIEW = 1  # TIFF's NewSubfileType for a reduced copy of another picture
-_PNG_SIGNATURE_BYTES = 8
-_PNG_ORIENTATION_CHUNKS = (b"IHDR", b"eXIf", b"iTXt", b"tEXt", b"zTXt")
-
-pi_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
-# Pillow's own cap is below a 200-megapixel phone photo. Ours is a setting, checked in `intake`.
-Image.MAX_IMAGE_PIXELS = None
-# Editors write histories past Pillow's 1 MiB a chunk. Its cap on a file's text in all still holds.
-PngImagePlugin.MAX_TEXT_CHUNK = 16 * 2**20
-# Pillow warns about each damaged metadata field, which would let callers fill the log.
-warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.")
+_ORIENTATIONS = range(1, 9)
 
 
 @dataclass(frozen=True)
@@ -40,29 +31,9 @@ class Header:
     has_more_frames: bool
 
 
-def open_image(data: bytes) -> ImageFile.ImageFile:
-    """Open a file of an allowed format, recognised by its bytes."""
-    if not data:
-        raise InvalidImageError("the file is empty")
-    if has_garbled_item(data):
-        raise InvalidImageError("the HEIC or AVIF file's list of items is damaged")
-    try:
-        return Image.open(io.BytesIO(data), formats=_FORMATS)
-    except MemoryError:
-        raise
-    except Exception as error:  # each of Pillow's readers has its own ways to fail
-        if name := claimed_format(data):
-            # A sound TIFF may hold samples that Pillow has no reader for.
-            rare = ", or of a rare kind; save it as 8-bit RGB" if name == "TIFF" else ""
-            raise InvalidImageError(f"the {name} file is damaged or cut short{rare}") from error
-        raise InvalidImageError(
-            "not a JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or HEIC file"
-        ) from error
-
-
-def header_of(image: ImageFile.ImageFile, data: bytes) -> Header:
-    """The header of the image that `open_image` made of `data`."""
-    orientation = _orientation(image, data)
+def header_of(file: OpenFile) -> Header:
+    image = file.image
+    orientation = _orientation(file)
     size = Size(*image.size)
     if isinstance(image, TiffImagePlugin.TiffImageFile):
         # Pillow rotates a TIFF itself while decoding, and may have rotated `.size` already.
@@ -75,6 +46,7 @@ def header_of(image: ImageFile.ImageFile, data: bytes) -> Header:
         left_to_apply = 1
     else:
         left_to_apply = orientation
+    size = with_square_pixels(size, image)
     if orientation >= 5:  # these four swap width and height
         size = Size(size.height, size.width)
     if size.pixels == 0:
@@ -83,48 +55,55 @@ def header_of(image: ImageFile.ImageFile, data: bytes) -> Header:
 
 
 def claimed_format(data: bytes) -> str | None:
-    """The allowed format that a file's first 16 bytes announce, whatever follows them."""
-    Image.init()
-    for name in _FORMATS:
-        _, accepts = Image.OPEN.get(name, (None, None))
-        if accepts and accepts(data[:16]) is True:
-            return name
-    return None
+    """The name of the allowed format that a file's first bytes announce."""
+    format = format_of(data)
+    return format.name if format else None
 
 
-def _orientation(image: ImageFile.ImageFile, data: bytes) -> int:
+def _orientation(file: OpenFile) -> int:
     """From EXIF, else from XMP. Unreadable metadata leaves good pixels as they are stored."""
-    try:
-        if image.format == "PNG":
-            # PNG's own getexif() decodes every pixel to reach the chunks that follow them.
-            with Image.open(io.BytesIO(_png_metadata(data)), formats=["PNG"]) as metadata:
-                exif = Image.Image.getexif(metadata)
-        else:
-            exif = image.getexif()
-        value = exif.get(ExifTags.Base.Orientation)
-    except MemoryError:
-        raise
-    except Exception:
-        return 1
-    return value if isinstance(value, int) and 1 <= value <= 8 else 1
+    if isinstance(file.image, JxlImageFile):
+        return file.image.jxl.orientation
+    for read_exif in _exif_readers(file):
+        try:
+            value = read_exif().get(ExifTags.Base.Orientation)
+        except MemoryError:
+            raise
+        except Exception:
+            continue
+        if isinstance(value, int) and value in _ORIENTATIONS:
+            return value
+        if value is not None:
+            break
+    return 1
 
 
-def _png_metadata(data: bytes) -> bytes:
-    """A PNG with the chunks that can hold an orientation, wherever they stood, and no pixels."""
-    kept = [data[:_PNG_SIGNATURE_BYTES]]
-    start = _PNG_SIGNATURE_BYTES
-    kind = b""
-    while kind != b"IEND" and start + 8 <= len(data):
-        length, kind = struct.unpack_from(">I4s", data, start)
-        end = start + length + 12  # the length, the kind and a CRC surround the body
-        if kind in _PNG_ORIENTATION_CHUNKS:
-            kept.append(data[start:end])
-        start = end
-    no_pixels = struct.pack(">I4sI", 0, b"IDAT", zlib.crc32(b"IDAT"))
-    return b"".join([*kept, no_pixels])
+def _exif_readers(file: OpenFile) -> list[Callable[[], Image.Exif]]:
+    """Where damage to one piece of metadata could hide another, each is also read alone."""
+    if file.format.reader == "PNG":
+        # PNG's own getexif() decodes every pixel to reach the chunks that follow them.
+        chunks = png.orientation_chunks(file.original)
+        groups = [chunks, *([chunk] for chunk in chunks)] if len(chunks) > 1 else [chunks]
+        return [partial(_exif_in_png_chunks, group) for group in groups]
+    if file.format.reader == "JPEG" and file.is_repaired:
+        return [partial(_exif_in_jpeg_segment, body) for body in jpeg.exif_and_xmp(file.original)]
+    return [file.image.getexif]
 
 
-def _has_more_frames(image: ImageFile.ImageFile) -> bool:
+def _exif_in_png_chunks(chunks: list[bytes]) -> Image.Exif:
+    with Image.open(io.BytesIO(png.without_pixels(chunks)), formats=["PNG"]) as metadata:
+        return Image.Image.getexif(metadata)
+
+
+def _exif_in_jpeg_segment(body: bytes) -> Image.Exif:
+    metadata = Image.Image()
+    metadata.info = {"exif" if body.startswith(b"Exif") else "xmp": body}
+    return metadata.getexif()
+
+
+def _has_more_frames(image: Image.Image) -> bool:
+    if image.format == "PSD":  # Pillow calls its layers frames, but the picture shows them all
+        return False
     try:
         return bool(getattr(image, "is_animated", False))
     except Exception:  # a GIF that breaks off after a good first frame

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from mmstitch.media.image.header import Header, claimed_format
+from mmstitch.media.image.formats import format_of
+from mmstitch.media.image.header import Header
 from mmstitch.media.image.pixels import decoded_bytes
 from mmstitch.media.workers.protocol import ImageJob
 from mmstitch.media.workers.supervisor import (
@@ -19,7 +20,6 @@ _PIXEL_COPIES = 5  # in a decode's memory: WebP's decoder, and HEIC's at 10 bits
 # A decode's limit is --max-decode-seconds, plus as much for each so many pixels and file bytes.
 _PIXELS_PER_TIME_LIMIT = 100_000_000
 _FILE_BYTES_PER_TIME_LIMIT = 16 * 2**20
-_SLOW_FORMATS = ("HEIF", "AVIF")  # these video codecs take up to 0.1 s for a megapixel
 
 # Such a file goes into quarantine.
 HARMFUL_FILE_ERRORS = (CostlyFileError, CrashingImageError, CrashingVideoError)
@@ -44,8 +44,8 @@ def decode(file: bytes, header: Header, base_cpu_seconds: float) -> Iterator[mem
     time_limits = (
         1 + header.size.pixels / _PIXELS_PER_TIME_LIMIT + len(file) / _FILE_BYTES_PER_TIME_LIMIT
     )
-    if claimed_format(file) in _SLOW_FORMATS:
-        time_limits *= 2
+    if format := format_of(file):
+        time_limits *= format.time_factor
     job = ImageJob(
         file_bytes=len(file),
         cpu_seconds=base_cpu_seconds * time_limits,
