@@ -64,6 +64,16 @@ def test_an_sdr_picture_that_was_put_into_pq_comes_back(primaries, from_bt709):
     assert np.abs(rgb(hdr_png(signal, PQ, primaries)) - original).max() <= 1
 
 
+def test_an_sdr_picture_that_was_put_into_hlg_comes_back():
+    original = np.random.default_rng(0).integers(1, 256, (20, 20, 3))
+    display = linear(original) * 203 / 1000
+    luminance = display @ [[0.2126], [0.7152], [0.0722]]
+    scene = display * luminance ** (1 / 1.2 - 1)  # the gamma is on luminance, not on each channel
+    bright = 0.17883277 * np.log(np.maximum(12 * scene, 1) - 0.28466892) + 0.55991073
+    signal = np.where(scene <= 1 / 12, np.sqrt(3 * scene), bright)
+    assert np.abs(rgb(hdr_png(signal, HLG, BT709)) - original).max() <= 1
+
+
 @pytest.mark.parametrize("peak", [400, 1000, 4000])
 def test_highlights_are_compressed_by_the_eetf_and_not_clipped(peak):
     nits = np.array([1, 10, 26, 100, 203, peak / 1.5, peak, peak])
