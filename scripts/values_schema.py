@@ -109,10 +109,12 @@ def setting(field: FieldInfo) -> Schema:
         case "object":
             option = {"type": ["string", "number", "boolean"]} | no_comma
             schema = map_of(option) | {"type": ["object", "string", "null"]}
+        # Helm's users quote large numbers by habit, and --set gives a fraction as a string.
         case "integer":
-            schema = own | {"type": ["integer", "null"], "maximum": LARGEST_INTEGER}
+            schema = {"maximum": LARGEST_INTEGER} | own
+            schema |= {"type": ["integer", "string", "null"], "pattern": "^(0|[1-9][0-9]*)$"}
         case "number":
-            schema = own | {"type": ["number", "null"]}
+            schema = own | {"type": ["number", "string", "null"], "pattern": r"^[0-9]*\.?[0-9]+$"}
         case kind:
             schema = {"type": [kind, "null"]}
     return {"description": field.description} | schema
@@ -129,10 +131,9 @@ SETTINGS = {name.replace("_", "-"): setting(FIELDS[name]) for name in sorted(FIE
 SECRETS = "apiKeys adminKeys warmKey redisPassword redisUrl vllmApiKey hfToken"
 
 VALUES = section(
-    # A parent chart passes these.
-    {"global": OBJECT, "enabled": BOOLEAN},
+    # A parent chart passes the last two.
+    {"revision": TRIMMED, "global": OBJECT, "enabled": BOOLEAN},
     model=TRIMMED,
-    revision=TRIMMED,
     backend=one_of("auto", "vllm", "local", "none"),
     settings=closed(**SETTINGS),
     image=section(

@@ -104,7 +104,9 @@ def test_the_services_read_each_kind_of_setting_as_it_was_given(chart, monkeypat
         "allowed-image-hosts": ["*.example.com", "example.org:8443"],
         "allowed-origins": "*",
     }
-    objects = chart.render({"settings": settings}, "--set=settings.max-queue-tokens=30000000")
+    settings["memory-cache-bytes"] = "4294967296"
+    flags = "--set=settings.max-queue-tokens=30000000,settings.shutdown-delay-seconds=7.5"
+    objects = chart.render({"settings": settings, "revision": None}, flags)
     for name in ("gateway", "encoder"):
         for variable, value in variables(container(objects, name)).items():
             if variable.startswith("MMSTITCH_"):
@@ -115,10 +117,13 @@ def test_the_services_read_each_kind_of_setting_as_it_was_given(chart, monkeypat
         "log-format": "text",
         "image-options": {"max_pixels": "1048576", "do_pan_and_scan": "true"},
         "allowed-origins": ["*"],
+        "memory-cache-bytes": 2**32,
         "max-queue-tokens": 30_000_000,
+        "shutdown-delay-seconds": 7.5,
+        "revision": None,
     }
     assert {name: read[name.replace("-", "_")] for name in expected} == expected
-    assert pods(objects)["gateway"]["spec"]["terminationGracePeriodSeconds"] > 5 + 600.5
+    assert pods(objects)["gateway"]["spec"]["terminationGracePeriodSeconds"] > 7.5 + 600.5
 
 
 def test_a_pods_own_values_go_over_the_shared_ones_and_the_charts(chart):
