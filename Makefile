@@ -107,7 +107,7 @@ bench-gpu: any-torch
 
 bench-warm: install
 	scripts/ensure-tool redis-server
-	$(BIN)/python -m bench.warm
+	$(BIN)/python -m bench.warm $(ARGS)
 
 bench-limits: install
 	$(BIN)/python -m bench.limits

@@ -40,6 +40,7 @@ _BATCH_TOKENS = {"cpu": 1024, "cuda": 32768}
 _LANES = {"cpu": 1, "cuda": 2}
 _MIN_DECODERS = 2  # so that one costly file does not hold up all the others
 _MAX_DECODERS = 16
+_SMALL_EMBEDDING_BYTES = 2**16  # copying this much costs less than handing it to a thread
 
 
 class Pipeline:
@@ -92,6 +93,8 @@ class Pipeline:
         self, layout: Layout, rows: Sequence[torch.Tensor], allocate: Allocate = allocate_on_heap
     ) -> torch.Tensor:
         """The image's embedding: (rows, width), in a buffer from `allocate`."""
+        if self.device == "cpu" and self.data_bytes(layout) <= _SMALL_EMBEDDING_BYTES:
+            return self._assemble(layout, rows, allocate)
         return await asyncio.to_thread(self._assemble, layout, rows, allocate)
 
     def data_bytes(self, layout: Layout | VideoLayout) -> int:

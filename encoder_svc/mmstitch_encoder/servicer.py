@@ -1,5 +1,6 @@
 """EncoderService over gRPC."""
 
+import asyncio
 import io
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -9,26 +10,29 @@ from cachetools import LRUCache
 import mmstitch
 from mmstitch.cache.keys import AliasKey, Key
 from mmstitch.errors import InvalidRequestError, UnsupportedError
-from mmstitch.media.intake import InspectedFile, check_limit, require_hash
+from mmstitch.media.intake import InspectedFile, check_limit, check_size, require_hash
 from mmstitch.models.video_variants import VideoVariant
+from mmstitch.runtime.batches import result_or_error
 from mmstitch.runtime.call import this_call
 from mmstitch.runtime.inspector import Inspector
 from mmstitch.runtime.rpc.interceptor import Context
 from mmstitch.runtime.video_planner import check_scan
-from mmstitch.settings import DEFAULT_NAMESPACE, EncoderSettings
+from mmstitch.settings import DEFAULT_NAMESPACE, EncoderSettings, Limits
 from mmstitch.types.cache_reports import CacheStatus
 from mmstitch.types.layout import Size
 from mmstitch.types.prompt import Image, Video, parse_sha256
+from mmstitch.types.results import ImageReport
 from mmstitch.v1 import embedding_pb2, video_pb2
 from mmstitch.v1 import encoder_pb2 as pb
 from mmstitch.v1 import encoder_pb2_grpc as rpc
 from mmstitch.wire.cache import stats_to_proto, status_to_proto
 from mmstitch.wire.embeddings import chunks_of, dtype_to_proto, header_of
-from mmstitch.wire.features import ALIASES, GET_OR_ENCODE, IMAGE_OPTIONS, STORE, VIDEO
+from mmstitch.wire.features import ALIASES, GET_OR_ENCODE, IMAGE_OPTIONS, STORE, VIDEO, WARM_BATCH
 from mmstitch.wire.models import info_to_proto, require_expected
 from mmstitch.wire.prompts import image_from_proto
 from mmstitch.wire.results import report_to_proto
 from mmstitch.wire.videos import plan_from_proto, plan_of, video_from_proto
+from mmstitch.wire.warm_batch import check_batch_size, result_to_proto
 from mmstitch_encoder.cache.policy import WritePolicy
 from mmstitch_encoder.direct_server import DirectServer
 from mmstitch_encoder.encoder import Encoder, EncodeResult, FetchUpload
@@ -39,7 +43,12 @@ from mmstitch_encoder.video_intake import VideoIntake
 _ImageRequest = pb.EncodeRequest | pb.StoreRequest | pb.EncoderServiceWarmRequest
 _AliasRequest = pb.SetAliasRequest | pb.GetAliasRequest
 _Request = (
-    _ImageRequest | _AliasRequest | pb.GetOrEncodeRequest | pb.LookupRequest | pb.EvictRequest
+    _ImageRequest
+    | _AliasRequest
+    | pb.GetOrEncodeRequest
+    | pb.EncoderServiceWarmBatchRequest
+    | pb.LookupRequest
+    | pb.EvictRequest
 )
 
 _RECENT_VARIANTS = 64
@@ -124,6 +133,28 @@ class EncoderServicer(rpc.EncoderServiceServicer):
         result = await self._get_or_encode(request, policy)
         return pb.EncoderServiceWarmResponse(report=report_to_proto(result.report))
 
+    async def WarmBatch(
+        self, request: pb.EncoderServiceWarmBatchRequest, context: Context
+    ) -> pb.EncoderServiceWarmBatchResponse:
+        check_batch_size(request.images)
+        namespace = self._namespace(request)
+        policy = WritePolicy.WARM_EVICTING if request.allow_eviction else WritePolicy.WARM
+        callers_limits = Limits(
+            max_image_pixels=request.max_image_pixels or self._limits.max_image_pixels,
+            max_image_side=request.max_image_side or self._limits.max_image_side,
+        )
+
+        async def warm(image: Image) -> ImageReport:
+            upload = await self._inspector.inspect(image, namespace, is_live=False)
+            if upload.size:
+                check_size(upload.size, callers_limits)
+            result = await self._serve_upload(namespace, self._variants.fleet, policy, upload)
+            return result.report
+
+        images = map(image_from_proto, request.images)
+        results = await asyncio.gather(*(result_or_error(warm(image)) for image in images))
+        return pb.EncoderServiceWarmBatchResponse(results=map(result_to_proto, results))
+
     async def Lookup(self, request: pb.LookupRequest, context: Context) -> pb.LookupResponse:
         namespace = self._namespace(request)
         variant = self._variants.of(request.image_options)
@@ -168,7 +199,7 @@ class EncoderServicer(rpc.EncoderServiceServicer):
         self, request: pb.EncoderServiceGetInfoRequest, context: Context
     ) -> pb.EncoderServiceGetInfoResponse:
         pipeline = self._encoder.pipeline
-        features = [GET_OR_ENCODE, IMAGE_OPTIONS, ALIASES]
+        features = [GET_OR_ENCODE, IMAGE_OPTIONS, ALIASES, WARM_BATCH]
         if self._videos.takes_video:
             features.append(VIDEO)
         if self._encoder.cache.store:
@@ -240,15 +271,19 @@ class EncoderServicer(rpc.EncoderServiceServicer):
             variant = await self._videos.variant(request.video_options, plan)
             video = video_from_proto(request.video)
             upload = await self._videos.inspect(video, variant, plan, namespace)
+        result = await self._serve_upload(namespace, variant, policy, upload)
+        check_scan(plan, result.video)
+        return result
 
+    async def _serve_upload(
+        self, namespace: str, variant: MediaVariant, policy: WritePolicy, upload: InspectedFile
+    ) -> EncodeResult:
         async def fetch_upload() -> InspectedFile:
             return upload
 
         key = self._key(namespace, variant, require_hash(upload))
         size = upload.size if upload.data else None
-        result = await self._serve(key, variant, policy, fetch_upload, size)
-        check_scan(plan, result.video)
-        return result
+        return await self._serve(key, variant, policy, fetch_upload, size)
 
     async def _serve(
         self,

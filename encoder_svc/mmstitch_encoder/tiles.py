@@ -100,7 +100,7 @@ class TileEncoder:
         keys = [image.tile(self._pipeline.fingerprint, str(piece.sha256)) for piece in pieces]
         distinct = dict(zip(keys, pieces, strict=True))  # blank margins are equal tiles
         with watch.stage("cache"):
-            lookups = [self._find(key, piece) for key, piece in distinct.items()]
+            lookups = [self._find(key, piece, priority) for key, piece in distinct.items()]
             found = await asyncio.gather(*lookups)
         known = {key: entry for key, entry in zip(distinct, found, strict=True) if entry}
         missing = {key: piece for key, piece in distinct.items() if key not in known}
@@ -110,7 +110,7 @@ class TileEncoder:
         rows |= {key: as_tensor(entry) for key, entry in known.items()}
         # Warming writes no tiles: they would expire before anyone edits these images.
         to_cache = missing if may_cache and priority.is_live else {}
-        new_entries = await asyncio.to_thread(self._entries, to_cache, rows)
+        new_entries = await asyncio.to_thread(self._entries, to_cache, rows) if to_cache else []
         return EncodedPieces(
             rows=[rows[key] for key in keys],
             encoded=len(missing),
@@ -118,11 +118,16 @@ class TileEncoder:
             new_entries=new_entries,
         )
 
-    async def _find(self, key: Key, piece: Piece) -> Entry | None:
+    async def _find(self, key: Key, piece: Piece, priority: Priority) -> Entry | None:
         def fits(header: EntryHeader) -> bool:
             return self._pipeline.fits(header.embedding, self._pipeline.tower.row_count(piece))
 
-        return await self._cache.get_local(key) or await self._cache.get_shared(key, fits)
+        if entry := await self._cache.get_local(key):
+            return entry
+        # Warming seldom finds a tile, and headers are cheap: many share a round trip.
+        if priority.is_live or await self._cache.has_shared(key):
+            return await self._cache.get_shared(key, fits)
+        return None
 
     def _entries(
         self, pieces: Mapping[Key, Piece], rows: Mapping[Key, torch.Tensor]

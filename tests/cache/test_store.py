@@ -196,6 +196,18 @@ async def test_a_full_disk_fails_warming_by_name_and_leaves_nothing(fleet, store
     assert await tier_of(client, IMAGE) == "miss"
 
 
+@pytest.mark.parametrize("store", ["bucket"], indirect=True)
+async def test_a_full_bucket_fails_warming_by_name_and_costs_no_request(fleet, store):
+    client = await fleet(store_live_traffic=True)
+    await client.warm(IMAGE)
+    store.limit(100)
+    with pytest.raises(NotStoredError, match="quota"):
+        await client.warm(OTHER)
+    assert await tier_of(client, OTHER) == "miss"
+    assert await tier_of(client, BY_HASH) == "store"
+    assert len(store.files()) == 1
+
+
 @IN_A_FOLDER
 async def test_a_writer_that_is_killed_leaves_the_old_file_whole(fleet, store):
     client = await fleet()

@@ -52,16 +52,16 @@ class Release:
         self.launcher = folder / "mmstitch-0.1"
         self.launcher.write_text(f"#!{sys.executable}\n{_LAUNCHER}")
         self.launcher.chmod(0o755)
-        self._path = os.pathsep.join(str(folder / name) for name in SOURCE_FOLDERS)
+        self.path = os.pathsep.join(str(folder / name) for name in SOURCE_FOLDERS)
 
     def command(self, *arguments, cwd=None):
         """Run its `mmstitch` command."""
-        return run(*arguments, program=self.launcher, cwd=cwd, PYTHONPATH=self._path)
+        return run(*arguments, program=self.launcher, cwd=cwd, PYTHONPATH=self.path)
 
     def python(self, script, *arguments, cwd=None):
         """Run a script whose `import mmstitch` gives the release."""
-        return run(script, *arguments, program=sys.executable, cwd=cwd, PYTHONPATH=self._path)
+        return run(script, *arguments, program=sys.executable, cwd=cwd, PYTHONPATH=self.path)
 
     def processes(self):
         """Starts its services."""
-        return Processes(program=self.launcher, PYTHONPATH=self._path)
+        return Processes(program=self.launcher, PYTHONPATH=self.path)

@@ -1,5 +1,6 @@
 """The two kinds of durable store, each with the faults that can befall it."""
 
+import json
 import os
 import shutil
 import signal
@@ -8,6 +9,9 @@ from contextlib import contextmanager
 
 import fsspec
 import httpx
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.credentials import Credentials
 
 from tests.support.processes import Process, free_ports, wait_until
 
@@ -77,6 +81,15 @@ class BucketStore(FolderStore):
             yield
         finally:
             self.server.popen.send_signal(signal.SIGCONT)
+
+    def limit(self, size):
+        """Give the bucket a quota, by MinIO's admin API."""
+        url = f"{self.server.endpoint}/minio/admin/v3/set-bucket-quota?bucket={self.bucket}"
+        body = json.dumps({"quota": size, "size": size, "quotatype": "hard"}).encode()
+        request = AWSRequest("PUT", url, data=body)
+        S3SigV4Auth(Credentials("tester", "password"), "s3", "us-east-1").add_auth(request)
+        reply = httpx.put(url, content=body, headers=dict(request.headers), trust_env=False)
+        reply.raise_for_status()
 
     def vanish(self):
         for file in self.files():

@@ -32,6 +32,7 @@ from tests.support.processes import (
     free_ports,
     run,
     up,
+    wait_until,
 )
 
 SEEDS = itertools.count()
@@ -249,6 +250,26 @@ def test_a_report_that_was_cut_by_a_kill_is_used_and_another_file_is_not_overwri
     refused = run("warm", "--gateway", gateway, "--report", "list.txt", "a.png", cwd=tmp_path)
     assert "will not overwrite list.txt: line 1" in refused.stderr
     assert (tmp_path / "list.txt").read_text() == "a.png\n"
+
+
+def test_a_run_that_is_killed_resumes_and_encodes_nothing_twice(warm, gateway, tmp_path):
+    def encodes():
+        with Client(gateway) as client:
+            return client.cache_stats()[0].encoder.misses
+
+    files = [png(30, 20, next(SEEDS)) for _ in range(150)]
+    parquet.write_table(pa.table({"image": files}), tmp_path / "set.parquet", row_group_size=16)
+    arguments = (tmp_path / "set.parquet", "--report", tmp_path / "report")
+    before = encodes()
+    with Process("warm", "--gateway", gateway, *arguments) as first:
+        wait_until(lambda: encodes() >= before + 20, "the first images")
+        first.popen.kill()
+    recorded = (tmp_path / "report").read_text().count("\n")
+    assert 0 < recorded < len(files)
+    counts = warm(*arguments)
+    assert counts["cached"] >= recorded
+    assert counts["cached"] + counts["encoded"] == len(files) == encodes() - before
+    assert {line["sha256"] for line in report(tmp_path).values()} == set(map(sha256, files))
 
 
 def test_a_dry_run_foretells_the_memory_and_stores_nothing(warm, write, redis):

@@ -7,7 +7,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from mmstitch.errors import InvalidRequestError
+from mmstitch import Image, Video
+from mmstitch.errors import InvalidRequestError, MmstitchError
 
 
 class NotAnImageError(InvalidRequestError):
@@ -75,3 +76,46 @@ class ReportLine(BaseModel):
     archive: str | None = None
     archive_members: int | None = None
     id: str | int | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The result of warming one item."""
+
+    line: ReportLine
+    needed_bytes: int = 0  # of Redis memory, in a dry run
+
+
+@dataclass(frozen=True)
+class ReadItem:
+    """An item, and what reading it has given so far."""
+
+    item: Item
+    stamp: str | None
+    sha256: str | None
+    file: Image | Video | None  # None if it is unchanged, so that the report had its hash
+
+    def outcome(
+        self, status: Status, error: Exception | None = None, needed_bytes: int = 0
+    ) -> Outcome:
+        line = ReportLine(
+            version=1,
+            source=self.item.name,
+            sha256=self.sha256,
+            status=status,
+            cause=error and _cause(error),
+            reason=error.reason if isinstance(error, MmstitchError) else None,
+            stamp=self.stamp,
+            archive=self.item.archive,
+            archive_members=self.item.archive_members,
+            id=self.item.id,
+        )
+        return Outcome(line, needed_bytes)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, FileNotFoundError):
+        return "there is no such file"
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    return str(error) or type(error).__name__

@@ -7,8 +7,7 @@ from collections.abc import Callable
 
 from tqdm import tqdm
 
-from mmstitch_cli.warm.items import ReportLine, Status
-from mmstitch_cli.warm.warmer import Outcome
+from mmstitch_cli.warm.items import Outcome, ReportLine, Status
 
 _LOG_PERIOD_SECONDS = 10  # where it cannot redraw a line
 

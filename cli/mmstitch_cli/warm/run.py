@@ -1,9 +1,9 @@
-"""A whole run: the threads that work through the items, and the summary."""
+"""A whole run: its set-up, and its summary."""
 
 import json
 import re
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from mmstitch import MmstitchError
 from mmstitch.errors import PermissionDeniedError, SetupError, UnavailableError, UnsupportedError
 from mmstitch.settings import WarmSettings
 from mmstitch.types.cache_reports import ReplicaStats
-from mmstitch.wire.features import VIDEO
+from mmstitch.wire.features import VIDEO, WARM_BATCH
 from mmstitch_cli.clients import connect
 from mmstitch_cli.units import readable_bytes
 from mmstitch_cli.warm.fetching import Fetcher
@@ -24,6 +24,7 @@ from mmstitch_cli.warm.names import Columns
 from mmstitch_cli.warm.progress import Progress
 from mmstitch_cli.warm.sources import Shard, Sources
 from mmstitch_cli.warm.warmer import Warmer
+from mmstitch_cli.warm.workers import Workers
 
 
 @dataclass(frozen=True)
@@ -52,11 +53,13 @@ def run(settings: WarmSettings, options: WarmOptions, as_json: bool) -> None:
             if options.dry_run or options.allow_eviction or settings.client.namespace:
                 raise
             target = None  # any key may warm its own namespace
-        takes_video = VIDEO in client.info().features
+        features = client.info().features
+        takes_video = VIDEO in features
         warmer = Warmer(
             client=client,
             ledger=ledger,
             takes_video=takes_video,
+            takes_batches=WARM_BATCH in features and not options.dry_run,
             fills_store=bool(target and target.is_store),
             dry_run=options.dry_run,
             allow_eviction=options.allow_eviction,
@@ -73,7 +76,7 @@ def run(settings: WarmSettings, options: WarmOptions, as_json: bool) -> None:
         )
         progress = Progress(partial(_count, sources, options.sources))
         try:
-            _work(sources.items(options.sources), warmer, settings.concurrency, progress)
+            Workers(warmer, settings.concurrency, progress).run(sources.items(options.sources))
         finally:
             warmer.stopping.set()
             progress.close()
@@ -116,42 +119,6 @@ def _find_target(replicas: Sequence[ReplicaStats]) -> _Target:
     raise UnsupportedError(
         "the encoders have no Redis to warm (--redis-url), and no store (--store-url)"
     )
-
-
-def _work(
-    items: Iterable[Item],
-    warmer: Warmer,
-    concurrency: int,
-    progress: Progress,
-) -> None:
-    """Warm `concurrency` items at a time. After a fatal error, those in flight still finish."""
-    slots = threading.Semaphore(concurrency)
-    lock = threading.Lock()
-    fatal: list[BaseException] = []
-
-    def work_on(item: Item) -> None:
-        try:
-            outcome = warmer.process(item)
-            with lock:
-                warmer.ledger.record(outcome.line)
-                progress.add(outcome)
-        except Exception as error:
-            fatal.append(error)
-            warmer.stopping.set()
-        finally:
-            slots.release()
-
-    for item in items:
-        slots.acquire()
-        if fatal:
-            slots.release()
-            break
-        # A daemon, so that Ctrl-C need not wait for a download that has stalled.
-        threading.Thread(target=work_on, args=[item], daemon=True).start()
-    for _ in range(concurrency):
-        slots.acquire()
-    if fatal:
-        raise fatal[0]
 
 
 def _count(sources: Sources, names: Sequence[str]) -> int | None:

@@ -1,20 +1,31 @@
-"""Takes one item from its source to the cache."""
+"""Takes items from their sources to the cache."""
 
 import hashlib
 import random
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import TypeVar
 
-from mmstitch import CacheResult, Client, Image, Video, errors
+from mmstitch import CacheResult, Client, Image, ImageReport, Video, errors
 from mmstitch.client.inputs import as_file
 from mmstitch.media.workers import jobs
 from mmstitch.settings import Limits
 from mmstitch.wire.features import NO_VIDEO_ERRORS
-from mmstitch_cli.warm.items import Content, Item, NotAnImageError, ReportLine, Status, failing
+from mmstitch.wire.warm_batch import MAX_BATCH_IMAGES, WarmResult
+from mmstitch_cli.warm.items import (
+    Content,
+    Item,
+    NotAnImageError,
+    Outcome,
+    ReadItem,
+    ReportLine,
+    Status,
+    failing,
+)
 from mmstitch_cli.warm.ledger import Ledger
 from mmstitch_cli.warm.names import is_image_name, is_video_name
 
@@ -35,81 +46,59 @@ _FATAL = (
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """The result of warming one item."""
-
-    line: ReportLine
-    needed_bytes: int = 0  # of Redis memory, in a dry run
-
-
-@dataclass(frozen=True)
 class Warmer:
     """Warms items through the gateway, reading and uploading only what the cache lacks."""
 
     client: Client
     ledger: Ledger
     takes_video: bool
+    takes_batches: bool  # never in a dry run, because they write
     fills_store: bool  # for a dry run: whether the store counts, or Redis
     dry_run: bool
     allow_eviction: bool
     patience_seconds: float  # with a service that cannot be reached
     stopping: threading.Event
 
-    def process(self, item: Item) -> Outcome:
-        """Warm one item. Its own failure is an outcome; one that ends the run is raised."""
-        sha256 = None
-        file = None
-        stamp = item.stamp
-
-        def outcome(
-            status: Status, error: Exception | None = None, needed_bytes: int = 0
-        ) -> Outcome:
-            line = ReportLine(
-                version=1,
-                source=item.name,
-                sha256=sha256,
-                status=status,
-                cause=error and _cause(error),
-                reason=error.reason if isinstance(error, errors.MmstitchError) else None,
-                stamp=stamp,
-                archive=item.archive,
-                archive_members=item.archive_members,
-                id=item.id,
-            )
-            return Outcome(line, needed_bytes)
-
+    def read(self, item: Item) -> ReadItem | Outcome:
+        """Fetch and hash an item, unless the report has its hash. A failure is its outcome."""
         try:
             before = self.ledger.previous(item.name)
             content = item.fetch(before.stamp if before and before.sha256 else None)
             if content.data is None and before and before.sha256:
-                # The file is unchanged, so the report has its hash.
-                sha256 = before.sha256
-                stamp = content.stamp
-                if self._is_hash_cached(item.name, sha256):
-                    return outcome(Status.CACHED)
-                content = item.fetch(None)
-            data = content.data or b""
-            sha256 = hashlib.sha256(data).hexdigest()
-            stamp = content.stamp
-            file = as_file(data)
-            if isinstance(file, Video) and not self.takes_video:
-                raise errors.InvalidRequestError("it is a video, and the gateway takes none")
-            if self.dry_run:  # in a real run, the client's `warm` asks by hash first
-                if self._is_cached(replace(file, data=None, sha256=sha256)):
-                    return outcome(Status.CACHED)
-                return outcome(Status.MISSING, needed_bytes=self._needed_bytes(sha256, file))
-            report = self._with_retries(
-                lambda: self.client.warm(file, allow_eviction=self.allow_eviction)
-            )
-            return outcome(Status.ENCODED if report.cache is CacheResult.MISS else Status.CACHED)
-        except _FATAL as error:
-            if isinstance(file, Video) and isinstance(error, NO_VIDEO_ERRORS):
-                return outcome(Status.FAILED, error)  # the images can still be warmed
+                return ReadItem(item, content.stamp, before.sha256, file=None)
+            return _hashed(item, content)
+        except _FATAL:
             raise
-        except NotAnImageError as error:
-            return outcome(Status.SKIPPED, error)
         except Exception as error:  # each filesystem has errors of its own
-            return outcome(Status.FAILED, error)
+            return _failure(ReadItem(item, item.stamp, sha256=None, file=None), error)
+
+    def warm(self, batch: Sequence[ReadItem]) -> Iterator[Outcome]:
+        """The outcome of each item. An item's own failure is one; one that ends the run is raised.
+
+        The images go together: first their hashes, and then the files that the cache lacks.
+        Whatever that leaves open goes alone, with retries.
+        """
+        together = [read for read in batch if self._can_batch(read)]
+        alone = [read for read in batch if not self._can_batch(read)]
+        missing = []
+        hashes = [Image(sha256=read.sha256) for read in together]
+        for read, result in zip(together, self._warm_batch(hashes), strict=True):
+            if isinstance(result, ImageReport):
+                yield read.outcome(Status.CACHED)
+            elif read.file and isinstance(result, errors.UnknownImageError):
+                missing.append(read)
+            else:
+                alone.append(read)
+
+        files = [read.file for read in missing if isinstance(read.file, Image)]
+        for read, result in zip(missing, self._warm_batch(files), strict=True):
+            if isinstance(result, ImageReport):
+                yield read.outcome(_status_of(result))
+            elif isinstance(result, errors.InvalidRequestError | errors.NotStoredError):
+                yield _failure(read, result)
+            else:
+                alone.append(read)
+        yield from map(self._warm_alone, alone)
 
     def replay(self, archive: str, stamp: str | None) -> Iterator[Item] | None:
         """The members of an unchanged archive, from the report, if none of them needs reading."""
@@ -126,11 +115,65 @@ class Warmer:
             expected = line.archive_members or expected
             if line.status is Status.SKIPPED and self.takes_video and is_video_name(line.source):
                 return None  # the gateway took no video then
-            if _permanent_error(line):
-                continue
-            if not (line.sha256 and self._is_hash_cached(line.source, line.sha256)):
+            if not (line.sha256 or _permanent_error(line)):
                 return None
-        return map(_from_line, lines()) if count == expected else None
+        if count != expected:
+            return None
+        to_check = (line for line in lines() if not _permanent_error(line))
+        while some := list(islice(to_check, MAX_BATCH_IMAGES)):
+            if not self._are_all_cached(some):
+                return None
+        return map(_from_line, lines())
+
+    def _are_all_cached(self, lines: Sequence[ReportLine]) -> bool:
+        if self.takes_batches:
+            results = self._warm_batch([Image(sha256=line.sha256) for line in lines])
+            pairs = zip(lines, results, strict=True)
+            lines = [line for line, result in pairs if not isinstance(result, ImageReport)]
+        return all(self._is_hash_cached(line.source, str(line.sha256)) for line in lines)
+
+    def _can_batch(self, read: ReadItem) -> bool:
+        if not self.takes_batches:
+            return False
+        return isinstance(read.file, Image) if read.file else not is_video_name(read.item.name)
+
+    def _warm_batch(self, images: Sequence[Image]) -> Sequence[WarmResult | None]:
+        """A result for each image, or None for each if the call as a whole has failed."""
+        if not images:
+            return []
+        try:
+            return self.client.warm_batch(images, allow_eviction=self.allow_eviction)
+        except errors.MmstitchError:
+            return [None] * len(images)
+
+    def _warm_alone(self, read: ReadItem) -> Outcome:
+        try:
+            if read.file is None:
+                if self._is_hash_cached(read.item.name, str(read.sha256)):
+                    return read.outcome(Status.CACHED)
+                read = _hashed(read.item, read.item.fetch(None))
+            file = read.file
+            assert file is not None
+            if isinstance(file, Video) and not self.takes_video:
+                raise errors.InvalidRequestError("it is a video, and the gateway takes none")
+            if self.dry_run:
+                return self._foretell(read, file)
+            report = self._with_retries(
+                lambda: self.client.warm(file, allow_eviction=self.allow_eviction)
+            )
+            return read.outcome(_status_of(report))
+        except _FATAL as error:
+            if isinstance(read.file, Video) and isinstance(error, NO_VIDEO_ERRORS):
+                return _failure(read, error)  # the images can still be warmed
+            raise
+        except Exception as error:  # each filesystem has errors of its own
+            return _failure(read, error)
+
+    def _foretell(self, read: ReadItem, file: Image | Video) -> Outcome:
+        """The outcome in a dry run."""
+        if self._is_cached(replace(file, data=None, sha256=read.sha256)):
+            return read.outcome(Status.CACHED)
+        return read.outcome(Status.MISSING, needed_bytes=self._needed_bytes(str(read.sha256), file))
 
     def _needed_bytes(self, sha256: str, file: Image | Video) -> int:
         """The Redis memory that a missing file would take. A duplicate takes none."""
@@ -186,12 +229,18 @@ def _is_held(client: Client, image: Image | Video, by_store: bool) -> bool:
     return is_held
 
 
-def _cause(error: Exception) -> str:
-    if isinstance(error, FileNotFoundError):
-        return "there is no such file"
-    if isinstance(error, OSError) and error.strerror:
-        return error.strerror
-    return str(error) or type(error).__name__
+def _hashed(item: Item, content: Content) -> ReadItem:
+    data = content.data or b""
+    return ReadItem(item, content.stamp, hashlib.sha256(data).hexdigest(), as_file(data))
+
+
+def _status_of(report: ImageReport) -> Status:
+    return Status.ENCODED if report.cache is CacheResult.MISS else Status.CACHED
+
+
+def _failure(read: ReadItem, error: Exception) -> Outcome:
+    status = Status.SKIPPED if isinstance(error, NotAnImageError) else Status.FAILED
+    return read.outcome(status, error)
 
 
 def _permanent_error(line: ReportLine) -> Exception | None:

@@ -64,6 +64,13 @@ class TieredCache:
             return None
         return await self._reads.run(key, lambda: self._read(shared, key, fits))
 
+    async def has_shared(self, key: Key) -> bool:
+        """Whether the shared tier answers that it has the entry."""
+        try:
+            return bool(self.shared and await self.shared.header(key))
+        except TierError:
+            return False
+
     async def get_stored(self, key: Key, fits: Fits, defer_write: bool) -> Entry | None:
         """From the store. A hit is promoted, as by `put`."""
         store = self.store

@@ -10,7 +10,9 @@ from mmstitch.types.cache_reports import room_for_warming
 from mmstitch_encoder.scheduling.single_flight import SingleFlight
 
 # The tier runs few transfers at once, and live reads must not queue behind warming for a turn.
-_CONCURRENT_WRITES = 2
+_CONCURRENT_LARGE_WRITES = 2
+_CONCURRENT_SMALL_WRITES = 16
+_LARGE_ENTRY_BYTES = 2**19
 
 
 class WarmingWriter:
@@ -19,8 +21,8 @@ class WarmingWriter:
     def __init__(self, tier: Tier) -> None:
         self._tier = tier
         self._writes: SingleFlight[None] = SingleFlight()
-        self._slots = asyncio.Semaphore(_CONCURRENT_WRITES)
-        self._reserving = asyncio.Lock()  # or several writes would count on the same room
+        self._large_slots = asyncio.Semaphore(_CONCURRENT_LARGE_WRITES)
+        self._small_slots = asyncio.Semaphore(_CONCURRENT_SMALL_WRITES)
         self._reserved_bytes = 0  # by the writes that are running
         self._write_ended = asyncio.Event()
 
@@ -39,29 +41,35 @@ class WarmingWriter:
 
     async def _write(self, key: Key, entry: Entry, allow_eviction: bool) -> None:
         needed = self._peak_bytes(len(entry.data))
-        async with self._slots:
-            async with self._reserving:
-                if not allow_eviction:
-                    await self._wait_for_room(key, needed)
-                self._reserved_bytes += needed
-            try:
-                await self._tier.put(key, entry)
-            finally:
-                self._reserved_bytes -= needed
-                self._write_ended.set()
+        is_large = len(entry.data) > _LARGE_ENTRY_BYTES
+        async with self._large_slots if is_large else self._small_slots:
+            while not await self._write_if_room(key, entry, needed, allow_eviction):
+                # Running writes reserve more than they keep, so the room may come when they end.
+                if self._reserved_bytes:
+                    self._write_ended.clear()
+                    await self._write_ended.wait()
 
-    async def _wait_for_room(self, key: Key, needed: int) -> None:
-        """Running writes reserve more than they keep, so the room may come when they end."""
-        while True:
-            self._write_ended.clear()
-            reserved = self._reserved_bytes
-            try:
-                await self._require_bytes(key, needed + reserved)
-                return
-            except CacheFullError:
-                if not reserved:
-                    raise
-            await self._write_ended.wait()
+    async def _write_if_room(
+        self, key: Key, entry: Entry, needed: int, allow_eviction: bool
+    ) -> bool:
+        """Returns False if there is no room beside the other writes. Raises if there is none."""
+        # It reserves before it asks, or several writes would count on the same room.
+        reserved_by_others = self._reserved_bytes
+        self._reserved_bytes += needed
+        must_wait = False
+        try:
+            if not allow_eviction:
+                await self._require_bytes(key, needed + reserved_by_others)
+            await self._tier.put(key, entry)
+        except CacheFullError:
+            if not reserved_by_others:
+                raise
+            must_wait = True
+        finally:
+            self._reserved_bytes -= needed
+            if not (must_wait and self._reserved_bytes):  # or waiters would keep waking each other
+                self._write_ended.set()
+        return not must_wait
 
     async def _require_bytes(self, key: Key, needed: int) -> None:
         try:

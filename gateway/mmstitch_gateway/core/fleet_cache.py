@@ -1,20 +1,25 @@
 """All the encoder replicas, seen as one embedding cache."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
+from mmstitch.errors import IncompatibleError, LimitExceededError, OverloadedError, UnavailableError
 from mmstitch.models.variants import ImageOptions
 from mmstitch.models.video_variants import VideoOptions
+from mmstitch.settings import Limits
 from mmstitch.types.cache_reports import CacheStatus, Eviction, ReplicaStats
 from mmstitch.types.layout import Size
 from mmstitch.types.prompt import Image, Video
 from mmstitch.types.results import Embedding, ImageReport
 from mmstitch.types.video import VideoPlan
+from mmstitch.wire.warm_batch import WarmResult
 from mmstitch_gateway.core.suspects import Suspects
 from mmstitch_gateway.peers.encoder import EncoderPeer
 from mmstitch_gateway.peers.pools import EncoderPool
 from mmstitch_gateway.stored_embedding import StoredEmbedding
+from mmstitch_gateway.tasks import gather_or_cancel
 
 _T = TypeVar("_T")
 
@@ -89,6 +94,41 @@ class FleetCache:
         return await self._ask_owner(
             sha256, file, lambda peer: peer.warm(self.namespace, image, allow_eviction), spill=False
         )
+
+    async def warm_batch(
+        self, images: Sequence[Image], allow_eviction: bool, limits: Limits
+    ) -> list[WarmResult | None]:
+        """`warm` for images that have their hashes, in one call to each owner.
+
+        There is no failover. An image that its owner could not take this way gets None.
+        """
+        results: list[WarmResult | None] = [None] * len(images)
+        by_owner: defaultdict[EncoderPeer, dict[int, Image]] = defaultdict(dict)
+        for index, image in enumerate(images):
+            sha256 = str(image.sha256)
+            owner = self._encoders.owner_for_warming(sha256)
+            if owner and not self._suspects.is_suspect(self.namespace, sha256):
+                by_owner[owner][index] = image
+
+        async def ask(owner: EncoderPeer, batch: dict[int, Image]) -> None:
+            uploaded = [str(image.sha256) for image in batch.values() if image.data]
+            try:
+                with (
+                    self._encoders.members.using(owner),
+                    self._suspects.watching_batch(self.namespace, uploaded, owner),
+                ):
+                    answers = await owner.warm_batch(
+                        self.namespace, batch.values(), allow_eviction, limits
+                    )
+            except OverloadedError as error:
+                answers = [error] * len(batch)
+            except (UnavailableError, IncompatibleError, LimitExceededError):
+                return
+            for index, answer in zip(batch, answers, strict=True):
+                results[index] = answer
+
+        await gather_or_cancel(ask(owner, batch) for owner, batch in by_owner.items())
+        return results
 
     async def warm_video(
         self, sha256: str, file: bytes | None, plan: VideoPlan | None, allow_eviction: bool

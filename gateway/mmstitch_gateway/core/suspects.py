@@ -5,8 +5,8 @@ time, so that a second death points to one of them, and not to the bystanders of
 """
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from weakref import WeakKeyDictionary
 
 from cachetools import TTLCache
@@ -28,10 +28,26 @@ class Suspects:
         self._deaths = TTLCache(_MAX_SUSPECTS, QUARANTINE_SECONDS)
         self._turns: WeakKeyDictionary[Replica, asyncio.Lock] = WeakKeyDictionary()
 
+    def is_suspect(self, namespace: str, sha256: str) -> bool:
+        return (namespace, sha256) in self._deaths
+
+    @contextmanager
+    def watching_batch(
+        self, namespace: str, hashes: Iterable[str], encoder: Replica
+    ) -> Iterator[None]:
+        """Call `encoder` about several files within the block. None may be a suspect so far."""
+        death = (encoder.name, encoder.recoveries)
+        try:
+            yield
+        except ReplicaDiedError:
+            for sha256 in hashes:
+                self._deaths.setdefault((namespace, sha256), {death})
+            raise
+
     @asynccontextmanager
     async def watching(self, namespace: str, sha256: str, encoder: Replica) -> AsyncIterator[None]:
         """Call `encoder` about a file within the block. Its second death quarantines the file."""
-        is_suspect = (namespace, sha256) in self._deaths
+        is_suspect = self.is_suspect(namespace, sha256)
         turn = self._turns.setdefault(encoder, asyncio.Lock()) if is_suspect else nullcontext()
         try:
             async with turn:

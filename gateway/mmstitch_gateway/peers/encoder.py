@@ -13,6 +13,7 @@ from mmstitch.models.variants import ImageOptions
 from mmstitch.models.video_variants import VideoOptions
 from mmstitch.runtime.rpc.channels import call_options, translate_rpc_errors
 from mmstitch.runtime.rpc.streams import RequestWriter
+from mmstitch.settings import Limits
 from mmstitch.types.cache_reports import CacheStatus, ReplicaStats
 from mmstitch.types.layout import Size
 from mmstitch.types.model_info import ModelIdentity
@@ -24,11 +25,12 @@ from mmstitch.v1 import encoder_pb2_grpc as rpc
 from mmstitch.v1 import image_pb2
 from mmstitch.wire.cache import stats_from_proto, status_from_proto
 from mmstitch.wire.embeddings import EmbeddingAssembler, dtype_from_proto, header_from_proto
-from mmstitch.wire.features import ALIASES, GET_OR_ENCODE, IMAGE_OPTIONS, VIDEO
+from mmstitch.wire.features import ALIASES, GET_OR_ENCODE, IMAGE_OPTIONS, VIDEO, WARM_BATCH
 from mmstitch.wire.models import identity_from_proto
 from mmstitch.wire.prompts import image_from_proto, image_to_proto
 from mmstitch.wire.results import report_from_proto
 from mmstitch.wire.videos import plan_to_proto, video_to_proto
+from mmstitch.wire.warm_batch import WarmResult, results_from_proto
 from mmstitch_gateway.peers.base import GrpcPeer
 from mmstitch_gateway.stored_embedding import StoredEmbedding
 
@@ -125,6 +127,22 @@ class EncoderPeer(GrpcPeer):
     async def warm(self, namespace: str, image: Image, allow_eviction: bool) -> ImageReport:
         request = pb.EncoderServiceWarmRequest(image=image_to_proto(image))
         return await self._warm(request, namespace, allow_eviction)
+
+    async def warm_batch(
+        self, namespace: str, images: Iterable[Image], allow_eviction: bool, limits: Limits
+    ) -> list[WarmResult]:
+        self._require(WARM_BATCH)
+        request = pb.EncoderServiceWarmBatchRequest(
+            images=map(image_to_proto, images),
+            namespace=namespace,
+            expected_model=self._expected_model,
+            allow_eviction=allow_eviction,
+            max_image_pixels=limits.max_image_pixels,
+            max_image_side=limits.max_image_side,
+        )
+        async with self._calling():
+            response = await self._stub.WarmBatch(request, **call_options())
+        return results_from_proto(response.results, request.images)
 
     async def warm_video(
         self,

@@ -69,6 +69,13 @@ class EncoderPool(ReplicaPool[EncoderPeer]):
         call = _only_if(_has_store, call, _LACKS_STORE)
         return await self.ask_owner(sha256, call, spill=False, prefer=_has_store)
 
+    def owner_for_warming(self, sha256: str) -> EncoderPeer | None:
+        """The encoder that `ask_to_warm` would try first, if it is fit for that."""
+        has_store = any(map(_has_store, self.members.current.values()))
+        is_fit = _has_store if has_store else _is_newer
+        owner = self.owner_of(sha256, prefer=is_fit)
+        return owner if owner and is_fit(owner) else None
+
 
 def _only_if(
     is_fit: Callable[[_Peer], bool], call: Callable[[_Peer], Awaitable[_T]], why_not: str

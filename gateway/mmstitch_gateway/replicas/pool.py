@@ -77,6 +77,11 @@ class ReplicaPool(Generic[_R]):
         if not self.healthy:
             raise self._why_none_is_healthy()
 
+    def owner_of(self, key: str, prefer: Callable[[_R], bool]) -> _R | None:
+        """The replica that a call with this key would try first."""
+        ranked = self._ranked(key, prefer)
+        return self.members.current[ranked[0]] if ranked else None
+
     async def ask_owner(
         self,
         key: str,

@@ -75,7 +75,7 @@ class Tier(ABC):
 
     @abstractmethod
     async def usage(self, key: Key | None = None) -> Usage:
-        """How full the whole tier is, or the shard that would hold `key`."""
+        """How full the whole tier is. With `key`, only the bytes of its shard."""
 
     def footprint(self, data_bytes: int) -> int:
         """About how much of the tier an entry with that many bytes of values takes."""

@@ -20,7 +20,7 @@ from mmstitch.client.inputs import (
 )
 from mmstitch.client.newer_fields import start_call
 from mmstitch.client.uploads import Uploads
-from mmstitch.errors import SetupError, UnsupportedError
+from mmstitch.errors import MmstitchError, SetupError, UnsupportedError
 from mmstitch.runtime.call import NAMESPACE_HEADER
 from mmstitch.runtime.rpc.channels import open_channel, translate_rpc_errors
 from mmstitch.runtime.telemetry.tracing import trace_headers
@@ -45,6 +45,7 @@ from mmstitch.wire.models import info_from_proto
 from mmstitch.wire.prompts import image_to_proto, prompt_to_proto, sampling_to_proto
 from mmstitch.wire.results import generated_from_proto, report_from_proto, tokenized_from_proto
 from mmstitch.wire.videos import video_to_proto
+from mmstitch.wire.warm_batch import results_from_proto
 
 _Call = TypeVar("_Call", bound=grpc.aio.Call)
 _Request = TypeVar("_Request")
@@ -207,6 +208,23 @@ class AsyncClient:
                 call = await self._start(self._stub.Warm, request)
                 response = await call
                 return report_from_proto(response.report)
+
+    async def warm_batch(
+        self, images: Sequence[ImageLike], *, allow_eviction: bool = False
+    ) -> list[ImageReport | MmstitchError]:
+        """Warm up to 64 images in one call. Each gets its report, or the error that it met.
+
+        Files are sent as they are. To upload only what the cache lacks, send the hashes first.
+        Raises IncompatibleError if the gateway does not list the feature "warm_batch".
+        """
+        files = await asyncio.to_thread(as_images, images)
+        self._count_upload(sum(len(file.data or b"") for file in files))
+        request = gateway_pb2.WarmBatchRequest(
+            images=map(image_to_proto, files), allow_eviction=allow_eviction
+        )
+        with translate_rpc_errors(self._peer):
+            response = await self._stub.WarmBatch(request, **self._call_options())
+        return results_from_proto(response.results, request.images)
 
     async def lookup(
         self, images: Sequence[ImageLike | VideoLike], *, upload_videos: bool = False

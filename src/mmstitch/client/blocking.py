@@ -8,7 +8,7 @@ from typing import Self, TypeVar
 
 from mmstitch.client.asynchronous import AsyncClient
 from mmstitch.client.inputs import ImageLike, PromptLike, VideoLike
-from mmstitch.errors import UnavailableError
+from mmstitch.errors import MmstitchError, UnavailableError
 from mmstitch.runtime.tls import Tls
 from mmstitch.settings import DEFAULT_GATEWAY
 from mmstitch.types.cache_reports import CacheStatus, Eviction, ReplicaStats
@@ -134,6 +134,11 @@ class Client:
 
     def warm(self, image: ImageLike | VideoLike, *, allow_eviction: bool = False) -> ImageReport:
         return self._wait(lambda: self._client.warm(image, allow_eviction=allow_eviction))
+
+    def warm_batch(
+        self, images: Sequence[ImageLike], *, allow_eviction: bool = False
+    ) -> list[ImageReport | MmstitchError]:
+        return self._wait(lambda: self._client.warm_batch(images, allow_eviction=allow_eviction))
 
     def lookup(
         self, images: Sequence[ImageLike | VideoLike], *, upload_videos: bool = False

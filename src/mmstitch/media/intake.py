@@ -88,7 +88,7 @@ def inspect_reference(image: Image, limits: Limits) -> InspectedImage:
     """Check an image that is given by its hash or its size, and has no file."""
     claimed_hash = None if image.sha256 is None else parse_sha256(image.sha256)
     if image.size is not None:
-        _check_size(image.size, limits)
+        check_size(image.size, limits)
     elif claimed_hash is None:
         raise InvalidImageError("it is empty: it has no bytes, hash or size")
     return InspectedImage(claimed_hash, image.size)
@@ -101,9 +101,8 @@ def hash_file(file: bytes, limits: Limits) -> str:
 
 def inspect_upload(image: Image, sha256: str, header: Header, limits: Limits) -> InspectedImage:
     """Check a file's hash and header against the limits, and against what its caller claims."""
-    _check_size(header.size, limits)
-    if image.sha256 is not None and parse_sha256(image.sha256) != sha256:
-        raise InvalidImageError(f"its bytes hash to {sha256}, not {image.sha256.lower()}")
+    check_size(header.size, limits)
+    check_claimed_hash(image, sha256)
     if image.size not in (None, header.size):
         raise InvalidImageError(f"it is displayed at {header.size}, not {image.size}")
     return InspectedImage(
@@ -113,6 +112,11 @@ def inspect_upload(image: Image, sha256: str, header: Header, limits: Limits) ->
         orientation=header.orientation,
         data=image.data,
     )
+
+
+def check_claimed_hash(image: Image, sha256: str) -> None:
+    if image.sha256 is not None and parse_sha256(image.sha256) != sha256:
+        raise InvalidImageError(f"its bytes hash to {sha256}, not {image.sha256.lower()}")
 
 
 def require_hash(image: InspectedFile | PlacedImage) -> str:
@@ -132,10 +136,10 @@ def check_listed_frames(file: bytes, size: Size, limits: Limits) -> None:
     for position, frame in enumerate(frame_list.unpack(file).frames):
         with prefix_errors(frame_list.frame_label(position)):
             check_limit(len(frame.file), "bytes", limits.max_image_bytes, "--max-image-bytes")
-            _check_size(size, limits)
+            check_size(size, limits)
 
 
-def _check_size(size: Size, limits: Limits) -> None:
+def check_size(size: Size, limits: Limits) -> None:
     if min(size) < 1:
         raise InvalidImageError(f"the picture is empty ({size})")
     check_limit(size.pixels, "pixels", limits.max_image_pixels, "--max-image-pixels")

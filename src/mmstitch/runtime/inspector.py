@@ -32,20 +32,26 @@ class Inspector:
         self._slots = PrioritySemaphore(_READERS, spare=1)
         self._threads = ThreadPoolExecutor(self._slots.max_holders, "header")
 
-    async def inspect(self, image: Image, namespace: str) -> InspectedImage:
+    async def inspect(self, image: Image, namespace: str, is_live: bool = True) -> InspectedImage:
         """Check one image against the limits, and against what its caller claims."""
         file = image.data
         if file is None:
             return intake.inspect_reference(image, self._limits)
+        sha256 = await self.hash_file(file, namespace)
+        header = self._headers.get((namespace, sha256))
+        if header is None:
+            priority = Priority(namespace=namespace, is_live=is_live)
+            header = await self._read_header(file, priority, sha256)
+        return intake.inspect_upload(image, sha256, header, self._limits)
+
+    async def hash_file(self, file: bytes, namespace: str) -> str:
+        """Raises for a file that is too large, or in quarantine."""
         if len(file) <= _SMALL_FILE_BYTES:
             sha256 = intake.hash_file(file, self._limits)
         else:
             sha256 = await asyncio.to_thread(intake.hash_file, file, self._limits)
         self._quarantine.check(namespace, sha256)
-        header = self._headers.get((namespace, sha256))
-        if header is None:
-            header = await self._read_header(file, namespace, sha256)
-        return intake.inspect_upload(image, sha256, header, self._limits)
+        return sha256
 
     async def inspect_all(
         self, images: Sequence[Image], namespace: str, names: Sequence[str] = ()
@@ -59,8 +65,9 @@ class Inspector:
         intake.check_request_pixels(inspected, self._limits)
         return inspected
 
-    async def _read_header(self, file: bytes, namespace: str, sha256: str) -> Header:
-        async with self._slots.take(Priority(namespace=namespace)):
+    async def _read_header(self, file: bytes, priority: Priority, sha256: str) -> Header:
+        namespace = priority.namespace
+        async with self._slots.take(priority):
             self._quarantine.check(namespace, sha256)  # a copy of it may have been ahead
             try:
                 header = await run_to_end(

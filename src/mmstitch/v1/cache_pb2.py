@@ -22,11 +22,12 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from mmstitch.v1 import embedding_pb2 as mmstitch_dot_v1_dot_embedding__pb2
 from mmstitch.v1 import image_pb2 as mmstitch_dot_v1_dot_image__pb2
 from mmstitch.v1 import video_pb2 as mmstitch_dot_v1_dot_video__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17mmstitch/v1/cache.proto\x12\x0bmmstitch.v1\x1a\x17mmstitch/v1/image.proto\x1a\x17mmstitch/v1/video.proto\"\xee\x01\n\x0b\x43\x61\x63heStatus\x12\x0e\n\x06sha256\x18\x01 \x01(\t\x12\x1f\n\x04size\x18\x02 \x01(\x0b\x32\x11.mmstitch.v1.Size\x12\x17\n\x0fhas_more_frames\x18\x03 \x01(\x08\x12\x11\n\tin_memory\x18\x04 \x01(\x08\x12\x15\n\x08in_redis\x18\x05 \x01(\x08H\x00\x88\x01\x01\x12\x13\n\x0bredis_bytes\x18\x06 \x01(\x04\x12%\n\x05video\x18\x07 \x01(\x0b\x32\x16.mmstitch.v1.VideoInfo\x12\x15\n\x08in_store\x18\x08 \x01(\x08H\x01\x88\x01\x01\x42\x0b\n\t_in_redisB\x0b\n\t_in_store\"\xd3\x02\n\x0c\x45ncoderStats\x12\x16\n\x0ememory_entries\x18\x01 \x01(\x04\x12\x14\n\x0cmemory_bytes\x18\x02 \x01(\x04\x12\x1a\n\x12memory_limit_bytes\x18\x03 \x01(\x04\x12\x14\n\x0cqueue_tokens\x18\x04 \x01(\x04\x12\x13\n\x0bmemory_hits\x18\x05 \x01(\x04\x12\x12\n\nredis_hits\x18\x06 \x01(\x04\x12\r\n\x05joins\x18\x07 \x01(\x04\x12\x0e\n\x06misses\x18\x08 \x01(\x04\x12\x16\n\x0epieces_encoded\x18\t \x01(\x04\x12\x15\n\rpieces_reused\x18\n \x01(\x04\x12\x17\n\x0f\x63orrupt_entries\x18\x0b \x01(\x04\x12\x14\n\x0credis_errors\x18\x0c \x01(\x04\x12\x12\n\nstore_hits\x18\r \x01(\x04\x12\x14\n\x0cstore_errors\x18\x0e \x01(\x04\x12\x13\n\x0b\x66ingerprint\x18\x0f \x01(\t\"r\n\nRedisStats\x12\x0c\n\x04keys\x18\x01 \x01(\x04\x12\x12\n\nused_bytes\x18\x02 \x01(\x04\x12\x13\n\x0blimit_bytes\x18\x03 \x01(\x04\x12\x17\n\x0f\x65viction_policy\x18\x04 \x01(\t\x12\x14\n\x0c\x65victed_keys\x18\x05 \x01(\x04\"m\n\nStoreStats\x12\x0f\n\x07\x65ntries\x18\x01 \x01(\x04\x12\x12\n\nused_bytes\x18\x02 \x01(\x04\x12\x17\n\nfree_bytes\x18\x03 \x01(\x04H\x00\x88\x01\x01\x12\x12\n\nis_partial\x18\x04 \x01(\x08\x42\r\n\x0b_free_bytes\"\xaa\x01\n\x0cReplicaStats\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12*\n\x07\x65ncoder\x18\x02 \x01(\x0b\x32\x19.mmstitch.v1.EncoderStats\x12&\n\x05redis\x18\x03 \x01(\x0b\x32\x17.mmstitch.v1.RedisStats\x12\r\n\x05\x65rror\x18\x04 \x01(\t\x12&\n\x05store\x18\x05 \x01(\x0b\x32\x17.mmstitch.v1.StoreStats\"0\n\x0eReplicaFailure\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\r\n\x05\x65rror\x18\x02 \x01(\tB3\n\x0bmmstitch.v1B\nCacheProtoP\x01Z\x16mmstitch/v1;mmstitchv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17mmstitch/v1/cache.proto\x12\x0bmmstitch.v1\x1a\x1bmmstitch/v1/embedding.proto\x1a\x17mmstitch/v1/image.proto\x1a\x17mmstitch/v1/video.proto\"\xee\x01\n\x0b\x43\x61\x63heStatus\x12\x0e\n\x06sha256\x18\x01 \x01(\t\x12\x1f\n\x04size\x18\x02 \x01(\x0b\x32\x11.mmstitch.v1.Size\x12\x17\n\x0fhas_more_frames\x18\x03 \x01(\x08\x12\x11\n\tin_memory\x18\x04 \x01(\x08\x12\x15\n\x08in_redis\x18\x05 \x01(\x08H\x00\x88\x01\x01\x12\x13\n\x0bredis_bytes\x18\x06 \x01(\x04\x12%\n\x05video\x18\x07 \x01(\x0b\x32\x16.mmstitch.v1.VideoInfo\x12\x15\n\x08in_store\x18\x08 \x01(\x08H\x01\x88\x01\x01\x42\x0b\n\t_in_redisB\x0b\n\t_in_store\"p\n\nWarmResult\x12*\n\x06report\x18\x01 \x01(\x0b\x32\x18.mmstitch.v1.ImageReportH\x00\x12,\n\x07\x66\x61ilure\x18\x02 \x01(\x0b\x32\x19.mmstitch.v1.ImageFailureH\x00\x42\x08\n\x06result\"/\n\x0cImageFailure\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"\xd3\x02\n\x0c\x45ncoderStats\x12\x16\n\x0ememory_entries\x18\x01 \x01(\x04\x12\x14\n\x0cmemory_bytes\x18\x02 \x01(\x04\x12\x1a\n\x12memory_limit_bytes\x18\x03 \x01(\x04\x12\x14\n\x0cqueue_tokens\x18\x04 \x01(\x04\x12\x13\n\x0bmemory_hits\x18\x05 \x01(\x04\x12\x12\n\nredis_hits\x18\x06 \x01(\x04\x12\r\n\x05joins\x18\x07 \x01(\x04\x12\x0e\n\x06misses\x18\x08 \x01(\x04\x12\x16\n\x0epieces_encoded\x18\t \x01(\x04\x12\x15\n\rpieces_reused\x18\n \x01(\x04\x12\x17\n\x0f\x63orrupt_entries\x18\x0b \x01(\x04\x12\x14\n\x0credis_errors\x18\x0c \x01(\x04\x12\x12\n\nstore_hits\x18\r \x01(\x04\x12\x14\n\x0cstore_errors\x18\x0e \x01(\x04\x12\x13\n\x0b\x66ingerprint\x18\x0f \x01(\t\"r\n\nRedisStats\x12\x0c\n\x04keys\x18\x01 \x01(\x04\x12\x12\n\nused_bytes\x18\x02 \x01(\x04\x12\x13\n\x0blimit_bytes\x18\x03 \x01(\x04\x12\x17\n\x0f\x65viction_policy\x18\x04 \x01(\t\x12\x14\n\x0c\x65victed_keys\x18\x05 \x01(\x04\"m\n\nStoreStats\x12\x0f\n\x07\x65ntries\x18\x01 \x01(\x04\x12\x12\n\nused_bytes\x18\x02 \x01(\x04\x12\x17\n\nfree_bytes\x18\x03 \x01(\x04H\x00\x88\x01\x01\x12\x12\n\nis_partial\x18\x04 \x01(\x08\x42\r\n\x0b_free_bytes\"\xaa\x01\n\x0cReplicaStats\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12*\n\x07\x65ncoder\x18\x02 \x01(\x0b\x32\x19.mmstitch.v1.EncoderStats\x12&\n\x05redis\x18\x03 \x01(\x0b\x32\x17.mmstitch.v1.RedisStats\x12\r\n\x05\x65rror\x18\x04 \x01(\t\x12&\n\x05store\x18\x05 \x01(\x0b\x32\x17.mmstitch.v1.StoreStats\"0\n\x0eReplicaFailure\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\r\n\x05\x65rror\x18\x02 \x01(\tB3\n\x0bmmstitch.v1B\nCacheProtoP\x01Z\x16mmstitch/v1;mmstitchv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,16 +35,20 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'mmstitch.v1.cache_pb2', _gl
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\013mmstitch.v1B\nCacheProtoP\001Z\026mmstitch/v1;mmstitchv1'
-  _globals['_CACHESTATUS']._serialized_start=91
-  _globals['_CACHESTATUS']._serialized_end=329
-  _globals['_ENCODERSTATS']._serialized_start=332
-  _globals['_ENCODERSTATS']._serialized_end=671
-  _globals['_REDISSTATS']._serialized_start=673
-  _globals['_REDISSTATS']._serialized_end=787
-  _globals['_STORESTATS']._serialized_start=789
-  _globals['_STORESTATS']._serialized_end=898
-  _globals['_REPLICASTATS']._serialized_start=901
-  _globals['_REPLICASTATS']._serialized_end=1071
-  _globals['_REPLICAFAILURE']._serialized_start=1073
-  _globals['_REPLICAFAILURE']._serialized_end=1121
+  _globals['_CACHESTATUS']._serialized_start=120
+  _globals['_CACHESTATUS']._serialized_end=358
+  _globals['_WARMRESULT']._serialized_start=360
+  _globals['_WARMRESULT']._serialized_end=472
+  _globals['_IMAGEFAILURE']._serialized_start=474
+  _globals['_IMAGEFAILURE']._serialized_end=521
+  _globals['_ENCODERSTATS']._serialized_start=524
+  _globals['_ENCODERSTATS']._serialized_end=863
+  _globals['_REDISSTATS']._serialized_start=865
+  _globals['_REDISSTATS']._serialized_end=979
+  _globals['_STORESTATS']._serialized_start=981
+  _globals['_STORESTATS']._serialized_end=1090
+  _globals['_REPLICASTATS']._serialized_start=1093
+  _globals['_REPLICASTATS']._serialized_end=1263
+  _globals['_REPLICAFAILURE']._serialized_start=1265
+  _globals['_REPLICAFAILURE']._serialized_end=1313
 # @@protoc_insertion_point(module_scope)

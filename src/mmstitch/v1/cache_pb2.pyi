@@ -5,6 +5,7 @@ isort:skip_file
 
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from mmstitch.v1 import embedding_pb2 as _embedding_pb2
 from mmstitch.v1 import image_pb2 as _image_pb2
 from mmstitch.v1 import video_pb2 as _video_pb2
 import builtins as _builtins
@@ -78,6 +79,64 @@ class CacheStatus(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__in_store) -> _WhichOneofReturnType__in_store | None: ...
 
 Global___CacheStatus: _TypeAlias = CacheStatus  # noqa: Y015
+
+@_typing.final
+class WarmResult(_message.Message):
+    """What became of one image of a WarmBatch call."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REPORT_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def report(self) -> _embedding_pb2.ImageReport:
+        """The image is cached: its cache result, tower work and timings."""
+
+    @_builtins.property
+    def failure(self) -> Global___ImageFailure:
+        """The error that Warm would have given."""
+
+    def __init__(
+        self,
+        *,
+        report: _embedding_pb2.ImageReport | None = ...,
+        failure: Global___ImageFailure | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "report", b"report", "result", b"result"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "report", b"report", "result", b"result"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_result: _TypeAlias = _typing.Literal["report", "failure"]  # noqa: Y015
+    _WhichOneofArgType_result: _TypeAlias = _typing.Literal["result", b"result"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_result) -> _WhichOneofReturnType_result | None: ...
+
+Global___WarmResult: _TypeAlias = WarmResult  # noqa: Y015
+
+@_typing.final
+class ImageFailure(_message.Message):
+    """The error of one image, in a call that goes on with the others."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REASON_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    reason: _builtins.str
+    """As in an error's google.rpc.ErrorInfo, such as "UNKNOWN_IMAGE" for a hash that is not cached."""
+    message: _builtins.str
+    """What went wrong."""
+    def __init__(
+        self,
+        *,
+        reason: _builtins.str = ...,
+        message: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ImageFailure: _TypeAlias = ImageFailure  # noqa: Y015
 
 @_typing.final
 class EncoderStats(_message.Message):

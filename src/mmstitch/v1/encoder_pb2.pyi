@@ -592,6 +592,78 @@ class EncoderServiceWarmResponse(_message.Message):
 Global___EncoderServiceWarmResponse: _TypeAlias = EncoderServiceWarmResponse  # noqa: Y015
 
 @_typing.final
+class EncoderServiceWarmBatchRequest(_message.Message):
+    """The input of EncoderService.WarmBatch."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IMAGES_FIELD_NUMBER: _builtins.int
+    NAMESPACE_FIELD_NUMBER: _builtins.int
+    EXPECTED_MODEL_FIELD_NUMBER: _builtins.int
+    ALLOW_EVICTION_FIELD_NUMBER: _builtins.int
+    MAX_IMAGE_PIXELS_FIELD_NUMBER: _builtins.int
+    MAX_IMAGE_SIDE_FIELD_NUMBER: _builtins.int
+    namespace: _builtins.str
+    """The part of the cache to fill. Empty means "default"."""
+    allow_eviction: _builtins.bool
+    """Write the entries even if Redis would evict others for them."""
+    max_image_pixels: _builtins.int
+    """The caller's --max-image-pixels, which holds beside the encoder's own. 0 means none.
+    With it, the caller need not read the files' headers too.
+    """
+    max_image_side: _builtins.int
+    """Likewise its --max-image-side."""
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[_image_pb2.Image]:
+        """The images, each with `data` or `sha256`."""
+
+    @_builtins.property
+    def expected_model(self) -> _model_pb2.ModelIdentity:
+        """If set, a service that runs another model answers FAILED_PRECONDITION."""
+
+    def __init__(
+        self,
+        *,
+        images: _abc.Iterable[_image_pb2.Image] | None = ...,
+        namespace: _builtins.str = ...,
+        expected_model: _model_pb2.ModelIdentity | None = ...,
+        allow_eviction: _builtins.bool = ...,
+        max_image_pixels: _builtins.int = ...,
+        max_image_side: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["expected_model", b"expected_model"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_eviction", b"allow_eviction", "expected_model", b"expected_model", "images", b"images", "max_image_pixels", b"max_image_pixels", "max_image_side", b"max_image_side", "namespace", b"namespace"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EncoderServiceWarmBatchRequest: _TypeAlias = EncoderServiceWarmBatchRequest  # noqa: Y015
+
+@_typing.final
+class EncoderServiceWarmBatchResponse(_message.Message):
+    """The output of EncoderService.WarmBatch."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESULTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def results(self) -> _containers.RepeatedCompositeFieldContainer[_cache_pb2.WarmResult]:
+        """One for each image, in the request's order."""
+
+    def __init__(
+        self,
+        *,
+        results: _abc.Iterable[_cache_pb2.WarmResult] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["results", b"results"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EncoderServiceWarmBatchResponse: _TypeAlias = EncoderServiceWarmBatchResponse  # noqa: Y015
+
+@_typing.final
 class EvictRequest(_message.Message):
     """The input of EncoderService.Evict."""
 

@@ -63,6 +63,11 @@ class EncoderServiceStub:
                 request_serializer=mmstitch_dot_v1_dot_encoder__pb2.EncoderServiceWarmRequest.SerializeToString,
                 response_deserializer=mmstitch_dot_v1_dot_encoder__pb2.EncoderServiceWarmResponse.FromString,
                 _registered_method=True)
+        self.WarmBatch = channel.unary_unary(
+                '/mmstitch.v1.EncoderService/WarmBatch',
+                request_serializer=mmstitch_dot_v1_dot_encoder__pb2.EncoderServiceWarmBatchRequest.SerializeToString,
+                response_deserializer=mmstitch_dot_v1_dot_encoder__pb2.EncoderServiceWarmBatchResponse.FromString,
+                _registered_method=True)
         self.Evict = channel.unary_unary(
                 '/mmstitch.v1.EncoderService/Evict',
                 request_serializer=mmstitch_dot_v1_dot_encoder__pb2.EvictRequest.SerializeToString,
@@ -137,6 +142,14 @@ class EncoderServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def WarmBatch(self, request, context):
+        """Warm for up to 64 images, each of which succeeds or fails alone.
+        An encoder that has this method lists "warm_batch" among its features.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Evict(self, request, context):
         """Removes images and their tiles from Redis and from this encoder's memory.
         """
@@ -200,6 +213,11 @@ def add_EncoderServiceServicer_to_server(servicer, server):
                     servicer.Warm,
                     request_deserializer=mmstitch_dot_v1_dot_encoder__pb2.EncoderServiceWarmRequest.FromString,
                     response_serializer=mmstitch_dot_v1_dot_encoder__pb2.EncoderServiceWarmResponse.SerializeToString,
+            ),
+            'WarmBatch': grpc.unary_unary_rpc_method_handler(
+                    servicer.WarmBatch,
+                    request_deserializer=mmstitch_dot_v1_dot_encoder__pb2.EncoderServiceWarmBatchRequest.FromString,
+                    response_serializer=mmstitch_dot_v1_dot_encoder__pb2.EncoderServiceWarmBatchResponse.SerializeToString,
             ),
             'Evict': grpc.unary_unary_rpc_method_handler(
                     servicer.Evict,
@@ -366,6 +384,33 @@ class EncoderService:
             '/mmstitch.v1.EncoderService/Warm',
             mmstitch_dot_v1_dot_encoder__pb2.EncoderServiceWarmRequest.SerializeToString,
             mmstitch_dot_v1_dot_encoder__pb2.EncoderServiceWarmResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WarmBatch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mmstitch.v1.EncoderService/WarmBatch',
+            mmstitch_dot_v1_dot_encoder__pb2.EncoderServiceWarmBatchRequest.SerializeToString,
+            mmstitch_dot_v1_dot_encoder__pb2.EncoderServiceWarmBatchResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -56,6 +56,10 @@ class EncoderServiceStub:
     """Caches an image in Redis, at a lower priority than live traffic. Answers once it is written.
     A hash that is not cached gives NOT_FOUND.
     """
+    WarmBatch: _grpc.UnaryUnaryMultiCallable[_encoder_pb2.EncoderServiceWarmBatchRequest, _encoder_pb2.EncoderServiceWarmBatchResponse]
+    """Warm for up to 64 images, each of which succeeds or fails alone.
+    An encoder that has this method lists "warm_batch" among its features.
+    """
     Evict: _grpc.UnaryUnaryMultiCallable[_encoder_pb2.EvictRequest, _encoder_pb2.EvictResponse]
     """Removes images and their tiles from Redis and from this encoder's memory."""
     SetAlias: _grpc.UnaryUnaryMultiCallable[_encoder_pb2.SetAliasRequest, _encoder_pb2.SetAliasResponse]
@@ -96,6 +100,10 @@ class EncoderServiceAsyncStub(EncoderServiceStub):
     Warm: _aio.UnaryUnaryMultiCallable[_encoder_pb2.EncoderServiceWarmRequest, _encoder_pb2.EncoderServiceWarmResponse]  # type: ignore[assignment]
     """Caches an image in Redis, at a lower priority than live traffic. Answers once it is written.
     A hash that is not cached gives NOT_FOUND.
+    """
+    WarmBatch: _aio.UnaryUnaryMultiCallable[_encoder_pb2.EncoderServiceWarmBatchRequest, _encoder_pb2.EncoderServiceWarmBatchResponse]  # type: ignore[assignment]
+    """Warm for up to 64 images, each of which succeeds or fails alone.
+    An encoder that has this method lists "warm_batch" among its features.
     """
     Evict: _aio.UnaryUnaryMultiCallable[_encoder_pb2.EvictRequest, _encoder_pb2.EvictResponse]  # type: ignore[assignment]
     """Removes images and their tiles from Redis and from this encoder's memory."""
@@ -164,6 +172,16 @@ class EncoderServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_encoder_pb2.EncoderServiceWarmResponse, _abc.Awaitable[_encoder_pb2.EncoderServiceWarmResponse]]:
         """Caches an image in Redis, at a lower priority than live traffic. Answers once it is written.
         A hash that is not cached gives NOT_FOUND.
+        """
+
+    @_abc_1.abstractmethod
+    def WarmBatch(
+        self,
+        request: _encoder_pb2.EncoderServiceWarmBatchRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_encoder_pb2.EncoderServiceWarmBatchResponse, _abc.Awaitable[_encoder_pb2.EncoderServiceWarmBatchResponse]]:
+        """Warm for up to 64 images, each of which succeeds or fails alone.
+        An encoder that has this method lists "warm_batch" among its features.
         """
 
     @_abc_1.abstractmethod

@@ -567,6 +567,58 @@ class WarmResponse(_message.Message):
 Global___WarmResponse: _TypeAlias = WarmResponse  # noqa: Y015
 
 @_typing.final
+class WarmBatchRequest(_message.Message):
+    """The input of GatewayService.WarmBatch."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IMAGES_FIELD_NUMBER: _builtins.int
+    ALLOW_EVICTION_FIELD_NUMBER: _builtins.int
+    allow_eviction: _builtins.bool
+    """As in WarmRequest."""
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[_image_pb2.Image]:
+        """The images, each with `data` or `sha256`."""
+
+    def __init__(
+        self,
+        *,
+        images: _abc.Iterable[_image_pb2.Image] | None = ...,
+        allow_eviction: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_eviction", b"allow_eviction", "images", b"images"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WarmBatchRequest: _TypeAlias = WarmBatchRequest  # noqa: Y015
+
+@_typing.final
+class WarmBatchResponse(_message.Message):
+    """The output of GatewayService.WarmBatch."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESULTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def results(self) -> _containers.RepeatedCompositeFieldContainer[_cache_pb2.WarmResult]:
+        """One for each image, in the request's order."""
+
+    def __init__(
+        self,
+        *,
+        results: _abc.Iterable[_cache_pb2.WarmResult] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["results", b"results"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WarmBatchResponse: _TypeAlias = WarmBatchResponse  # noqa: Y015
+
+@_typing.final
 class LookupCacheRequest(_message.Message):
     """The input of GatewayService.LookupCache."""
 

@@ -58,6 +58,11 @@ class GatewayServiceStub:
                 request_serializer=mmstitch_dot_v1_dot_gateway__pb2.WarmRequest.SerializeToString,
                 response_deserializer=mmstitch_dot_v1_dot_gateway__pb2.WarmResponse.FromString,
                 _registered_method=True)
+        self.WarmBatch = channel.unary_unary(
+                '/mmstitch.v1.GatewayService/WarmBatch',
+                request_serializer=mmstitch_dot_v1_dot_gateway__pb2.WarmBatchRequest.SerializeToString,
+                response_deserializer=mmstitch_dot_v1_dot_gateway__pb2.WarmBatchResponse.FromString,
+                _registered_method=True)
         self.LookupCache = channel.unary_unary(
                 '/mmstitch.v1.GatewayService/LookupCache',
                 request_serializer=mmstitch_dot_v1_dot_gateway__pb2.LookupCacheRequest.SerializeToString,
@@ -117,6 +122,14 @@ class GatewayServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def WarmBatch(self, request, context):
+        """Warm for up to 64 images in one call, which is several times as fast for small ones.
+        Each succeeds or fails alone. A gateway that has it lists "warm_batch" among its features.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def LookupCache(self, request, context):
         """Says where images are cached.
         """
@@ -167,6 +180,11 @@ def add_GatewayServiceServicer_to_server(servicer, server):
                     servicer.Warm,
                     request_deserializer=mmstitch_dot_v1_dot_gateway__pb2.WarmRequest.FromString,
                     response_serializer=mmstitch_dot_v1_dot_gateway__pb2.WarmResponse.SerializeToString,
+            ),
+            'WarmBatch': grpc.unary_unary_rpc_method_handler(
+                    servicer.WarmBatch,
+                    request_deserializer=mmstitch_dot_v1_dot_gateway__pb2.WarmBatchRequest.FromString,
+                    response_serializer=mmstitch_dot_v1_dot_gateway__pb2.WarmBatchResponse.SerializeToString,
             ),
             'LookupCache': grpc.unary_unary_rpc_method_handler(
                     servicer.LookupCache,
@@ -301,6 +319,33 @@ class GatewayService:
             '/mmstitch.v1.GatewayService/Warm',
             mmstitch_dot_v1_dot_gateway__pb2.WarmRequest.SerializeToString,
             mmstitch_dot_v1_dot_gateway__pb2.WarmResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WarmBatch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/mmstitch.v1.GatewayService/WarmBatch',
+            mmstitch_dot_v1_dot_gateway__pb2.WarmBatchRequest.SerializeToString,
+            mmstitch_dot_v1_dot_gateway__pb2.WarmBatchResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -49,6 +49,10 @@ class GatewayServiceStub:
     """Caches an image in Redis, at a lower priority than live traffic. Answers once it is written.
     Send the hash first: one that is not cached gives NOT_FOUND.
     """
+    WarmBatch: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.WarmBatchRequest, _gateway_pb2.WarmBatchResponse]
+    """Warm for up to 64 images in one call, which is several times as fast for small ones.
+    Each succeeds or fails alone. A gateway that has it lists "warm_batch" among its features.
+    """
     LookupCache: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.LookupCacheRequest, _gateway_pb2.LookupCacheResponse]
     """Says where images are cached."""
     EvictCache: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.EvictCacheRequest, _gateway_pb2.EvictCacheResponse]
@@ -78,6 +82,10 @@ class GatewayServiceAsyncStub(GatewayServiceStub):
     Warm: _aio.UnaryUnaryMultiCallable[_gateway_pb2.WarmRequest, _gateway_pb2.WarmResponse]  # type: ignore[assignment]
     """Caches an image in Redis, at a lower priority than live traffic. Answers once it is written.
     Send the hash first: one that is not cached gives NOT_FOUND.
+    """
+    WarmBatch: _aio.UnaryUnaryMultiCallable[_gateway_pb2.WarmBatchRequest, _gateway_pb2.WarmBatchResponse]  # type: ignore[assignment]
+    """Warm for up to 64 images in one call, which is several times as fast for small ones.
+    Each succeeds or fails alone. A gateway that has it lists "warm_batch" among its features.
     """
     LookupCache: _aio.UnaryUnaryMultiCallable[_gateway_pb2.LookupCacheRequest, _gateway_pb2.LookupCacheResponse]  # type: ignore[assignment]
     """Says where images are cached."""
@@ -129,6 +137,16 @@ class GatewayServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_gateway_pb2.WarmResponse, _abc.Awaitable[_gateway_pb2.WarmResponse]]:
         """Caches an image in Redis, at a lower priority than live traffic. Answers once it is written.
         Send the hash first: one that is not cached gives NOT_FOUND.
+        """
+
+    @_abc_1.abstractmethod
+    def WarmBatch(
+        self,
+        request: _gateway_pb2.WarmBatchRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_gateway_pb2.WarmBatchResponse, _abc.Awaitable[_gateway_pb2.WarmBatchResponse]]:
+        """Warm for up to 64 images in one call, which is several times as fast for small ones.
+        Each succeeds or fails alone. A gateway that has it lists "warm_batch" among its features.
         """
 
     @_abc_1.abstractmethod

@@ -13,6 +13,7 @@ PLAIN_TEXT = "plain_text"  # a tokenizer has the methods EncodeText and DecodeTo
 ALIASES = "aliases"  # an encoder has the methods SetAlias and GetAlias
 ADD_SPECIAL_TOKENS = "add_special_tokens"  # a tokenizer or a gateway reads that field of a chat
 TOOL_REFERENCES = "tool_references"  # a tokenizer or a gateway reads that kind of message part
+WARM_BATCH = "warm_batch"  # an encoder or a gateway has the method WarmBatch
 VIDEO = "video"  # a service reads the fields for videos, and can serve them
 STORE = "store"  # an encoder has a --store-url
 TEXT_SETTINGS = "text_settings"  # a tokenizer has settings under which its IDs differ from 0.1's

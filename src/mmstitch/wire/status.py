@@ -1,5 +1,7 @@
 """Errors on the wire: a canonical code, and our reason in a google.rpc.ErrorInfo."""
 
+from collections.abc import Iterable
+
 import grpc
 from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
@@ -52,10 +54,7 @@ def from_rpc_error(error: grpc.aio.AioRpcError, peer: str) -> errors.MmstitchErr
     """Our error as the peer raised it, or the nearest one for a failure of gRPC itself."""
     message = error.details() or error.code().name
     if info := _error_info(error):
-        if info.reason == errors.UnknownImageError.reason:
-            return errors.UnknownImageError(info.metadata["sha256"].split(","))
-        kind = _BY_REASON.get(info.reason, errors.MmstitchError)
-        return kind(message)
+        return error_with_reason(info.reason, message, info.metadata["sha256"].split(","))
     match error.code():
         # A server that shuts down cancels the calls that it has not begun or cannot finish.
         case grpc.StatusCode.UNAVAILABLE | grpc.StatusCode.CANCELLED:
@@ -70,6 +69,13 @@ def from_rpc_error(error: grpc.aio.AioRpcError, peer: str) -> errors.MmstitchErr
         case grpc.StatusCode.UNIMPLEMENTED:
             return errors.IncompatibleError(f"{peer} is another service or version: {message}")
     return errors.MmstitchError(f"{peer} failed: {message}")
+
+
+def error_with_reason(reason: str, message: str, hashes: Iterable[str]) -> errors.MmstitchError:
+    """The error that a peer has named. `hashes` are those that it may not have known."""
+    if reason == errors.UnknownImageError.reason:
+        return errors.UnknownImageError(hashes)
+    return _BY_REASON.get(reason, errors.MmstitchError)(message)
 
 
 def is_lost_connection(error: grpc.aio.AioRpcError) -> bool:

@@ -14,14 +14,16 @@ from mmstitch.v1 import gateway_pb2_grpc as rpc
 from mmstitch.v1 import video_pb2
 from mmstitch.wire.cache import stats_to_proto, status_to_proto
 from mmstitch.wire.embeddings import chunks_of, header_of
-from mmstitch.wire.features import ADD_SPECIAL_TOKENS, TOOL_REFERENCES, VIDEO
+from mmstitch.wire.features import ADD_SPECIAL_TOKENS, TOOL_REFERENCES, VIDEO, WARM_BATCH
 from mmstitch.wire.models import info_to_proto
 from mmstitch.wire.prompts import image_from_proto, prompt_from_proto, sampling_from_proto
 from mmstitch.wire.results import generated_to_proto, report_to_proto, tokenized_to_proto
 from mmstitch.wire.videos import video_from_proto
+from mmstitch.wire.warm_batch import check_batch_size, result_to_proto
 from mmstitch_gateway.backends.request import GenerationOptions
 from mmstitch_gateway.core.gateway import Gateway
 from mmstitch_gateway.core.request_files import RequestFile, RequestImage, RequestVideo
+from mmstitch_gateway.core.warming import warm_batch
 from mmstitch_gateway.frontends.grpc.generation import deltas_and_summary
 
 
@@ -96,6 +98,22 @@ class GatewayServicer(rpc.GatewayServiceServicer):
             report = await cache.warm_video(video.sha256, video.data, plan, request.allow_eviction)
         return pb.WarmResponse(report=report_to_proto(report))
 
+    async def WarmBatch(
+        self, request: pb.WarmBatchRequest, context: Context
+    ) -> pb.WarmBatchResponse:
+        if request.allow_eviction:
+            this_call().caller.require_admin("warming that may evict others' entries")
+        check_batch_size(request.images)
+        images = [image_from_proto(image) for image in request.images]
+        results = await warm_batch(
+            images,
+            request.allow_eviction,
+            inspector=self._gateway.intake.inspector,
+            cache=self._gateway.cache,
+            limits=self._limits,
+        )
+        return pb.WarmBatchResponse(results=map(result_to_proto, results))
+
     async def LookupCache(
         self, request: pb.LookupCacheRequest, context: Context
     ) -> pb.LookupCacheResponse:
@@ -140,7 +158,7 @@ class GatewayServicer(rpc.GatewayServiceServicer):
     async def GetInfo(
         self, request: pb.GatewayServiceGetInfoRequest, context: Context
     ) -> pb.GatewayServiceGetInfoResponse:
-        features = [ADD_SPECIAL_TOKENS, TOOL_REFERENCES]
+        features = [ADD_SPECIAL_TOKENS, TOOL_REFERENCES, WARM_BATCH]
         if self._gateway.intake.takes_video:
             features.append(VIDEO)
         return pb.GatewayServiceGetInfoResponse(

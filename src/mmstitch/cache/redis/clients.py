@@ -38,7 +38,14 @@ _FORMS = (
 class RedisClient:
     """A blocking client of any of the three set-ups. Thread-safe."""
 
-    def __init__(self, create: Callable[[], Any], sentinels: Sequence[Redis] = ()) -> None:
+    def __init__(
+        self,
+        create: Callable[[], Any],
+        sentinels: Sequence[Redis] = (),
+        *,
+        is_cluster: bool = False,
+    ) -> None:
+        self.is_cluster = is_cluster
         self._create = create
         self._sentinels = sentinels
         self._client: Any = None
@@ -140,7 +147,7 @@ def _cluster_client(hosts: str, options: dict[str, Any]) -> RedisClient:
         nodes = [ClusterNode(host, port) for host, port in seeds]
         return RedisCluster(startup_nodes=nodes, **options)
 
-    return RedisClient(create)
+    return RedisClient(create, is_cluster=True)
 
 
 def _sentinel_client(

@@ -108,7 +108,7 @@ class RedisExecutor:
         """Count and log a failure. Returns the error to raise."""
         if isinstance(error, CorruptEntryError):
             return error
-        if "WRONGTYPE" in str(error):
+        if is_wrong_type(error):
             return CorruptEntryError("it is not a hash")
         self.errors += 1
         self._on_failure()
@@ -125,6 +125,11 @@ class RedisExecutor:
             return commands.exists(str(key)) if key else commands.ping()
 
         await self._on_thread(ask, self._timeout_seconds)
+
+
+def is_wrong_type(error: Exception) -> bool:
+    """Whether a key holds something other than a hash."""
+    return "WRONGTYPE" in str(error)
 
 
 def _is_refusal(error: Exception) -> bool:

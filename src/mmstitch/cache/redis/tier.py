@@ -2,17 +2,18 @@
 
 import asyncio
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
+from mmstitch.cache.coalescing import Coalescer
 from mmstitch.cache.entry import CorruptEntryError, Entry, EntryHeader
 from mmstitch.cache.header import start_checksum
 from mmstitch.cache.keys import AliasKey, Key
 from mmstitch.cache.redis import fields, transfer
 from mmstitch.cache.redis.clients import RedisClient, connect
-from mmstitch.cache.redis.executor import RedisExecutor
+from mmstitch.cache.redis.executor import RedisExecutor, is_wrong_type
 from mmstitch.cache.redis.fields import CHECKSUM_FIELD, CHUNK_BYTES, HEADER_FIELD, chunk_field
 from mmstitch.cache.tier import Tier, Ttl, Usage
 from mmstitch.memory.arena import Allocate, allocate_on_heap
@@ -21,6 +22,12 @@ from mmstitch.settings import RedisSettings
 _Command = tuple[Any, ...]
 
 _ALIAS_FIELD = "sha256"
+_SMALL_ENTRY_BYTES = 2**15  # a batch of these is still a small command
+
+
+class _HeaderRead(NamedTuple):
+    key: Key
+    renew: bool
 
 
 class RedisTier(Tier):
@@ -37,6 +44,9 @@ class RedisTier(Tier):
         self._client = client
         self._ttl = ttl
         self._executor = RedisExecutor(client, timeout_seconds, on_failure)
+        self._headers = Coalescer(self._read_headers)
+        self._usages = Coalescer(self._read_usages)
+        self._small_writes = Coalescer(self._write_small)
 
     @property
     def errors(self) -> int:
@@ -69,19 +79,15 @@ class RedisTier(Tier):
 
     async def header(self, key: Key, *, renew: bool = False) -> EntryHeader | None:
         """The header, if all of the entry's fields are there. Their checksum is not checked."""
-        commands: list[_Command] = [("HGET", str(key), HEADER_FIELD), ("HLEN", str(key))]
-        if renew:
-            commands += self._renewal(key)
-        try:
-            header_field, field_count, *_ = await self._run(key, *commands)
-            return fields.parse_header(key, header_field, field_count) if field_count else None
-        except CorruptEntryError:
-            return None
+        return await self._headers.ask(self._client.node_name(str(key)), _HeaderRead(key, renew))
 
     async def put(self, key: Key, entry: Entry) -> None:
-        packed = await asyncio.to_thread(fields.pack, entry)
-        write = ("HSET", str(key), *chain.from_iterable(packed.items()))
-        commands = [("UNLINK", str(key)), write, *self._renewal(key)]
+        if len(entry.data) <= _SMALL_ENTRY_BYTES:
+            # A cluster's transaction takes the keys of one slot only.
+            group = key if self._client.is_cluster else None
+            await self._small_writes.ask(group, (key, entry))
+            return
+        commands = await asyncio.to_thread(self._write_commands, key, entry)
         if len(entry.data) <= CHUNK_BYTES:
             await self._run(key, *commands, atomic=True)
             return
@@ -108,9 +114,53 @@ class RedisTier(Tier):
         await self._run(key, ("UNLINK", str(key)), write, *self._renewal(key), atomic=True)
 
     async def usage(self, key: Key | None = None) -> Usage:
+        if key is None:
+            return await self._usage(None)
+        return await self._usages.ask(self._client.node_name(str(key)), key)
+
+    def footprint(self, data_bytes: int) -> int:
+        return fields.redis_bytes(data_bytes)
+
+    async def _read_headers(self, reads: Sequence[_HeaderRead]) -> list[EntryHeader | None]:
+        """In one round trip. The keys are on one server."""
+        keys = [read.key for read in reads]
+        commands: list[_Command] = []
+        for key in keys:
+            commands += [("HGET", str(key), HEADER_FIELD), ("HLEN", str(key))]
+        for read in reads:
+            if read.renew:
+                commands += self._renewal(read.key)
+
+        def ask() -> list[Any]:
+            replies = self._pipeline(commands, atomic=False)[: 2 * len(keys)]
+            for reply in replies:
+                if isinstance(reply, Exception) and not is_wrong_type(reply):
+                    raise reply
+            return replies
+
+        replies = await self._executor.command(keys[0], ask)
+        return list(map(_header_or_none, keys, replies[::2], replies[1::2]))
+
+    async def _write_small(self, entries: Sequence[tuple[Key, Entry]]) -> list[None]:
+        """In one transaction."""
+        commands = chain.from_iterable(self._write_commands(*entry) for entry in entries)
+        first_key, _ = entries[0]
+        await self._run(first_key, *commands, atomic=True)
+        return [None] * len(entries)
+
+    def _write_commands(self, key: Key, entry: Entry) -> list[_Command]:
+        write = ("HSET", str(key), *chain.from_iterable(fields.pack(entry).items()))
+        return [("UNLINK", str(key)), write, *self._renewal(key)]
+
+    async def _read_usages(self, keys: Sequence[Key]) -> list[Usage]:
+        """The keys are on one server."""
+        return [await self._usage(keys[0])] * len(keys)
+
+    async def _usage(self, key: Key | None) -> Usage:
         def ask() -> list[dict[str, Any]]:
-            servers = [self._client.server_of(str(key))] if key else self._client.primaries()
-            return [server.info() for server in servers]
+            if key:
+                return [self._client.server_of(str(key)).info("memory")]
+            return [server.info() for server in self._client.primaries()]
 
         infos = await self._executor.command(key, ask)
         limits = [info.get("maxmemory", 0) for info in infos]
@@ -121,9 +171,6 @@ class RedisTier(Tier):
             eviction_policy=infos[0].get("maxmemory_policy", ""),
             evictions=sum(info.get("evicted_keys", 0) for info in infos),
         )
-
-    def footprint(self, data_bytes: int) -> int:
-        return fields.redis_bytes(data_bytes)
 
     async def _read_values(
         self, key: Key, data: memoryview, header_field: bytes, first_chunk: bytes
@@ -153,19 +200,23 @@ class RedisTier(Tier):
     async def _run(
         self, key: Key | AliasKey, *commands: _Command, atomic: bool = False
     ) -> list[Any]:
-        """The replies to some small commands on one key, in one round trip."""
+        """The replies to some small commands for the server of `key`, in one round trip."""
         return await self._executor.command(key, partial(self._execute, commands, atomic))
 
     def _execute(self, commands: tuple[_Command, ...], atomic: bool) -> list[Any]:
-        with self._client.commands.pipeline(transaction=atomic) as pipeline:
-            for command in commands:
-                pipeline.execute_command(*command)
-            replies = list(pipeline.execute(raise_on_error=False))
+        replies = self._pipeline(commands, atomic)
         for (name, *_), reply in zip(commands, replies, strict=True):
             # A Redis that takes no writes cannot renew an entry, but has still read it.
             if isinstance(reply, Exception) and (atomic or name != "EXPIRE"):
                 raise reply
         return replies
+
+    def _pipeline(self, commands: Sequence[_Command], atomic: bool) -> list[Any]:
+        """Each command's reply, or its error."""
+        with self._client.commands.pipeline(transaction=atomic) as pipeline:
+            for command in commands:
+                pipeline.execute_command(*command)
+            return list(pipeline.execute(raise_on_error=False))
 
 
 def open_redis(
@@ -180,6 +231,16 @@ def open_redis(
     timeout_seconds = settings.redis_timeout_seconds
     client = connect(settings.redis_url.get_secret_value(), password, timeout_seconds)
     return RedisTier(client, timeout_seconds, ttl, on_failure)
+
+
+def _header_or_none(key: Key, header_field: Any, field_count: Any) -> EntryHeader | None:
+    """From the replies to HGET and HLEN, which are errors if the key is not a hash."""
+    if not field_count or isinstance(field_count, Exception) or isinstance(header_field, Exception):
+        return None
+    try:
+        return fields.parse_header(key, header_field, field_count)
+    except CorruptEntryError:
+        return None
 
 
 def _key_count(info: dict[str, Any]) -> int:
