@@ -1,6 +1,5 @@
 """EncoderService over gRPC."""
 
-import asyncio
 import io
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -12,7 +11,7 @@ from mmstitch.cache.keys import AliasKey, Key
 from mmstitch.errors import InvalidRequestError, UnsupportedError
 from mmstitch.media.intake import InspectedFile, check_limit, check_size, require_hash
 from mmstitch.models.video_variants import VideoVariant
-from mmstitch.runtime.batches import result_or_error
+from mmstitch.runtime.batches import results_or_errors
 from mmstitch.runtime.call import this_call
 from mmstitch.runtime.inspector import Inspector
 from mmstitch.runtime.rpc.interceptor import Context
@@ -151,8 +150,7 @@ class EncoderServicer(rpc.EncoderServiceServicer):
             result = await self._serve_upload(namespace, self._variants.fleet, policy, upload)
             return result.report
 
-        images = map(image_from_proto, request.images)
-        results = await asyncio.gather(*(result_or_error(warm(image)) for image in images))
+        results = await results_or_errors(warm, list(map(image_from_proto, request.images)))
         return pb.EncoderServiceWarmBatchResponse(results=map(result_to_proto, results))
 
     async def Lookup(self, request: pb.LookupRequest, context: Context) -> pb.LookupResponse:

@@ -64,6 +64,21 @@ async def test_a_new_image_comes_straight_from_its_encoder(in_front, server, mod
     assert redis_reads(redis) == before
 
 
+async def test_a_hit_in_the_store_reaches_the_server(in_front, server, model, redis, tmp_path):
+    store = {"store_url": str(tmp_path)}
+    warming = await in_front(server, model, "connector", encoder=store, namespace="stored")
+    redis.client.flushall()
+    for index, direct in enumerate([{}, {"connector_port": free_ports()}]):
+        image = png(32, 40, seed=index)
+        await warming.gateway.client.warm(image)
+        redis.client.flushall()
+        both = await in_front(
+            server, model, "connector", encoder=store | direct, namespace="stored"
+        )
+        reply = await both.agree([user(image, "What?")])
+        assert reply["mmstitch"]["images"][0]["tier"] == "store"
+
+
 async def test_evictions_and_resets_at_any_moment_change_no_answer(in_front, server, model):
     both = await in_front(server, model, "connector", encoder={"connector_port": free_ports()})
     choose = random.Random(0)

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from mmstitch import CacheResult, Client, Image, ImageReport, Video, errors
 from mmstitch.client.inputs import as_file
+from mmstitch.client.uploads import needs_upload
 from mmstitch.media.workers import jobs
 from mmstitch.settings import Limits
 from mmstitch.wire.features import NO_VIDEO_ERRORS
@@ -135,7 +136,9 @@ class Warmer:
     def _can_batch(self, read: ReadItem) -> bool:
         if not self.takes_batches:
             return False
-        return isinstance(read.file, Image) if read.file else not is_video_name(read.item.name)
+        if read.file is None:
+            return not is_video_name(read.item.name)
+        return isinstance(read.file, Image) and not needs_upload(read.file)
 
     def _warm_batch(self, images: Sequence[Image]) -> Sequence[WarmResult | None]:
         """A result for each image, or None for each if the call as a whole has failed."""

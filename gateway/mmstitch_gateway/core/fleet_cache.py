@@ -8,6 +8,7 @@ from typing import TypeVar
 from mmstitch.errors import IncompatibleError, LimitExceededError, OverloadedError, UnavailableError
 from mmstitch.models.variants import ImageOptions
 from mmstitch.models.video_variants import VideoOptions
+from mmstitch.runtime.tasks import gather_or_cancel
 from mmstitch.settings import Limits
 from mmstitch.types.cache_reports import CacheStatus, Eviction, ReplicaStats
 from mmstitch.types.layout import Size
@@ -19,7 +20,6 @@ from mmstitch_gateway.core.suspects import Suspects
 from mmstitch_gateway.peers.encoder import EncoderPeer
 from mmstitch_gateway.peers.pools import EncoderPool
 from mmstitch_gateway.stored_embedding import StoredEmbedding
-from mmstitch_gateway.tasks import gather_or_cancel
 
 _T = TypeVar("_T")
 

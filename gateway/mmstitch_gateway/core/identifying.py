@@ -16,6 +16,7 @@ from mmstitch.media.intake import (
     video_label,
 )
 from mmstitch.runtime.inspector import Inspector
+from mmstitch.runtime.tasks import gather_or_cancel, map_with_backpressure
 from mmstitch.runtime.video_inspector import VideoInspector
 from mmstitch.types.prompt import Image, Video
 from mmstitch_gateway.core.fleet_cache import FleetCache
@@ -27,7 +28,6 @@ from mmstitch_gateway.core.request_files import (
     has_only_uuid,
 )
 from mmstitch_gateway.replicas.replica import REPLICA_ERRORS
-from mmstitch_gateway.tasks import gather_or_cancel, map_with_backpressure
 
 logger = logging.getLogger(__name__)
 

@@ -9,6 +9,7 @@ from mmstitch.errors import UnavailableError, UnknownImageError
 from mmstitch.media.intake import media_labels, prefix_errors, require_hash
 from mmstitch.runtime.budget import Budget
 from mmstitch.runtime.stopwatch import Stopwatch
+from mmstitch.runtime.tasks import map_with_backpressure
 from mmstitch.types.results import (
     CacheResult,
     ImageReport,
@@ -22,7 +23,6 @@ from mmstitch_gateway.core.request_files import Download
 from mmstitch_gateway.core.stitching import reports_in_order, stitch
 from mmstitch_gateway.core.uploads import Uploads
 from mmstitch_gateway.stored_embedding import StoredEmbedding
-from mmstitch_gateway.tasks import map_with_backpressure
 
 _T = TypeVar("_T")
 

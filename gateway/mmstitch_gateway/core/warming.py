@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from mmstitch.media.intake import check_claimed_hash, require_hash
-from mmstitch.runtime.batches import result_or_error
+from mmstitch.runtime.batches import result_or_error, results_or_errors
 from mmstitch.runtime.inspector import Inspector
 from mmstitch.settings import Limits
 from mmstitch.types.prompt import Image
 from mmstitch.types.results import ImageReport
 from mmstitch.wire.warm_batch import WarmResult
 from mmstitch_gateway.core.fleet_cache import FleetCache
-from mmstitch_gateway.tasks import gather_or_cancel
 
 
 async def warm_batch(
@@ -41,6 +40,6 @@ async def warm_batch(
     sound = [image for image in hashed if isinstance(image, Image)]
     together = await cache.warm_batch(sound, allow_eviction, limits)
     left = [image for image, result in zip(sound, together, strict=True) if result is None]
-    alone = iter(await gather_or_cancel(result_or_error(warm_alone(image)) for image in left))
+    alone = iter(await results_or_errors(warm_alone, left))
     results = (result or next(alone) for result in together)
     return [next(results) if isinstance(image, Image) else image for image in hashed]

@@ -198,6 +198,7 @@ class AsyncClient:
     ) -> ImageReport:
         """Make sure that Redis has an image or a video. It is uploaded only to be encoded."""
         _, uploads = await self._uploads_of([image])
+        uploads.want_faxes()
         while True:
             request = gateway_pb2.WarmRequest(
                 image=next(iter(uploads.images()), None),
@@ -308,6 +309,7 @@ class AsyncClient:
         The gateway names unknown hashes before its first response, so the retry repeats nothing.
         """
         uploads = await asyncio.to_thread(Uploads, images, videos, self._count_upload)
+        uploads.want_faxes()
         while True:
             with translate_rpc_errors(self._peer):
                 call = await self._start(

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from mmstitch.client.inputs import ImageLike, VideoLike, as_images, as_videos
 from mmstitch.errors import InvalidImageError, InvalidVideoError, UnknownImageError
+from mmstitch.media.image.containers.tiff import has_unequal_resolutions
 from mmstitch.types.prompt import Image, Video
 from mmstitch.v1 import image_pb2, video_pb2
 from mmstitch.wire.prompts import image_to_proto
@@ -46,6 +47,10 @@ class Uploads:
         """Send the videos' files from now on, unasked."""
         self._wanted.update(video.sha256 for video in self._videos if video.sha256)
 
+    def want_faxes(self) -> None:
+        """Send the files for which `needs_upload` holds from now on, unasked."""
+        self._wanted.update(str(image.sha256) for image in self._images if needs_upload(image))
+
     @contextmanager
     def adding_missing_files(self) -> Iterator[None]:
         """Suppress an UnknownImageError for files that we have: the next attempt sends them."""
@@ -69,6 +74,14 @@ class Uploads:
             else:
                 sent.append(replace(file, data=None))
         return sent
+
+
+def needs_upload(image: Image) -> bool:
+    """Whether its hash may name an entry of release 0.1 that is wrong, which only its file shows.
+
+    That release did not give a fax square pixels.
+    """
+    return image.data is not None and has_unequal_resolutions(image.data)
 
 
 def _with_hash(file: _File, index: int) -> _File:

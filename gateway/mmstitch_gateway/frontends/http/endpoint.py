@@ -17,6 +17,7 @@ from mmstitch.errors import MmstitchError, UnavailableError, unforeseen_error
 from mmstitch.runtime.admission import Admission
 from mmstitch.runtime.call import this_call
 from mmstitch.runtime.priority import FairThreads
+from mmstitch.runtime.tasks import race
 from mmstitch_gateway.core.gateway import Gateway
 from mmstitch_gateway.frontends.http.bodies import SplitBody, read_body
 from mmstitch_gateway.frontends.http.downloads import Downloader
@@ -28,7 +29,6 @@ from mmstitch_gateway.frontends.http.media_urls import (
     bytes_saved_by_decoding,
 )
 from mmstitch_gateway.frontends.http.served_model import ServedModel
-from mmstitch_gateway.tasks import race
 
 _SMALL_BODY_BYTES = 2**13  # parsing this much costs about as little as handing it to a thread
 

@@ -8,6 +8,7 @@ from functools import partial
 from mmstitch.media.intake import check_limit, prefix_errors
 from mmstitch.runtime.call import this_call
 from mmstitch.runtime.priority import FairThreads
+from mmstitch.runtime.tasks import gather_or_cancel
 from mmstitch_gateway.core.gateway import Gateway
 from mmstitch_gateway.core.request_files import RequestFile, RequestVideo
 from mmstitch_gateway.frontends.http import video_kwargs
@@ -17,7 +18,6 @@ from mmstitch_gateway.frontends.http.frame_lists import is_frame_list_url, pack_
 from mmstitch_gateway.frontends.http.media_fields import MediaFields, MediaSource
 from mmstitch_gateway.frontends.http.media_kinds import MediaKind
 from mmstitch_gateway.json_object import JsonObject
-from mmstitch_gateway.tasks import gather_or_cancel
 
 
 @dataclass(frozen=True)

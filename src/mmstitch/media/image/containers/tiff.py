@@ -5,6 +5,8 @@ stated length is wrong.
 """
 
 import struct
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from PIL.ExifTags import Base as Tag
@@ -29,6 +31,22 @@ class _Entry(NamedTuple):
     field: bytes  # the values if they fit in four bytes, else their offset
 
 
+def has_unequal_resolutions(data: bytes) -> bool:
+    """Whether it is a TIFF with one resolution across and another down, as a fax is."""
+    if not data.startswith((b"II*\0", b"MM\0*")):
+        return False
+    order = "<" if data.startswith(b"II") else ">"
+    resolutions = {}
+    with suppress(struct.error, ZeroDivisionError):
+        (directory,) = struct.unpack_from(f"{order}I", data, 4)
+        for tag, entry in _entries(data, order, directory):
+            if tag in (Tag.XResolution, Tag.YResolution):
+                (offset,) = struct.unpack(f"{order}I", entry.field)
+                numerator, denominator = struct.unpack_from(f"{order}II", data, offset)
+                resolutions[tag] = numerator / denominator
+    return len(set(resolutions.values())) == 2
+
+
 def repair(data: bytes) -> bytes:
     """Append a directory without the damaged metadata, and with lengths that fit the strips."""
     order = "<" if data.startswith(b"II") else ">"
@@ -51,14 +69,19 @@ def repair(data: bytes) -> bytes:
     return bytes(repaired + bytes(4))  # no directory follows
 
 
-def _needed_entries(data: bytes, order: str, directory: int) -> dict[int, _Entry]:
+def _entries(data: bytes, order: str, directory: int) -> Iterator[tuple[int, _Entry]]:
+    """Each tag of a directory, with its entry."""
     (count,) = struct.unpack_from(f"{order}H", data, directory)
-    entries = {}
     for index in range(count):
         tag, *fields = struct.unpack_from(
             f"{order}HHI4s", data, directory + 2 + index * _ENTRY_BYTES
         )
-        entry = _Entry(*fields)
+        yield tag, _Entry(*fields)
+
+
+def _needed_entries(data: bytes, order: str, directory: int) -> dict[int, _Entry]:
+    entries = {}
+    for tag, entry in _entries(data, order, directory):
         is_optional = tag in _OPTIONAL_TAGS or tag in _LENGTH_TAGS.values()
         if tag >= _FIRST_METADATA_TAG:
             continue

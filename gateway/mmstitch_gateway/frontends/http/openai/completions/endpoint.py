@@ -6,6 +6,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 
 from mmstitch.errors import ContextLengthError, OverloadedError, UnavailableError
+from mmstitch.runtime.tasks import map_with_backpressure
 from mmstitch.types.prompt import TokenIds
 from mmstitch_gateway.backends.events import GenerationStep
 from mmstitch_gateway.backends.request import GenerationOptions
@@ -21,7 +22,6 @@ from mmstitch_gateway.frontends.http.openai.completions.replies import (
 from mmstitch_gateway.frontends.http.schema import parse_body
 from mmstitch_gateway.frontends.http.served_model import ServedModel
 from mmstitch_gateway.json_object import without_none
-from mmstitch_gateway.tasks import map_with_backpressure
 
 _DEFAULT_MAX_TOKENS = 16  # this API's, whatever the checkpoint's is
 
