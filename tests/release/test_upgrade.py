@@ -27,13 +27,15 @@ from mmstitch.errors import (
 from mmstitch.runtime.rpc.channels import open_channel
 from mmstitch.runtime.stopwatch import Stopwatch
 from mmstitch.types.prompt import ToolReference
+from mmstitch.v1.encoder_pb2 import StoreRequest
+from mmstitch.v1.encoder_pb2_grpc import EncoderServiceStub
 from mmstitch.v1.tokenizer_pb2_grpc import TokenizerServiceStub
 from mmstitch_gateway.core.request_files import RequestImage, RequestVideo
 from mmstitch_gateway.replicas.ranking import rank
 from tests.support.api_requests import AGENTS_MESSAGES, AGENTS_RESPONSES
 from tests.support.clips import clip
 from tests.support.message_shapes import IMAGE, SHAPES, asking
-from tests.support.pictures import data_url, png, sha256
+from tests.support.pictures import as_file, data_url, picture, png, sha256
 from tests.support.processes import RedisServer, free_ports, run
 from tests.support.reference import FLOAT32_PARITY, relative_error
 from tests.support.release import Release
@@ -42,6 +44,7 @@ from tests.support.stand_in import StandIn
 
 WIDE, TALL = png(90, 40, seed=301), png(30, 70, seed=301)
 CUT = TALL[:-1000]
+FORMATS = Path(__file__).parents[1] / "data" / "image_formats"
 CHAT = "/v1/chat/completions"
 
 
@@ -318,6 +321,7 @@ async def test_a_peer_that_has_gone_is_sent_no_newer_field_until_it_declares_it_
 
 
 async def peer_count(gateway, peer, count):
+    """For the gateway that started last: they share one process, and so their gauges."""
     return f'mmstitch_peers{{peer="{peer}"}} {count}' in (await gateway.http.get("/metrics")).text
 
 
@@ -325,6 +329,66 @@ def owned_by(owner, encoders, make):
     """The first file, of those that `make` gives for a seed, that belongs to this encoder."""
     files = map(make, itertools.count(400))
     return next(file for file in files if rank(sha256(file), encoders)[0] == owner)
+
+
+def fax(seed):
+    return as_file(picture(96, 40, seed).convert("1"), "TIFF", dpi=(204, 98))
+
+
+def padded(name):
+    """Makes files that show this one's picture, and whose hashes differ."""
+    return lambda seed: (FORMATS / name).read_bytes() + bytes(seed)
+
+
+# Release 0.1 refuses the first three, gives the fax another size, and washes HDR out.
+NEWLY_READ = {
+    "an icon": lambda seed: as_file(picture(48, 48, seed), "ICO"),
+    "a JPEG with no end": lambda seed: as_file(picture(48, 40, seed), "JPEG")[:-2],
+    "a PPM": lambda seed: as_file(picture(48, 40, seed), "PPM"),
+    "a fax": fax,
+    "an HDR PNG": padded("hdr_pq.png"),
+    "an HDR HEIC": padded("ramp_hlg.heic"),
+}
+
+
+async def test_a_file_that_the_old_encoder_misreads_goes_to_a_newer_one_or_says_to_upgrade(
+    services, old, tiny
+):
+    encoder = await services.encoder(tiny, redis_url=old.redis.url)
+    encoders = [old.encoder.address, encoder.address]
+    only_old, todays, mixed = [
+        await services.gateway(tiny, old.tokenizer.address, pool, backend="none")
+        for pool in (encoders[:1], None, encoders)
+    ]
+    await eventually(lambda: peer_count(mixed, "encoder", 2))
+    for name, make in NEWLY_READ.items():
+        file = owned_by(old.encoder.address, encoders, make)
+        with pytest.raises(MmstitchError, match=r"encoder at .* release 0\.1.* upgrade it"):
+            await only_old.client.prepare("", [file])
+        assert not (await only_old.client.lookup([file]))[0].size, f"it cached {name}"
+        expected = (await todays.client.prepare("", [file])).embeddings[0]
+        assert (await mixed.client.prepare("", [file])).embeddings[0] == expected, name
+        await eventually(lambda: old.redis.client.exists(expected.cache_key))  # noqa: B023
+        assert (await only_old.client.prepare("", [file])).embeddings[0] == expected, name
+
+    damaged = owned_by(old.encoder.address, encoders, lambda seed: png(30, 70, seed)[:-1000])
+    with pytest.raises(InvalidImageError, match=r"damaged or cut short$"):
+        await mixed.client.prepare("", [damaged])
+
+
+async def test_a_fax_that_the_old_encoder_has_cached_is_encoded_anew_when_its_file_comes(
+    services, old, tiny
+):
+    encoder = await services.encoder(tiny, redis_url=old.redis.url)
+    encoders = [old.encoder.address, encoder.address]
+    file = owned_by(old.encoder.address, encoders, lambda seed: fax(1000 + seed))
+    async with open_channel(old.encoder.address) as channel:  # as an old gateway does
+        await EncoderServiceStub(channel).Store(StoreRequest(image={"data": file}))
+    mixed = await services.core(tiny, old.tokenizer.address, encoders, backend="none")
+    with as_caller():
+        assert (await mixed.cache.lookup(sha256(file))).size == (96, 40)
+    prepared = await prepare(mixed, [RequestImage(file)])
+    assert (prepared.images[0].tier, prepared.embeddings[0].image_size) == ("miss", (96, 83))
 
 
 async def test_beside_an_old_encoder_the_store_is_warmed_and_serves_by_hash(
@@ -375,6 +439,10 @@ async def test_the_old_gateway_serves_todays_client_and_peers_and_drops_nothing_
         redis_server.client.flushall()
         (report,) = (await client.prepare("", [Image(sha256=sha256(TALL))])).images
         assert (report.cache, report.tier) == ("redis", "redis")  # it knows no `store`
+
+        for name in ("an icon", "a fax"):  # it has no way to say that it is too old
+            with pytest.raises(InvalidImageError):
+                await client.prepare("", [NEWLY_READ[name](0)])
 
         await assert_refuses_newer_calls(client, "lacks the feature")
         # With gateways of both releases under one name, each call may reach either.

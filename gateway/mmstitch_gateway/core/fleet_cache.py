@@ -18,6 +18,7 @@ from mmstitch.types.video import VideoPlan
 from mmstitch.wire.warm_batch import WarmResult
 from mmstitch_gateway.core.suspects import Suspects
 from mmstitch_gateway.peers.encoder import EncoderPeer
+from mmstitch_gateway.peers.hdr import refuse_hdr_if_old
 from mmstitch_gateway.peers.pools import EncoderPool
 from mmstitch_gateway.stored_embedding import StoredEmbedding
 
@@ -216,6 +217,7 @@ class FleetCache:
         """Make a call that may hand an encoder the file, and note the deaths that follow it."""
 
         async def watched_call(peer: EncoderPeer) -> _T:
+            await refuse_hdr_if_old(peer, file or b"")
             async with self._suspects.watching(self.namespace, sha256, peer):
                 return await call(peer)
 
