@@ -3,8 +3,9 @@
 from types import SimpleNamespace
 
 import pytest
+import torch
 
-from mmstitch_cli.compare.agreement import Verdict, compare_answers
+from mmstitch_cli.compare.agreement import Verdict, compare_answers, default_tolerance
 from mmstitch_cli.compare.answers import parse_answer
 from mmstitch_cli.compare.cases import Case
 from mmstitch_cli.compare.differences import prompt_difference
@@ -49,6 +50,14 @@ def answer(*steps, text=None):
 )
 def test_only_rounding_is_forgiven(ours, verdict):
     assert compare_answers(ours, answer(SURE, TIED), tolerance=0.1).verdict is verdict
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.15), (torch.float32, 0.08)])
+def test_the_tolerance_follows_the_logits_precision(dtype, tolerance):
+    logits = 5 * torch.randn(1000, generator=torch.Generator().manual_seed(0))
+    logprobs, tokens = logits.to(dtype).float().log_softmax(0).topk(5)
+    step = dict(zip(map(str, tokens.tolist()), logprobs.tolist(), strict=True))
+    assert default_tolerance(answer(text="none"), answer(step)) == tolerance
 
 
 WORDS = ["<image>", "\n", "\n\n", "1", "<think>", "<", "think>", "Hi", "<row>"]

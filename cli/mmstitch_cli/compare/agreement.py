@@ -5,12 +5,16 @@ So may a wrong tower. What tells them apart is the drift: how far the log-probab
 on the way there.
 """
 
+import math
 from dataclasses import dataclass
 from enum import Enum
 from statistics import fmean
 
 from mmstitch_cli.compare.answers import Answer, Step
 
+# The largest drift that counts as rounding. docs/compare.md has the measurements behind them.
+_TOLERANCE = 0.08
+_BFLOAT16_TOLERANCE = 0.15
 # A near-tie's two tokens may each have moved, and by more than the mean.
 _TIE_IN_TOLERANCES = 2.5
 
@@ -34,6 +38,18 @@ class Agreement:
     drift: float | None = None  # None if a server gave no log-probabilities
 
 
+def default_tolerance(*answers: Answer) -> float:
+    """No server tells its dtype, but its log-probabilities show it.
+
+    bfloat16 logits lie on a coarse grid, and so do the gaps between one step's tokens.
+    """
+    for answer in answers:
+        gaps = [step.logprob - other for step in answer.steps for other in step.likeliest.values()]
+        if any(gaps) and all(abs(math.remainder(gap, 1 / 256)) < 1e-5 for gap in gaps):
+            return _BFLOAT16_TOLERANCE
+    return _TOLERANCE
+
+
 def compare_answers(ours: Answer, theirs: Answer, tolerance: float) -> Agreement:
     """`tolerance` is the largest drift that counts as rounding."""
     if not (ours.steps and theirs.steps):
@@ -43,7 +59,8 @@ def compare_answers(ours: Answer, theirs: Answer, tolerance: float) -> Agreement
     parting = next((i for i, (a, b) in enumerate(pairs) if not a.is_same_token(b)), None)
     # After the parting, the two servers continue different texts.
     drifts = [_step_drift(a, b) for a, b in pairs[: None if parting is None else parting + 1]]
-    drift = fmean(drifts)
+    # One token's rounding does not average out, so a short answer's mean is discounted.
+    drift = sum(drifts) / (len(drifts) + 1)
 
     if parting is not None and not _is_near_tie(*pairs[parting], tolerance):
         return Agreement(Verdict.OTHER_TOKENS, parting, drift)

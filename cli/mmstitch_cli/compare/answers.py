@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from mmstitch_cli.compare.cases import JsonObject
 
+_RULED_OUT = -9999  # vLLM's stand-in for minus infinity
+
 
 @dataclass(frozen=True, kw_only=True)
 class Step:
@@ -56,7 +58,11 @@ def _step(entry: JsonObject, token_id: int | None) -> Step:
         token=entry["token"],
         token_id=token_id,
         logprob=float(entry["logprob"]),
-        likeliest={c["token"]: float(c["logprob"]) for c in top if spellings[c["token"]] == 1},
+        likeliest={
+            candidate["token"]: float(candidate["logprob"])
+            for candidate in top
+            if spellings[candidate["token"]] == 1 and candidate["logprob"] > _RULED_OUT
+        },
     )
 
 

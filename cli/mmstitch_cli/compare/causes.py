@@ -43,9 +43,9 @@ CONTROL_TOKENS = Cause(
 )
 TOWER = Cause(
     "tower",
-    "other tower weights",
+    "other tower weights, or other pixels",
     "Give all three services the --model and --revision that vLLM has. If they have them, check "
-    "the encoder's --dtype.",
+    "the encoder's --dtype, and the image settings that change no size.",
 )
 LANGUAGE_MODEL = Cause(
     "language_model",

@@ -24,8 +24,12 @@ def compare(
     ] = None,
     max_tokens: Annotated[int, typer.Option(min=1, help="Most tokens in an answer.")] = 32,
     tolerance: Annotated[
-        float, typer.Option(help="The mean drift in log-probability that counts as rounding.")
-    ] = 0.1,
+        float | None,
+        typer.Option(
+            help="The drift in log-probability that counts as rounding. "
+            "Default: 0.15 for bfloat16, else 0.08."
+        ),
+    ] = None,
     samples: Annotated[
         int, typer.Option(min=0, help="How many requests of each kind to time. 0 times none.")
     ] = 5,
@@ -37,7 +41,7 @@ def compare(
     """
     from mmstitch_cli.compare.run import ComparePlan, run
 
-    if not tolerance >= 0:
+    if tolerance is not None and not tolerance >= 0:
         raise SetupError(f"--tolerance is 0 or more, not {tolerance:g}")
     plan = ComparePlan(
         file=file, limit=limit, max_tokens=max_tokens, tolerance=tolerance, samples=samples

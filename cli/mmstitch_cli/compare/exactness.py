@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from mmstitch_cli.compare import causes
-from mmstitch_cli.compare.agreement import Verdict, compare_answers
+from mmstitch_cli.compare.agreement import Agreement, Verdict, compare_answers, default_tolerance
 from mmstitch_cli.compare.answers import Answer
 from mmstitch_cli.compare.cases import Case
 from mmstitch_cli.compare.causes import Cause
@@ -32,6 +32,7 @@ class Tally:
     near_ties: int = 0
     without_logprobs: int = 0
     largest_drift: float | None = None
+    tolerance: float = 0  # the largest that was applied
     causes: Counter[Cause] = field(default_factory=Counter)
     differences: list[Difference] = field(default_factory=list)
     skipped: int = 0
@@ -54,7 +55,8 @@ class Tally:
 class ExactnessCheck:
     """Puts requests to both servers, and fills a Tally."""
 
-    def __init__(self, servers: ServerPair, tolerance: float, tally: Tally) -> None:
+    def __init__(self, servers: ServerPair, tolerance: float | None, tally: Tally) -> None:
+        """Without a `tolerance`, each pair of answers gets the one for its precision."""
         self._servers = servers
         self._tolerance = tolerance
         self._tally = tally
@@ -87,7 +89,7 @@ class ExactnessCheck:
 
     def _check_answers(self, case: Case, ours: Answer, theirs: Answer) -> None:
         tally = self._tally
-        agreement = compare_answers(ours, theirs, self._tolerance)
+        agreement = self._compare(ours, theirs)
         if agreement.drift is None:
             tally.without_logprobs += 1
         else:
@@ -118,4 +120,11 @@ class ExactnessCheck:
             return None
         if ours.prompt_ids != theirs.prompt_ids:
             return None
-        return compare_answers(ours, theirs, self._tolerance).verdict not in _AGREEING
+        return self._compare(ours, theirs).verdict not in _AGREEING
+
+    def _compare(self, ours: Answer, theirs: Answer) -> Agreement:
+        tolerance = self._tolerance
+        if tolerance is None:
+            tolerance = default_tolerance(ours, theirs)
+        self._tally.tolerance = max(self._tally.tolerance, tolerance)
+        return compare_answers(ours, theirs, tolerance)

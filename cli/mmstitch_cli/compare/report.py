@@ -70,7 +70,7 @@ def _count_lines(results: Results) -> Iterator[str]:
     if tally.largest_drift is not None:
         yield (
             f"Largest drift    {tally.largest_drift:.3f} in log-probability; "
-            f"--tolerance is {results.tolerance:g}"
+            f"--tolerance is {tally.tolerance:g}"
         )
     yield from _skipped_lines(tally, _EXAMPLES_IN_TEXT)
 

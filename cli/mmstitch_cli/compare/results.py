@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from mmstitch_cli.compare import causes
 from mmstitch_cli.compare.exactness import Tally
 from mmstitch_cli.compare.payoff import Mix, Payoff, estimate_payoff
 from mmstitch_cli.compare.request_file import BadLine
@@ -10,13 +11,13 @@ from mmstitch_cli.compare.traffic import Traffic
 
 # Probes say nothing of anyone's traffic. Each timed one is sent once new, and once again.
 _PROBE_MIX = Mix(with_images=1, repeats=0.5)
+_RARE_SHARE = 0.05
 
 
 @dataclass
 class Results:
     """A run fills it as it goes, so that one that is cut short still has a report."""
 
-    tolerance: float
     traffic: Traffic | None  # None for probes
     tally: Tally = field(default_factory=Tally)
     timings: Timings = field(default_factory=Timings)
@@ -70,6 +71,11 @@ class Results:
             notes.append(
                 f"{self.tally.without_logprobs} answer(s) were compared as text alone, so a small "
                 "change in the tower may not show. Log-probabilities need --backend vllm."
+            )
+        if 0 < self.tally.causes[causes.TOWER] < _RARE_SHARE * self.tally.with_media:
+            notes.append(
+                "Other tower weights would show in most requests with an image. So few point to "
+                "those files, or to rounding, for which you may raise --tolerance."
             )
         if self.traffic and self.traffic.with_media and not self.tally.with_media:
             notes.append("No request with an image was compared.")

@@ -35,13 +35,13 @@ class ComparePlan:
     file: str | None  # None for the probes
     limit: int | None
     max_tokens: int
-    tolerance: float
+    tolerance: float | None
     samples: int
 
 
 def run(settings: CompareSettings, plan: ComparePlan, as_json: bool) -> int:
     """Returns the exit status. A failure before the first request is raised instead."""
-    results = Results(plan.tolerance, None if plan.file is None else Traffic())
+    results = Results(None if plan.file is None else Traffic())
     cases = probes() if plan.file is None else _from_file(plan.file, results)
     # A file that cannot be read fails here, before a server is called.
     cases = chain(list(islice(cases, 1)), cases)
