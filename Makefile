@@ -26,7 +26,7 @@ demo: install
 
 # These start the commands and services as processes, which takes seconds each time.
 SYSTEM_TESTS := tests/system tests/cli tests/warm/test_command.py tests/release/test_upgrade.py \
-  tests/cache/test_store.py
+  tests/release/test_faxes.py tests/cache/test_store.py
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test: install
@@ -39,8 +39,8 @@ test-system: install
 	$(PYTEST) $(SYSTEM_TESTS)
 
 test-deploy: install
-	-for tool in redis-server minio kubectl kube-apiserver etcd promtool helm actionlint shellcheck; do \
-	  scripts/ensure-tool $$tool; done
+	-for tool in redis-server minio kubectl kube-apiserver etcd promtool prometheus helm \
+	  actionlint shellcheck; do scripts/ensure-tool $$tool; done
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m 'deploy or install' --numprocesses 2 --dist loadgroup \
 	  tests/deploy tests/system/test_install.py
 

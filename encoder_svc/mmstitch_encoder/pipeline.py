@@ -18,6 +18,7 @@ from mmstitch.models.model import Model
 from mmstitch.runtime.budget import Budget
 from mmstitch.runtime.hardware import choose_device, choose_dtype, describe_device
 from mmstitch.runtime.priority import Priority, PrioritySemaphore, run_to_end
+from mmstitch.runtime.small_jobs import SMALL_FILE_BYTES, SmallJobs
 from mmstitch.runtime.stopwatch import Stopwatch
 from mmstitch.settings import PipelineSettings
 from mmstitch.types.layout import Layout
@@ -40,6 +41,7 @@ _BATCH_TOKENS = {"cpu": 1024, "cuda": 32768}
 _LANES = {"cpu": 1, "cuda": 2}
 _MIN_DECODERS = 2  # so that one costly file does not hold up all the others
 _MAX_DECODERS = 16
+_SMALL_PIXELS = 512 * 512
 _SMALL_EMBEDDING_BYTES = 2**16  # copying this much costs less than handing it to a thread
 
 
@@ -65,6 +67,7 @@ class Pipeline:
         self.decoders = min(max(torch.get_num_threads(), _MIN_DECODERS), _MAX_DECODERS)
         self._decode_slots = PrioritySemaphore(self.decoders, spare=1)
         self._decode_threads = ThreadPoolExecutor(self._decode_slots.max_holders, "decode")
+        self._small_decodes = SmallJobs(self._decode_slots, self._decode_threads)
         self.max_decode_seconds = settings.max_decode_seconds
         self.resize = choose_resize(torch.device(self.device))
         self._decoded = Budget(
@@ -82,12 +85,13 @@ class Pipeline:
         self, upload: InspectedImage, layout: Layout, priority: Priority
     ) -> list[Piece]:
         """Decode an image in a media worker, and then resize and cut it on a thread."""
+        if not priority.is_live and _is_small(upload, layout):
+            return await self._small_decodes.run(priority, lambda: self._split(upload, layout))
         async with (
             self._decode_slots.take(priority),
             self._decoded.wait(decoded_bytes(layout.size), priority.namespace),
         ):
-            with decoding():
-                return await run_to_end(self._decode_threads, self._split, upload, layout)
+            return await run_to_end(self._decode_threads, self._split, upload, layout)
 
     async def assemble(
         self, layout: Layout, rows: Sequence[torch.Tensor], allocate: Allocate = allocate_on_heap
@@ -138,10 +142,11 @@ class Pipeline:
 
     def _split(self, upload: InspectedImage, layout: Layout) -> list[Piece]:
         assert upload.data is not None
-        with jobs.decode(upload.data, upload.header, self.max_decode_seconds) as buffer:
-            picture = Picture(upright(buffer, upload.header), self.resize)
-            pieces = self.tower.split(picture, layout)  # copies, which outlive the buffer
-        return [piece.hashed() for piece in pieces] if len(pieces) > 1 else pieces
+        with decoding():
+            with jobs.decode(upload.data, upload.header, self.max_decode_seconds) as buffer:
+                picture = Picture(upright(buffer, upload.header), self.resize)
+                pieces = self.tower.split(picture, layout)  # copies, which outlive the buffer
+            return [piece.hashed() for piece in pieces] if len(pieces) > 1 else pieces
 
     def _assemble(
         self, layout: Layout, rows: Sequence[torch.Tensor], allocate: Allocate
@@ -150,3 +155,9 @@ class Pipeline:
         self.tower.assemble(layout, rows, out=embedding)
         self.require_finite([*rows, *self.tower.separators.values()])
         return embedding
+
+
+def _is_small(upload: InspectedImage, layout: Layout) -> bool:
+    """Whether decoding and resizing it take a few milliseconds, and next to no memory."""
+    pixels = max(layout.size.pixels, layout.canvas.pixels)
+    return len(upload.data or b"") <= SMALL_FILE_BYTES and pixels <= _SMALL_PIXELS

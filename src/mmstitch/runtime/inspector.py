@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from cachetools import LRUCache
 
@@ -12,13 +13,13 @@ from mmstitch.media.intake import InspectedImage, check_limit, image_label, pref
 from mmstitch.media.quarantine import Quarantine
 from mmstitch.media.workers import jobs
 from mmstitch.runtime.priority import Priority, PrioritySemaphore, run_to_end
+from mmstitch.runtime.small_jobs import SMALL_FILE_BYTES, SmallJobs
 from mmstitch.settings import DEFAULT_NAMESPACE, Limits
 from mmstitch.types.prompt import Image
 
 # A header takes a millisecond. Several readers are for the files that hold one up for seconds.
 _READERS = 3
 _KNOWN_HEADERS = 20_000
-_SMALL_FILE_BYTES = 2**16  # hashing this much costs as little as handing it to a thread
 
 
 class Inspector:
@@ -31,6 +32,7 @@ class Inspector:
         self._headers: LRUCache[tuple[str, str], Header] = LRUCache(_KNOWN_HEADERS)
         self._slots = PrioritySemaphore(_READERS, spare=1)
         self._threads = ThreadPoolExecutor(self._slots.max_holders, "header")
+        self._small_jobs = SmallJobs(self._slots, self._threads)
 
     async def inspect(self, image: Image, namespace: str, is_live: bool = True) -> InspectedImage:
         """Check one image against the limits, and against what its caller claims."""
@@ -46,7 +48,7 @@ class Inspector:
 
     async def hash_file(self, file: bytes, namespace: str) -> str:
         """Raises for a file that is too large, or in quarantine."""
-        if len(file) <= _SMALL_FILE_BYTES:
+        if len(file) <= SMALL_FILE_BYTES:  # hashing it costs less than handing it to a thread
             sha256 = intake.hash_file(file, self._limits)
         else:
             sha256 = await asyncio.to_thread(intake.hash_file, file, self._limits)
@@ -67,14 +69,16 @@ class Inspector:
 
     async def _read_header(self, file: bytes, priority: Priority, sha256: str) -> Header:
         namespace = priority.namespace
-        async with self._slots.take(priority):
-            self._quarantine.check(namespace, sha256)  # a copy of it may have been ahead
-            try:
-                header = await run_to_end(
-                    self._threads, jobs.read_header, file, self._limits.max_header_seconds
-                )
-            except jobs.HARMFUL_FILE_ERRORS as error:
-                raise self._quarantine.add(namespace, sha256, error) from None
+        read = partial(jobs.read_header, file, self._limits.max_header_seconds)
+        try:
+            if not priority.is_live and len(file) <= SMALL_FILE_BYTES:
+                header = await self._small_jobs.run(priority, read)
+            else:
+                async with self._slots.take(priority):
+                    self._quarantine.check(namespace, sha256)  # a copy of it may have been ahead
+                    header = await run_to_end(self._threads, read)
+        except jobs.HARMFUL_FILE_ERRORS as error:
+            raise self._quarantine.add(namespace, sha256, error) from None
         self._headers[namespace, sha256] = header
         return header
 
