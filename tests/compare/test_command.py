@@ -93,6 +93,7 @@ async def test_a_real_gateway_passes_the_probes_and_no_run_finds_anothers_tiles(
         assert sum(map(len, tower.batches)) == 2 * 10  # nine tiles and the whole, in each copy
         assert result.report["first_token_ms"]["new"]["samples"] == 2
         assert result.report["first_token_ratio"] > 0
+        assert "times are transformers'" in " ".join(result.report["notes"])
 
 
 async def test_a_link_that_only_the_gateway_refuses_is_a_difference(
@@ -181,8 +182,17 @@ def test_no_timed_request_can_hit_a_cache_that_another_side_or_run_has_filled(st
     assert data_url(WIDE) not in urls
 
 
-def test_without_images_it_would_not_pay(ours, stock, requests):
-    result = compare(ours.url, stock.url, "--samples", 1, requests(TEXT))
+def test_an_estimate_that_is_missing_is_explained(ours, stock, requests):
+    flags = ("--json", "--samples", 1, "--limit", 1)
+    for bodies, kind in [((TEXT, WITH_IMAGE), "with"), ((WITH_IMAGE, TEXT), "without")]:
+        report = compare(ours.url, stock.url, *flags, requests(*bodies)).report
+        assert report["verdict"] is None
+        assert f"No request {kind} an image was timed" in " ".join(report["notes"])
+
+
+@pytest.mark.parametrize("samples", [0, 1])
+def test_without_images_it_would_not_pay(ours, stock, requests, samples):
+    result = compare(ours.url, stock.url, "--samples", samples, requests(TEXT))
     assert result.exit_code == 0
     assert result.stdout.endswith("mmstitch would not pay: no request has an image.\n")
 
@@ -221,6 +231,38 @@ def test_a_server_that_goes_away_leaves_a_report_and_no_verdict(ours, stock, req
     result = compare(ours.url, stock.url, "--json", requests(TEXT, TEXT))
     assert (result.exit_code, counts(result)) == (2, [1, 1, 1])
     assert "keeps answering 503: No encoder answers." in result.stderr
+
+
+@pytest.mark.parametrize(
+    "failure", [(502, "<html>Bad Gateway</html>"), (500, "EngineCore encountered an issue.")]
+)
+def test_a_vllm_that_has_died_refuses_nothing(ours, stock, requests, monkeypatch, failure):
+    monkeypatch.setattr(server_calls, "_RETRY_SECONDS", [0])
+    stock.refuse = lambda _: len(stock.chats) > 1 and failure
+    result = compare(ours.url, stock.url, "--json", requests(TEXT, TEXT, TEXT))
+    assert (result.exit_code, counts(result), result.report["skipped"]) == (2, [1, 1, 1], 0)
+    assert f"keeps answering {failure[0]}" in result.stderr
+
+
+def test_a_difference_stands_when_a_server_goes_away_but_a_refusal_does_not(
+    serve, tiny, ours, requests, monkeypatch
+):
+    monkeypatch.setattr(server_calls, "_RETRY_SECONDS", [])
+    stock = serve(Reference(tiny, size={"longest_edge": 64}))
+    for first, status, closing in [(None, 1, "DIFFERENT"), ((502, "It failed."), 2, "INCOMPLETE")]:
+        replies = iter([first, (503, "No encoder answers.")])
+        ours.refuse = lambda _, replies=replies: next(replies)
+        result = compare(ours.url, stock.url, requests(WITH_IMAGE, TEXT))
+        assert result.exit_code == status
+        assert result.stdout.splitlines()[-1].startswith(closing)
+        assert "keeps answering 503" in result.stderr
+
+
+async def test_a_gateway_without_a_language_model_is_no_difference(services, tiny, stock, requests):
+    gateway = await services.gateway(tiny, backend="none")
+    result = await asyncio.to_thread(compare, gateway.url, stock.url, "--json", requests(TEXT))
+    assert (result.exit_code, result.report["differences"]) == (2, [])
+    assert "start it with --backend vllm" in result.stderr
 
 
 @pytest.mark.parametrize("ending", ["/", "/v1", "/v1/", "/v1/chat/completions"])

@@ -24,7 +24,7 @@ def read(tmp_path):
     return read
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 def test_a_file_reads_the_same_however_it_was_saved(read, encoding, end):
     batch = json.dumps({"custom_id": "b", "url": "/v1/chat/completions", "body": BODY})
@@ -59,6 +59,19 @@ def test_a_json_document_is_refused_as_a_whole(read, text):
         read(text.encode())
 
 
+def test_a_line_and_its_end_may_span_blocks(read, monkeypatch):
+    monkeypatch.setattr(request_file, "_BLOCK_BYTES", 1)
+    assert read(f"{LINE}\r\n{LINE}\r".encode()) == [Case("line 1", BODY), Case("line 2", BODY)]
+
+
+@pytest.mark.parametrize(
+    "data", [LINE.encode("utf-16-be"), LINE.encode("utf-32"), gzip.compress(LINE.encode(), mtime=0)]
+)
+def test_a_file_that_is_not_text_is_refused_as_a_whole(read, data):
+    with pytest.raises(InvalidRequestError, match="is not UTF-8 text"):
+        read(data)
+
+
 def with_parts(*parts):
     return {"messages": [{"role": "user", "content": list(parts)}]}
 
@@ -74,6 +87,16 @@ def test_a_large_file_is_never_held(tmp_path):
     tracemalloc.stop()
     assert (traffic.files, traffic.repeats) == (200, 199)
     assert peak < 20 * len(line)
+
+
+def test_the_null_keys_of_a_tables_export_are_no_files():
+    nulls = {"text": None, "image_url": None, "video_url": None}
+    text = nulls | {"type": "text", "text": "What?"}
+    video = nulls | {"type": "video_url", "video_url": {"url": "https://example.com/a.mp4"}}
+    traffic = Traffic()
+    for body in (with_parts(text), with_parts(video, text)):
+        traffic.add(Case("", body))
+    assert (traffic.with_media, traffic.files, traffic.videos, traffic.repeats) == (1, 1, 1, 0)
 
 
 def test_an_image_is_a_repeat_however_it_is_written():

@@ -32,6 +32,8 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def _error(status, message):
+    if message.startswith("<html>"):
+        return status, message
     return status, {"error": {"message": message, "param": None, "code": status}}
 
 
@@ -42,7 +44,7 @@ class _ChatServer(ThreadingHTTPServer):
         self.cards = [{"id": name, "owned_by": owner}]
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.chats, self.keys_shown = [], set()
-        self.refuse = lambda body: None  # or a status and a message
+        self.refuse = lambda body: None  # or a status and a message, or a proxy's page
 
     def answer(self, path, authorization, body):
         self.keys_shown.add(authorization)

@@ -26,7 +26,8 @@ class MediaPart:
         if not isinstance(part, dict):
             return None
         for key in ("image_url", "video_url"):
-            if key in part or part.get("type") == key:
+            # A table's export gives each part the keys of all the others, as nulls.
+            if part.get(key) is not None or part.get("type") == key:
                 source = part.get(key)
                 url = source.get("url") if isinstance(source, dict) else source
                 return cls(key == "video_url", str(url or ""), str(part.get("uuid") or ""))

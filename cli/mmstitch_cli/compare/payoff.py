@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from mmstitch_cli.compare.timing import Timings
 
+NO_IMAGES_VERDICT = "mmstitch would not pay: no request has an image."
 _WORTHWHILE_RATIO = 1.1  # less is within the noise of a few samples
 
 
@@ -36,7 +37,7 @@ class Payoff:
     @property
     def verdict(self) -> str:
         if not self.mix.with_images:
-            return "mmstitch would not pay: no request has an image."
+            return NO_IMAGES_VERDICT
         if self.ratio >= _WORTHWHILE_RATIO:
             return "mmstitch would pay, even in front of one vLLM server."
         if self.fleet_ratio >= _WORTHWHILE_RATIO:

@@ -38,7 +38,7 @@ def as_json(results: Results) -> JsonObject:
         "first_token_ratio": payoff.ratio if payoff else None,
         "fleet_first_token_ratio": payoff.fleet_ratio if payoff else None,
         "break_even_share": payoff.break_even_share if payoff else None,
-        "verdict": payoff.verdict if payoff else None,
+        "verdict": results.verdict,
         "notes": [*_skipped_lines(tally, len(tally.skipped_examples)), *results.notes],
     }
 
@@ -130,12 +130,12 @@ def _saving(vllm_ms: float, payoff: Payoff) -> str:
 
 
 def _closing_lines(results: Results) -> Iterator[str]:
-    if results.tally.differences:
+    if results.exit_status == 1:
         differing = results.tally.causes.total()
         yield f"DIFFERENT: {differing} of {results.tally.requests} requests."
     elif results.shortfall:
         yield "INCOMPLETE: this is not a pass."
     else:
         yield "SAME: the gateway gives vLLM's prompts and answers."
-    if payoff := results.payoff:
-        yield payoff.verdict
+    if results.verdict:
+        yield results.verdict

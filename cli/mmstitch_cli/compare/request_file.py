@@ -6,16 +6,21 @@ import json
 import re
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
+
+import webencodings
 
 from mmstitch.errors import InvalidRequestError
 from mmstitch_cli.compare.cases import Case
 
 _MAX_LINE_CHARACTERS = 256 * 2**20  # the gateway's default --max-request-bytes
+_BLOCK_BYTES = 2**16
 _BOM = "\N{BYTE ORDER MARK}"  # joining two files leaves one in the middle
 _JSON_DOCUMENT = re.compile(r"\[\s*({|$)|{$")
 
@@ -37,16 +42,18 @@ def read_requests(name: str) -> Iterator[Case | BadLine]:
                 file = stack.enter_context(Path(name).open("rb"))
             if name.lower().endswith(".gz"):
                 file = gzip.GzipFile(fileobj=file)
-            encoding = json.detect_encoding(file.peek(4)[:4])
-            yield from _parse_lines(io.TextIOWrapper(file, encoding, "surrogateescape"), name)
+            # A byte order mark overrides UTF-8. A stray byte is kept, to spoil only its own line.
+            blocks = iter(partial(file.read, _BLOCK_BYTES), b"")
+            chunks, _ = webencodings.iter_decode(blocks, "utf-8", "surrogateescape")
+            yield from _parse_lines(_lines(map(str, chunks)), name)
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise InvalidRequestError(f"cannot read {name}: {cause}") from None
 
 
-def _parse_lines(file: IO[str], name: str) -> Iterator[Case | BadLine]:
+def _parse_lines(lines: Iterable[str | None], name: str) -> Iterator[Case | BadLine]:
     is_first = True
-    for number, line in enumerate(_lines(file), start=1):
+    for number, line in enumerate(lines, start=1):
         if line is None:
             yield BadLine(f"line {number}", "it is longer than 256 MiB")
             continue
@@ -58,6 +65,11 @@ def _parse_lines(file: IO[str], name: str) -> Iterator[Case | BadLine]:
                 f"{name}, line {number}: the file is a JSON array or indented JSON, not one "
                 "request to a line; convert it with jq -c '.[]' or jq -c ."
             )
+        if is_first and "\0" in line:
+            raise InvalidRequestError(
+                f"{name} is not UTF-8 text: save it as UTF-8, or if it is in gzip, end its name "
+                "in .gz"
+            )
         is_first = False
         try:
             yield _parse(line, number)
@@ -65,15 +77,19 @@ def _parse_lines(file: IO[str], name: str) -> Iterator[Case | BadLine]:
             yield BadLine(f"line {number}", str(error))
 
 
-def _lines(file: IO[str]) -> Iterator[str | None]:
-    """None stands for a line that is too long to hold."""
-    while line := file.readline(_MAX_LINE_CHARACTERS):
-        if len(line) < _MAX_LINE_CHARACTERS or line.endswith("\n"):
-            yield line
-            continue
-        while line and not line.endswith("\n"):
-            line = file.readline(2**20)
-        yield None
+def _lines(chunks: Iterable[str]) -> Iterator[str | None]:
+    """Lines end in LF, CRLF or CR. None stands for one that is too long to hold."""
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    pieces: list[str] = []
+    length = 0
+    for chunk in chain(chunks, ["\n"]):
+        for index, piece in enumerate(newlines.decode(chunk).split("\n")):
+            if index > 0:
+                yield "".join(pieces) if length <= _MAX_LINE_CHARACTERS else None
+                pieces, length = [], 0
+            length += len(piece)
+            if length <= _MAX_LINE_CHARACTERS:
+                pieces.append(piece)
 
 
 def _parse(line: str, number: int) -> Case:

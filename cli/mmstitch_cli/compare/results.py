@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from mmstitch_cli.compare import causes
 from mmstitch_cli.compare.exactness import Tally
-from mmstitch_cli.compare.payoff import Mix, Payoff, estimate_payoff
+from mmstitch_cli.compare.payoff import NO_IMAGES_VERDICT, Mix, Payoff, estimate_payoff
 from mmstitch_cli.compare.request_file import BadLine
 from mmstitch_cli.compare.timing import Timings
 from mmstitch_cli.compare.traffic import Traffic
@@ -19,6 +19,7 @@ class Results:
     """A run fills it as it goes, so that one that is cut short still has a report."""
 
     traffic: Traffic | None  # None for probes
+    wants_times: bool  # False with --samples 0
     tally: Tally = field(default_factory=Tally)
     timings: Timings = field(default_factory=Timings)
     bad_lines: int = 0
@@ -35,6 +36,14 @@ class Results:
             return None
         mix = Mix(traffic.with_media / traffic.requests, traffic.repeat_share or 0)
         return estimate_payoff(self.timings, mix)
+
+    @property
+    def verdict(self) -> str | None:
+        """Whether mmstitch would pay. Traffic without images needs no timing to tell."""
+        if self.traffic and self.traffic.requests and not self.traffic.with_media:
+            return None if self.stopped_by else NO_IMAGES_VERDICT
+        payoff = self.payoff
+        return payoff.verdict if payoff else None
 
     @property
     def shortfall(self) -> str | None:
@@ -59,7 +68,10 @@ class Results:
 
     @property
     def exit_status(self) -> int:
-        if self.tally.differences and not self.stopped_by:
+        found = set(self.tally.causes)
+        if self.stopped_by:  # a server that is going away may refuse a request first
+            found.discard(causes.REFUSED)
+        if found:
             return 1
         return 2 if self.shortfall else 0
 
@@ -84,6 +96,17 @@ class Results:
         if self.traffic and self.traffic.is_full:
             notes.append("Repeats are counted only of the first million distinct images.")
         notes += (f"Not timed: {reason}" for reason in dict.fromkeys(self.timings.untimed))
+        if self.wants_times and self.tally.requests and not (self.verdict or self.stopped_by):
+            kind = "without an image" if self.timings.new else "with an image"
+            notes.append(
+                f"No request {kind} was timed, so there is no estimate of what mmstitch would "
+                "save. It needs one that both servers answer, within any --limit."
+            )
+        if self.tally.without_logprobs and self.payoff:
+            notes.append(
+                "With --backend local, the gateway's times are transformers', not vLLM's. Judge "
+                "whether it pays with --backend vllm."
+            )
         if self.timings.repeats_missed:
             notes.append("The gateway encoded repeated images again: see `mmstitch cache stats`.")
         if self.tally.differences and self.payoff:

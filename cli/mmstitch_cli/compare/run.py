@@ -41,7 +41,7 @@ class ComparePlan:
 
 def run(settings: CompareSettings, plan: ComparePlan, as_json: bool) -> int:
     """Returns the exit status. A failure before the first request is raised instead."""
-    results = Results(None if plan.file is None else Traffic())
+    results = Results(None if plan.file is None else Traffic(), wants_times=plan.samples > 0)
     cases = probes() if plan.file is None else _from_file(plan.file, results)
     # A file that cannot be read fails here, before a server is called.
     cases = chain(list(islice(cases, 1)), cases)

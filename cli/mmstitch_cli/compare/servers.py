@@ -102,7 +102,12 @@ class Server:
             seconds = time.perf_counter() - started
             if response.is_success:
                 return _json(response), seconds
-            if response.status_code not in _BUSY:
+            if _has_no_language_model(response):
+                raise SetupError(
+                    f"{self._label} runs no language model, so it has no answers to compare: "
+                    "start it with --backend vllm"
+                )
+            if not _is_unavailable(response):
                 raise _refusal(response)
             if not pauses:
                 raise UnavailableError(f"{self._label} keeps answering {_refusal(response)}")
@@ -135,6 +140,21 @@ def http_client(endpoint: Endpoint) -> httpx.Client:
     # Servers close a connection that has idled for 5 seconds, as one does while the other works.
     limits = httpx.Limits(keepalive_expiry=2)
     return httpx.Client(verify=endpoint.tls, trust_env=False, limits=limits)
+
+
+def _has_no_language_model(response: httpx.Response) -> bool:
+    return response.status_code == httpx.codes.NOT_IMPLEMENTED and "--backend none" in response.text
+
+
+def _is_unavailable(response: httpx.Response) -> bool:
+    """Whether the error is about the server, and would have met any request."""
+    if response.status_code == httpx.codes.INTERNAL_SERVER_ERROR:
+        return "EngineCore" in response.text  # vLLM answers for a while after its engine has died
+    if response.status_code == httpx.codes.BAD_GATEWAY:
+        # A gateway's 502 is an OpenAI error about one request. A proxy's says the server is down.
+        body = _json(response)
+        return not (isinstance(body, dict) and isinstance(body.get("error"), dict))
+    return response.status_code in _BUSY
 
 
 def _json(response: httpx.Response) -> Any:
