@@ -15,8 +15,9 @@ from mmstitch.client.inputs import as_file
 from mmstitch.client.uploads import needs_upload
 from mmstitch.media.workers import jobs
 from mmstitch.settings import Limits
+from mmstitch.types.results import WarmResult
 from mmstitch.wire.features import NO_VIDEO_ERRORS
-from mmstitch.wire.warm_batch import MAX_BATCH_IMAGES, WarmResult
+from mmstitch.wire.warm_batch import MAX_BATCH_IMAGES
 from mmstitch_cli.warm.items import (
     Content,
     Item,

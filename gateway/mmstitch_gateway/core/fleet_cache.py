@@ -13,9 +13,8 @@ from mmstitch.settings import Limits
 from mmstitch.types.cache_reports import CacheStatus, Eviction, ReplicaStats
 from mmstitch.types.layout import Size
 from mmstitch.types.prompt import Image, Video
-from mmstitch.types.results import Embedding, ImageReport
+from mmstitch.types.results import Embedding, ImageReport, WarmResult
 from mmstitch.types.video import VideoPlan
-from mmstitch.wire.warm_batch import WarmResult
 from mmstitch_gateway.core.suspects import Suspects
 from mmstitch_gateway.peers.encoder import EncoderPeer
 from mmstitch_gateway.peers.hdr import refuse_hdr_if_old

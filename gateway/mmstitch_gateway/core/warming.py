@@ -8,8 +8,7 @@ from mmstitch.runtime.batches import result_or_error, results_or_errors
 from mmstitch.runtime.inspector import Inspector
 from mmstitch.settings import Limits
 from mmstitch.types.prompt import Image
-from mmstitch.types.results import ImageReport
-from mmstitch.wire.warm_batch import WarmResult
+from mmstitch.types.results import ImageReport, WarmResult
 from mmstitch_gateway.core.fleet_cache import FleetCache
 
 

@@ -18,7 +18,7 @@ from mmstitch.types.cache_reports import CacheStatus, ReplicaStats
 from mmstitch.types.layout import Size
 from mmstitch.types.model_info import ModelIdentity
 from mmstitch.types.prompt import Image, Video
-from mmstitch.types.results import Dtype, Embedding, EmbeddingHeader, ImageReport
+from mmstitch.types.results import Dtype, Embedding, EmbeddingHeader, ImageReport, WarmResult
 from mmstitch.types.video import VideoPlan
 from mmstitch.v1 import encoder_pb2 as pb
 from mmstitch.v1 import encoder_pb2_grpc as rpc
@@ -30,7 +30,7 @@ from mmstitch.wire.models import identity_from_proto
 from mmstitch.wire.prompts import image_from_proto, image_to_proto
 from mmstitch.wire.results import report_from_proto
 from mmstitch.wire.videos import plan_to_proto, video_to_proto
-from mmstitch.wire.warm_batch import WarmResult, results_from_proto
+from mmstitch.wire.warm_batch import results_from_proto
 from mmstitch_gateway.peers.base import GrpcPeer
 from mmstitch_gateway.stored_embedding import StoredEmbedding
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import numpy.typing as npt
 
-from mmstitch.errors import IncompatibleError
+from mmstitch.errors import IncompatibleError, MmstitchError
 from mmstitch.types.enums import ReplyEnum
 from mmstitch.types.layout import Grid, RowRole, Size
 from mmstitch.types.video import VideoPlan
@@ -206,6 +206,9 @@ class ImageReport:
     timings_ms: Timings
     has_more_frames: bool = False
     tier: CacheTier = CacheTier.UNKNOWN
+
+
+WarmResult = ImageReport | MmstitchError  # for one image of a batch
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,13 @@
 
 from collections.abc import Iterable, Sized
 
-from mmstitch.errors import LimitExceededError, MmstitchError
-from mmstitch.types.results import ImageReport
+from mmstitch.errors import LimitExceededError
+from mmstitch.types.results import ImageReport, WarmResult
 from mmstitch.v1 import cache_pb2, image_pb2
 from mmstitch.wire.results import report_from_proto, report_to_proto
 from mmstitch.wire.status import error_with_reason
 
 MAX_BATCH_IMAGES = 64
-
-WarmResult = ImageReport | MmstitchError
 
 
 def check_batch_size(images: Sized) -> None:
