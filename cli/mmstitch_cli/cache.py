@@ -12,7 +12,7 @@ import typer
 
 from mmstitch import Client, Image, MmstitchError, Video
 from mmstitch.client.inputs import as_image
-from mmstitch.errors import UnavailableError
+from mmstitch.errors import PermissionDeniedError, UnavailableError
 from mmstitch.settings import ClientSettings
 from mmstitch.types.cache_reports import CacheStatus, EncoderStats, RedisStats, StoreStats
 from mmstitch.types.prompt import parse_sha256
@@ -50,6 +50,8 @@ def has(settings: ClientSettings, images: Images, as_json: AsJson = False) -> No
     with connect(settings) as client:
         takes_video = VIDEO in client.info().features
         statuses = [_look_up(client, _hash(name), takes_video) for name in images]
+        absent = [status for status in statuses if not _tiers(status)]
+        faults = _faults(client) if any(status.in_store is None for status in absent) else []
     if as_json:
         fields = ("sha256", "in_memory", "in_redis", "in_store")
         found = [{name: getattr(status, name) for name in fields} for status in statuses]
@@ -57,8 +59,11 @@ def has(settings: ClientSettings, images: Images, as_json: AsJson = False) -> No
     else:
         for name, status in zip(images, statuses, strict=True):
             print(f"{name}: {_where(status)}")
-    if absent := sum(not _tiers(status) for status in statuses):
-        raise MmstitchError(f"{absent} of {len(statuses)} image(s) are not cached")
+    share = f"{len(absent)} of {len(statuses)} image(s)"
+    if faults:
+        raise UnavailableError(f"{share} were not found, but {'; '.join(faults)}")
+    if absent:
+        raise MmstitchError(f"{share} are not cached")
 
 
 def rm(settings: ClientSettings, images: Images, as_json: AsJson = False) -> None:
@@ -88,6 +93,15 @@ def _look_up(client: Client, sha256: str, takes_video: bool) -> CacheStatus:
         with suppress(*NO_VIDEO_ERRORS):
             (status,) = client.lookup([Video(sha256=sha256)])
     return status
+
+
+def _faults(client: Client) -> list[str]:
+    """Why tiers do not answer. A lookup does not tell such a store from one that is not set up."""
+    try:
+        replicas = client.cache_stats()
+    except PermissionDeniedError:
+        return []
+    return list(dict.fromkeys(replica.error for replica in replicas if replica.error))
 
 
 def _hash(name: str) -> str:

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import chain
 from typing import Annotated
 
@@ -19,6 +20,7 @@ from mmstitch_cli.units import readable_bytes
 
 _SECONDS_PER_DAY = 24 * 3600
 _REMOVERS = 16  # each removal from a bucket is a round trip
+_SIZE = re.compile(r"[0-9]*\.?[0-9]+ *[A-Za-z]+")
 _REASONS = {
     "old": "too old",
     "unused": "of unused fingerprints",
@@ -74,10 +76,14 @@ def prune(
 
 
 def _parse_size(text: str) -> int:
-    try:
-        return TypeAdapter(ByteSize).validate_python(text)
-    except ValidationError:
-        raise SetupError(f"--max-size is a size such as 500GB or 2TiB, not {text!r}") from None
+    """Strict, since a size that is read too small empties the store.
+
+    ByteSize alone takes "1,500GB" for one byte, and a number whose unit was forgotten for bytes.
+    """
+    if _SIZE.fullmatch(text.strip()):
+        with suppress(ValidationError):
+            return TypeAdapter(ByteSize).validate_python(text)
+    raise SetupError(f"--max-size is a number and a unit, such as 500GB or 1.5TiB, not {text!r}")
 
 
 def _in_use(settings: ClientSettings, kept: Sequence[str]) -> set[str]:

@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import os
 import signal
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -171,6 +173,60 @@ async def test_a_store_that_hangs_costs_no_request_and_is_used_again_afterwards(
     assert (await client.cache_stats())[0].encoder.store_errors > 0
 
 
+@IN_A_FOLDER
+async def test_a_batch_that_waits_for_the_store_leaves_room_for_live_reads(fleet, store):
+    client = await fleet()
+    await client.warm(IMAGE)
+    (file,) = store.files()
+    hashes = [f"{number:064x}" for number in range(64)]
+    pipes = [Path(file).with_stem(name) for name in hashes]
+    for pipe in pipes:
+        os.mkfifo(pipe)  # opening it blocks
+    batch = asyncio.create_task(client.warm_batch([Image(sha256=name) for name in hashes]))
+    try:
+        await eventually(lambda: any(thread.name == "store" for thread in threading.enumerate()))
+        assert await tier_of(client, BY_HASH) == "store"
+        assert not batch.done()
+    finally:
+        writers = [os.open(pipe, os.O_RDWR) for pipe in pipes]
+        for pipe, writer in zip(pipes, writers, strict=True):
+            pipe.unlink()
+            os.close(writer)
+        await batch
+
+
+@IN_A_FOLDER
+async def test_removing_from_a_lost_mount_is_not_reported_as_done(fleet, store, tmp_path):
+    client = await fleet()
+    await client.warm(IMAGE)
+    store.fs.mv(store.root, tmp_path / "unmounted")
+    (failure,) = (await client.evict([BY_HASH])).failures.values()
+    assert f"the store at {store.url} failed" in failure
+
+
+@IN_A_FOLDER
+async def test_a_write_that_cannot_take_its_name_is_not_stored(fleet, store):
+    client = await fleet()
+    await client.warm(IMAGE)
+    (file,) = store.files()
+    location = locations.open_location(store.url, 1)
+    store.fs.rm_file(file)
+    store.fs.mkdir(file)
+    with pytest.raises(IsADirectoryError):
+        location.write(file.removeprefix(f"{store.root}/"), [b"values"])
+    assert store.files() == []
+
+
+@pytest.mark.parametrize("store", ["bucket"], indirect=True)
+async def test_has_says_that_the_store_does_not_answer(fleet, store, redis_server):
+    client = await fleet(redis_url=redis_server.url, store_timeout_seconds=0.5)
+    with store.hung(None):
+        error = await asyncio.to_thread(
+            run, "cache", "has", "--gateway", client.address, sha256(IMAGE)
+        )
+    assert f"1 of 1 image(s) were not found, but the store at {store.url} failed" in error.stderr
+
+
 async def test_a_store_that_is_gone_costs_no_request_and_fails_warming(fleet, store):
     client = await fleet(store_live_traffic=True)
     await client.warm(IMAGE)
@@ -276,7 +332,7 @@ async def test_prune_removes_by_fingerprint_size_and_age_and_only_its_own_files(
 
     newest = next(file for file in store.files() if sha256(OTHER) in file)
     room = dry["removed"]["old"]["bytes"] - 1
-    await command(*prune, "--unused", "--older-than-days", 1, "--max-size", room)
+    await command(*prune, "--unused", "--older-than-days", 1, "--max-size", f"{room} B")
     assert {newest, f"{retired}.txt"} < set(store.files())
     statuses = await client.lookup([BY_HASH, Video(video), OTHER])
     assert [status.in_store for status in statuses] == [False, True, True]
@@ -297,3 +353,13 @@ async def test_the_commands_warm_and_find_a_store_without_redis(fleet, store, tm
 def test_a_url_of_another_kind_is_refused(url):
     with pytest.raises(MmstitchError, match=r"^--store-url is a folder, or s3://BUCKET/PREFIX$"):
         locations.open_location(url, 1)
+
+
+@pytest.mark.parametrize("size", ["1,500GB", "1 500 GB", "500"])
+async def test_prune_removes_nothing_for_a_size_that_could_be_misread(tmp_path, size):
+    entry = tmp_path / "default" / ("0" * 32) / f"{sha256(IMAGE)}.safetensors"
+    entry.parent.mkdir(parents=True)
+    entry.write_bytes(bytes(1000))
+    error = await command("cache", "prune", "--store-url", tmp_path, "--max-size", size, status=1)
+    assert "--max-size is a number and a unit" in error
+    assert entry.exists()

@@ -12,7 +12,10 @@ from mmstitch.memory.arena import Allocate
 from mmstitch_encoder.cache.reading import Fits, read_checked
 from mmstitch_encoder.cache.writer import BackgroundWriter
 
-_CONCURRENT_WARMING_WRITES = 8  # the rest of the tier's threads stay free for live reads
+# Batches bring hundreds of images at once. They wait here, where no deadline runs, and the rest of
+# the tier's threads stay free for live reads.
+_CONCURRENT_WARMING_READS = 8
+_CONCURRENT_WARMING_WRITES = 8
 _MAX_TO_REPLACE = 10_000
 
 
@@ -24,6 +27,7 @@ class Store:
         self.corrupt_entries = 0
         self._takes_live_traffic = takes_live_traffic
         self._writer = BackgroundWriter(tier, max_pending_write_bytes)
+        self._warming_reads = asyncio.Semaphore(_CONCURRENT_WARMING_READS)
         self._warming_writes = asyncio.Semaphore(_CONCURRENT_WARMING_WRITES)
         self._to_replace: LRUCache[Key, bool] = LRUCache(_MAX_TO_REPLACE)
 
@@ -31,10 +35,15 @@ class Store:
         """A damaged file is a miss, and is removed."""
         return await read_checked(self.tier, key, fits, allocate, self._note_corrupt)
 
+    async def get_for_warming(self, key: Key, fits: Fits, allocate: Allocate) -> Entry | None:
+        async with self._warming_reads:
+            return await self.get(key, fits, allocate)
+
     async def header_for_warming(self, key: Key) -> EntryHeader | None:
         """Raises UnavailableError if the store fails, so that no encode is spent in vain."""
         try:
-            return await self.tier.header(key)
+            async with self._warming_reads:
+                return await self.tier.header(key)
         except TierError as error:
             raise UnavailableError(str(error)) from None
 

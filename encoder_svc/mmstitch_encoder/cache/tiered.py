@@ -106,8 +106,8 @@ class TieredCache:
 
     async def copy_for_warming(self, key: Key, fits: Fits, *, from_store: bool) -> Entry | None:
         """An entry that one tier has and the other lacks. It stays out of memory."""
-        if from_store:
-            return await self.store.get(key, fits, self._allocate) if self.store else None
+        if from_store and self.store:
+            return await self.store.get_for_warming(key, fits, self._allocate)
         return await self._read_checked(self.shared, key, fits) if self.shared else None
 
     async def require_room_to_warm(self, key: Key, data_bytes: int) -> None:

@@ -17,6 +17,8 @@ from mmstitch.errors import SetupError
 _PREAMBLE_BYTES = 2**16  # one request for this much gets nearly any header
 _S3_TRIES = 2
 
+MAX_THREADS = 32  # that use a location at once, with those that a hung file system never gives back
+
 
 class Listed(NamedTuple):
     """One file of a listing."""
@@ -81,6 +83,13 @@ class Folder(Location):
         """Create it, but only at start-up. Later, a missing folder may be a lost mount."""
         self._fs.makedirs(self._root, exist_ok=True)
 
+    def size(self, path: str) -> int | None:
+        """Raises FileNotFoundError if the whole folder is gone: the file may come back with it."""
+        size = super().size(path)
+        if size is None:
+            Path(self._root).stat()
+        return size
+
     def write(self, path: str, parts: Sequence[bytes | memoryview]) -> None:
         for folder in reversed(Path(path).parents[:-1]):
             Path(self._root, folder).mkdir(exist_ok=True)
@@ -91,7 +100,8 @@ class Folder(Location):
                     file.write(part)
                 file.flush()
                 os.fsync(file.fileno())  # a network file system reports a full disk only now
-            self._fs.mv(self._full(partial), self._full(path))
+            # fsspec's `mv` would fall back on a copy, or move the file into a folder of that name.
+            Path(self._full(partial)).replace(self._full(path))
         except OSError:
             with suppress(OSError):
                 self.remove(partial)
@@ -142,6 +152,7 @@ def open_location(url: str, timeout_seconds: float) -> Location:
     limits = {
         "connect_timeout": timeout_seconds,
         "read_timeout": timeout_seconds,
+        "max_pool_connections": MAX_THREADS,  # or live reads would queue behind warming
         "retries": {"total_max_attempts": 1},  # s3fs has its own
     }
     try:

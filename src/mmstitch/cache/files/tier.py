@@ -12,7 +12,7 @@ from typing import TypeVar
 from mmstitch.cache.breaker import Breaker
 from mmstitch.cache.entry import CorruptEntryError, Entry, EntryHeader
 from mmstitch.cache.files import format
-from mmstitch.cache.files.locations import Location, open_location
+from mmstitch.cache.files.locations import MAX_THREADS, Location, open_location
 from mmstitch.cache.files.paths import key_of, path_of
 from mmstitch.cache.keys import AliasKey, Key
 from mmstitch.cache.tier import Tier, TierError, Usage, transfer_seconds
@@ -23,7 +23,6 @@ logger = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 
-_MAX_THREADS = 32  # with those that a hung file system never gives back
 _COUNTING_SECONDS = 2  # a listing of a million files would take minutes
 _PROBE_PATH = "probe"
 
@@ -43,7 +42,7 @@ class FileTier(Tier):
         self._timeout_seconds = timeout_seconds
         self._tower_fingerprint = tower_fingerprint
         self._on_failure = on_failure
-        self._threads = asyncio.Semaphore(_MAX_THREADS)
+        self._threads = asyncio.Semaphore(MAX_THREADS)
         self._breaker = Breaker()
         self._errors = 0
         self._last_cause = ""
