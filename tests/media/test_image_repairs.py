@@ -239,3 +239,10 @@ def test_no_repair_makes_up_the_end_of_a_cut_file(data):
 def test_a_clean_file_keeps_pillows_pixels():
     for data in (JPEGS["restarts"], LOSSLESS_WEBP, BMP, TIFF, JP2):
         np.testing.assert_array_equal(rgb(data), opened(data))
+
+
+def test_a_pcx_that_is_cut_in_its_palette_is_refused_and_a_grey_one_needs_none():
+    assert_refused(as_file(PICTURE.quantize(200), "PCX")[:-5])
+    grey = as_file(PICTURE.convert("L"), "PCX")
+    for data in (grey, put(grey, 68, b"\2\0")[:-769]):
+        np.testing.assert_array_equal(rgb(data), PICTURE.convert("L").convert("RGB"))
