@@ -22,6 +22,10 @@ import pytest
 from pyarrow import parquet
 
 from mmstitch import Client
+from mmstitch.media.workers import pool as media_workers
+from mmstitch.media.workers.worker import Worker
+from mmstitch.settings import WarmSettings
+from mmstitch_cli.warm.command import warm as warm_command
 from tests.support.clips import clip
 from tests.support.pictures import SAMPLES, png, sha256
 from tests.support.processes import (
@@ -390,3 +394,27 @@ def test_a_run_that_finds_no_image_says_why(warm, write):
     write("set/notes.pdf", b"%PDF")
     assert warm("set") == {"skipped": 1}
     assert "no image was found: all 1 file(s) were skipped, such as set/notes.pdf" in warm.errors
+
+
+def test_each_row_that_names_a_file_has_its_id_in_the_report(warm, write, tmp_path):
+    def ids_after(rows):
+        write("set.csv", f"sku,path\n{rows}".encode())
+        warm("set.csv", "--keep-column", "sku", "--report", "report", "--concurrency", 1, status=1)
+        lines = map(json.loads, (tmp_path / "report").read_text().splitlines())
+        return sorted((line["id"], line["source"]) for line in lines)
+
+    write("a.png")
+    rows = "1,a.png\n2,lost.png\n3,a.png\n4,a.png\n5,a.png\n6,lost.png\n"
+    expected = [tuple(row.split(",")) for row in rows.split()]
+    assert ids_after(rows) == ids_after(rows) == expected
+    assert ids_after("7,a.png\n8,lost.png\n") == [("7", "a.png"), ("8", "lost.png")]
+
+
+def test_a_dry_run_starts_two_media_workers_at_most(gateway, write, tmp_path, monkeypatch):
+    for number in range(16):
+        write(f"set/{number}.png")
+    started = []
+    media_workers.close_idle()
+    monkeypatch.setattr(media_workers, "Worker", lambda kind: started.append(kind) or Worker(kind))
+    warm_command(WarmSettings.load(gateway=gateway), [str(tmp_path / "set")], dry_run=True)
+    assert 0 < len(started) <= 2

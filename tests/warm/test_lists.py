@@ -1,5 +1,6 @@
 """Lists as editors and spreadsheets save them."""
 
+import gzip
 import io
 
 import pytest
@@ -87,7 +88,27 @@ def test_a_table_without_sources_says_so():
 
 
 def test_a_bad_line_of_json_fails_alone():
-    assert read(f'{{"path": \n{{"id": 1}}\n{{"path": null}}\n"{A}"\n', "l.jsonl") == [1, 2, 3, A]
+    assert read(f'{{"path": \n{{"id": 1}}\n{{"path": 7}}\n"{A}"\n', "l.jsonl") == [1, 2, 3, A]
+
+
+@pytest.mark.parametrize("empty", ['{"image": null}', '{"image": []}', '{"text": "Hello"}', "null"])
+def test_a_json_row_without_an_image_is_an_empty_cell(empty):
+    assert read(f'[{{"image": "{A}"}}, {empty}, {{"thumb": "a.png"}}]', "l.json") == [A, "", 3]
+
+
+def test_a_json_array_may_start_with_null_and_hold_large_numbers_and_structs():
+    image = f'{{"bytes": null, "path": "{A}"}}'
+    text = f'[\n null,\n {{"hash": {2**64 - 1}, "image": {image}}}\n]'
+    assert read(text, "l.json") == ["", A]
+
+
+def test_a_json_array_with_nan_says_so():
+    with pytest.raises(InvalidRequestError, match="JSON has no NaN"):
+        read('[{"image": "a.png", "score": NaN}]', "l.json")
+
+
+def test_gzip_goes_by_the_bytes_and_not_by_the_name():
+    assert read(gzip.compress(A.encode()), "stdin") == read(A, "unzipped.txt.gz") == [A]
 
 
 def test_a_quote_that_is_never_closed_is_an_error_and_not_the_silent_end_of_the_list():

@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import lzma
+import os
 import tarfile
 import zipfile
 import zlib
@@ -28,7 +29,8 @@ _DAMAGE = (
     zipfile.BadZipFile,
     zlib.error,
 )
-_ENCRYPTED = 1  # a zip member's flag
+_ENCRYPTED, _NAME_IS_UTF_8 = 0x1, 0x800  # a zip member's flags
+_UNIX = 3  # the system that wrote a zip member
 
 
 def read_archive(
@@ -82,7 +84,7 @@ def _zip_members(
     """Each member is compressed by itself, so a damaged or encrypted one fails alone."""
     with seekable(file) as whole, zipfile.ZipFile(whole) as archive:
         for member in archive.infolist():
-            source = f"{name}::{member.filename}"
+            source = f"{name}::{_zip_name(member)}"
             if member.is_dir() or not wanted(source):
                 continue
             try:
@@ -95,6 +97,13 @@ def _zip_members(
                 yield replace(failing(source, error), stamp=stamp)
             else:
                 yield holding(source, data, stamp)
+
+
+def _zip_name(member: zipfile.ZipInfo) -> str:
+    """macOS and Linux write their names' own bytes, and do not always flag them as UTF-8."""
+    if member.create_system == _UNIX and not member.flag_bits & _NAME_IS_UTF_8:
+        return os.fsdecode(member.orig_filename.encode("cp437"))  # which zipfile took them for
+    return member.filename
 
 
 class _Prefixes:

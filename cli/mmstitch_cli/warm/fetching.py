@@ -16,11 +16,16 @@ from mmstitch.errors import InvalidImageError, InvalidRequestError, LimitExceede
 from mmstitch.media.image.header import claimed_format
 from mmstitch.media.kinds import HEAD_BYTES, is_video
 from mmstitch.settings import WarmSettings
+from mmstitch_cli.media_urls import decode_data_url
 from mmstitch_cli.warm.items import Content, NotAnImageError
 from mmstitch_cli.warm.names import is_image_name, is_video_name
 
 _APPLE_DOUBLE = "._"  # macOS keeps a file's attributes beside it, under its name and ending
 _HTTP_TIMEOUT_SECONDS = 30
+_DATA_SETS = {
+    b"PAR1": ("a Parquet file", "x.parquet"),
+    b"PK\x03\x04": ("a zip file", "x.zip"),
+}
 
 
 def stamp_of(info: Mapping[str, Any]) -> str | None:
@@ -46,15 +51,16 @@ class Fetcher:
         head = cache(lambda: read(HEAD_BYTES) if size else b"")
         if optional and not (self._has_media_name(name) or self._has_media_signature(head())):
             kinds = "an image or a video" if self._takes_video else "an image"
-            raise NotAnImageError(f"it is not {kinds}")
+            raise NotAnImageError(_unread_data_set(head()) or f"it is not {kinds}")
         self._check_size(size, head)
-        if size == 0:
-            raise InvalidImageError("the file is empty")
-        return read(size)
+        return _require_media(read(size) if size else b"")
 
     def from_bytes(self, data: bytes, known: str | None) -> Content:
         """A file that a data set holds. It has no stamp, so a rerun asks the cache by its hash."""
         return Content(None, self.read("", len(data), lambda length: data[:length], False))
+
+    def from_data_url(self, url: str, known: str | None) -> Content:
+        return self.from_bytes(decode_data_url(url), known)
 
     def from_filesystem(
         self, fs: Any, path: str, info: Mapping[str, Any] | None, optional: bool, known: str | None
@@ -77,9 +83,7 @@ class Fetcher:
             if response.status_code == httpx.codes.NOT_MODIFIED:
                 return Content(known, None)
             data = self._collect(response.iter_bytes())
-        if not data:
-            raise InvalidImageError("the file is empty")
-        return Content(_stamp(response), data)
+        return Content(_stamp(response), _require_media(data))
 
     def http_stamp(self, url: str) -> str | None:
         """A URL's stamp, without a download: by HEAD, or else from a GET that is not read."""
@@ -129,7 +133,8 @@ class Fetcher:
         if size > min(limit, self._settings.max_video_bytes) and is_video(head()):
             limit, flag = self._settings.max_video_bytes, "--max-video-bytes"
         if size > limit:
-            raise LimitExceededError(f"it is over the limit of {limit} bytes ({flag})")
+            cause = _unread_data_set(head()) or f"it is over the limit of {limit} bytes ({flag})"
+            raise LimitExceededError(cause)
 
     def _has_media_name(self, name: str) -> bool:
         if PurePosixPath(name).name.startswith(_APPLE_DOUBLE):
@@ -138,6 +143,23 @@ class Fetcher:
 
     def _has_media_signature(self, head: bytes) -> bool:
         return bool(head and claimed_format(head)) or (self._takes_video and is_video(head))
+
+
+def _require_media(data: bytes) -> bytes:
+    """Refuse what need not be uploaded to show that it is no image."""
+    if not data:
+        raise InvalidImageError("the file is empty")
+    if cause := _unread_data_set(data):
+        raise InvalidImageError(cause)
+    return data
+
+
+def _unread_data_set(head: bytes) -> str | None:
+    """If a file that was taken for an image starts as a data set does: how to have it read."""
+    for signature, (kind, ending) in _DATA_SETS.items():
+        if head.startswith(signature):
+            return f"it is {kind}, which is read only by a name such as {ending}, outside archives"
+    return None
 
 
 def _stamp(response: httpx.Response) -> str | None:

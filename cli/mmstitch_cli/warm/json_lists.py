@@ -7,10 +7,12 @@ from typing import Any
 import ijson
 
 from mmstitch.errors import InvalidRequestError
-from mmstitch_cli.warm.names import Columns, ListEntry, as_id, source_columns
+from mmstitch_cli.warm.cells import entries_of_cell
+from mmstitch_cli.warm.names import Columns, ListEntry, as_id, looks_like_source, source_columns
 
 
 def read_json_lines(lines: Iterable[str], columns: Columns) -> Iterator[ListEntry]:
+    rows = _Rows(columns)
     for number, line in enumerate(lines, start=1):
         if not line.strip():
             continue
@@ -19,40 +21,54 @@ def read_json_lines(lines: Iterable[str], columns: Columns) -> Iterator[ListEntr
         except (ValueError, RecursionError) as error:
             yield ListEntry(number, problem=f"it is not JSON: {error}")
         else:
-            yield from _entries(number, value, columns)
+            yield from rows.entries(number, value)
 
 
 def read_json_array(chunks: Iterable[str], columns: Columns) -> Iterator[ListEntry]:
     """An entry's line is its number in the array, from 1."""
-    values = ijson.items(ijson.from_iter(map(str.encode, chunks)), "item", use_float=True)
+    # With use_float, a whole number of over 63 bits in any field would end the array.
+    values = ijson.items(ijson.from_iter(map(str.encode, chunks)), "item")
+    rows = _Rows(columns)
     number = 0
     try:
         for number, value in enumerate(values, start=1):
-            yield from _entries(number, value, columns)
+            yield from rows.entries(number, value)
     except ijson.JSONError as error:
-        cause = str(error).partition("\n")[0]
+        cause, _, excerpt = str(error).partition("\n")
+        if "NaN" in excerpt:  # Python writes it
+            cause += " JSON has no NaN: write null, or save it as JSON Lines"
         raise InvalidRequestError(f"it is not JSON after {number} value(s): {cause}") from None
 
 
-def _entries(number: int, value: Any, columns: Columns) -> Iterator[ListEntry]:
-    names = list(value) if isinstance(value, dict) else []
-    try:
-        kept = columns.find_kept(names)
-    except InvalidRequestError as error:
-        yield ListEntry(number, problem=str(error))
-        return
-    own_id = None if kept is None else as_id(value[names[kept]])
-    if isinstance(value, dict):
-        fields = source_columns(names, columns.source)
-        if len(fields) != 1:
-            problem = f"it has the fields {', '.join(names)}; name one with --column"
-            yield ListEntry(number, problem=problem, id=own_id)
+class _Rows:
+    """Turns one list's values into entries."""
+
+    def __init__(self, columns: Columns) -> None:
+        self._columns = columns
+        self._has_found_field = False
+
+    def entries(self, number: int, value: Any) -> Iterator[ListEntry]:
+        names = list(value) if isinstance(value, dict) else []
+        own_id = None
+        try:
+            kept = self._columns.find_kept(names)
+            own_id = None if kept is None else as_id(value[names[kept]])
+            cell = self._source_field(value) if isinstance(value, dict) else value
+        except InvalidRequestError as error:
+            yield ListEntry(number, problem=str(error), id=own_id)
             return
-        value = value[names[fields[0]]]
-    for text in value if isinstance(value, list) else [value]:
-        text = text.get("url") if isinstance(text, dict) else text  # OpenAI's image_url
-        if isinstance(text, str):
-            yield ListEntry(number, text.strip(), id=own_id)
-        else:
-            problem = f"{json.dumps(text)[:80]} is not a path or URL"
-            yield ListEntry(number, problem=problem, id=own_id)
+        yield from entries_of_cell(number, cell, own_id)
+
+    def _source_field(self, row: dict[str, Any]) -> Any:
+        names = list(row)
+        wanted = self._columns.source
+        fields = source_columns(names, wanted)
+        if len(fields) == 1:
+            self._has_found_field = True
+            return row[names[fields[0]]]
+        has_source = any(isinstance(v, str) and looks_like_source(v) for v in row.values())
+        if self._has_found_field and not (fields or has_source):
+            return None  # a row of text alone, as chat data sets have among their images
+        if wanted and not fields:
+            raise InvalidRequestError(f"it has no field {wanted!r}, only {', '.join(names)}")
+        raise InvalidRequestError(f"it has the fields {', '.join(names)}; name one with --column")

@@ -11,9 +11,14 @@ from typing import IO, Any, Self
 from mmstitch.errors import SetupError
 from mmstitch_cli.warm.items import ReportLine, Status
 
+_DELETE_EARLIER = "DELETE FROM lines INDEXED BY earlier WHERE is_earlier"
+
 
 class Ledger:
-    """The latest line for each source. Lines are appended as they come, so a kill loses none."""
+    """The latest line for each source and ID. Lines are appended at once, so a kill loses none.
+
+    Several rows of a data set may name one file, and each row's ID gets a line.
+    """
 
     def __init__(self, path: Path | None) -> None:
         self._path = path
@@ -22,7 +27,9 @@ class Ledger:
         with self._locked():
             self._index = sqlite3.connect("", check_same_thread=False)  # a temporary file
             self._index.executescript(
-                "CREATE TABLE lines (source TEXT PRIMARY KEY, archive TEXT, line TEXT, is_unread);"
+                "CREATE TABLE lines (source TEXT, id TEXT, archive TEXT, line TEXT, is_unread,"
+                " is_earlier, PRIMARY KEY (source, id));"  # is_earlier: it is an earlier run's
+                "CREATE INDEX earlier ON lines (source) WHERE is_earlier;"
                 "CREATE INDEX members ON lines (archive);"
                 "CREATE TABLE seen (sha256 TEXT PRIMARY KEY);"
             )
@@ -44,19 +51,15 @@ class Ledger:
                     self._rewrite(self._path)
 
     def forget_failures(self, source: str) -> None:
-        """Drop the lines that say a folder, list or archive was unreadable, as it is reread."""
+        """As a folder, list or archive is reread, drop earlier runs' word that it is unreadable."""
         # A list's bad entries are named "LIST:NUMBER", and ":" sorts just after the digits.
         first_line = _key(f"{source}:1").removesuffix('"')
         past_lines = _key(f"{source}::").removesuffix('"')
-        self._query(
-            "DELETE FROM lines WHERE is_unread AND (source = ? OR source BETWEEN ? AND ?)",
-            _key(source),
-            first_line,
-            past_lines,
-        )
+        for first, last in ((_key(source), _key(source)), (first_line, past_lines)):
+            self._query(f"{_DELETE_EARLIER} AND is_unread AND source BETWEEN ? AND ?", first, last)
 
     def previous(self, source: str) -> ReportLine | None:
-        rows = self._query("SELECT line FROM lines WHERE source = ?", _key(source))
+        rows = self._query("SELECT line FROM lines WHERE source = ? LIMIT 1", _key(source))
         return _parse(rows[0][0]) if rows else None
 
     def members(self, archive: str) -> Iterator[ReportLine]:
@@ -76,7 +79,9 @@ class Ledger:
     def record(self, line: ReportLine) -> None:
         with self._locked():
             if self._file:
-                print(self._put(line), file=self._file)
+                print(self._put(line, is_earlier=False), file=self._file)
+                # The source may have had other IDs then.
+                self._index.execute(f"{_DELETE_EARLIER} AND source = ?", [_key(line.source)])
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -96,13 +101,15 @@ class Ledger:
         with self._locked():
             return self._index.execute(query, values).fetchall()
 
-    def _put(self, line: ReportLine) -> str:
+    def _put(self, line: ReportLine, *, is_earlier: bool) -> str:
         text = json.dumps(line.model_dump(exclude_defaults=True))
         is_unread = line.status is Status.FAILED and not (line.sha256 or line.archive)
+        own_id = None if line.archive else line.id  # a rerun counts one line for each member
+        archive = line.archive and _key(line.archive)
         self._index.execute(
-            "INSERT INTO lines VALUES (?1, ?2, ?3, ?4) "
-            "ON CONFLICT (source) DO UPDATE SET archive = ?2, line = ?3, is_unread = ?4",
-            [_key(line.source), line.archive and _key(line.archive), text, is_unread],
+            "INSERT INTO lines VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT (source, id) "
+            "DO UPDATE SET archive = ?3, line = ?4, is_unread = ?5, is_earlier = ?6",
+            [_key(line.source), json.dumps(own_id), archive, text, is_unread, is_earlier],
         )
         return text
 
@@ -111,7 +118,7 @@ class Ledger:
             for number, text in enumerate(file, start=1):
                 try:
                     if text.strip():
-                        self._put(_parse(text))
+                        self._put(_parse(text), is_earlier=True)
                 except ValueError:
                     if text.endswith("\n") or not text.startswith('{"version": 1'):
                         raise SetupError(

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain, islice
 from pathlib import PurePath
-from typing import IO
+from typing import IO, Any
 
 import webencodings
 
@@ -18,10 +18,14 @@ from mmstitch_cli.warm.tables import has_header, read_table
 
 _SUFFIXES = (".txt", ".lst", ".list", ".csv", ".tsv", ".json", ".jsonl", ".ndjson")
 _SAMPLE_LINES = 100
+_GZIP_SIGNATURE = b"\x1f\x8b"
+_JSON_ARRAY = re.compile(r'\s*\[\s*([{"\]]|null\b)')  # and not a path such as "[1].png"
 
 
 def is_list_name(name: str) -> bool:
-    return name.lower().removesuffix(".gz").endswith(_SUFFIXES)
+    """A gzip file with no other ending, such as urls.gz, is one too."""
+    suffixes = PurePath(name.lower()).suffixes
+    return suffixes == [".gz"] or name.lower().removesuffix(".gz").endswith(_SUFFIXES)
 
 
 def read_list(file: IO[bytes], name: str, columns: Columns, encoding: str) -> Iterator[ListEntry]:
@@ -29,14 +33,14 @@ def read_list(file: IO[bytes], name: str, columns: Columns, encoding: str) -> It
 
     A byte order mark overrides `encoding`.
     """
-    read = gzip.GzipFile(fileobj=file).read if name.lower().endswith(".gz") else file.read
+    read = _unzipped(file).read
     suffix = PurePath(name.lower().removesuffix(".gz")).suffix
     try:
         decoded, _ = webencodings.iter_decode(iter(partial(read, 2**16), b""), encoding, "strict")
         chunks: Iterator[str] = map(str, decoded)
         start = next(chunks, "")
         chunks = chain([start], chunks)
-        if suffix not in (".jsonl", ".ndjson") and re.match(r'\s*\[\s*[{"\]]', start):
+        if suffix not in (".jsonl", ".ndjson") and _JSON_ARRAY.match(start):
             yield from read_json_array(chunks, columns)
         else:
             yield from _by_lines(_lines(chunks), suffix, columns)
@@ -45,6 +49,13 @@ def read_list(file: IO[bytes], name: str, columns: Columns, encoding: str) -> It
             f"it is not {encoding} text; save it as UTF-8, or give its --encoding "
             "(windows-1252 for Excel's plain CSV in Western Europe and the Americas)"
         ) from None
+
+
+def _unzipped(file: Any) -> io.BufferedIOBase:
+    """It goes by the bytes: a pipe has no name, and a download may have been unzipped already."""
+    buffered = io.BufferedReader(file)
+    is_gzip = buffered.peek().startswith(_GZIP_SIGNATURE)
+    return gzip.GzipFile(fileobj=buffered) if is_gzip else buffered
 
 
 def _by_lines(lines: Iterator[str], suffix: str, columns: Columns) -> Iterator[ListEntry]:

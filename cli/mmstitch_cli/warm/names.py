@@ -1,5 +1,6 @@
 """What a name says about the thing that it names."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,8 @@ _IMAGE_SUFFIX = re.compile(
 )
 _VIDEO_SUFFIX = re.compile(r"\.(mp4|m4v|mov|webm|mkv)$", re.I)
 _ARCHIVE_SUFFIX = re.compile(r"\.(tar|tgz|tar\.(gz|bz2|xz)|zip)$", re.I)
+# pandas' manual adds the codec's name, though the file is Parquet all the same.
+_PARQUET_SUFFIX = re.compile(r"\.(parquet(\.(gzip|snappy|zstd))?|parq|pq)$", re.I)
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.I)
 _SOURCE_COLUMN = re.compile(
     r"(image|img|photo|picture|file)?(path|url|uri|link)s?|(image|img|photo|picture|file|source)s?"
@@ -30,7 +33,7 @@ class ListEntry:
     problem: str | None = None
     may_be_heading: bool = False  # then it counts only if there is such a file
     data: bytes | None = field(default=None, repr=False)  # a file that the list itself holds
-    place_in_line: int = 0  # from 1, where a line holds several such files
+    place_in_line: int = 0  # from 1, where a line holds several entries
     id: str | int | None = None  # from --keep-column
 
 
@@ -52,8 +55,16 @@ class Columns:
 
 
 def as_id(value: object) -> str | int | None:
-    """A cell as the report has it. Whole numbers stay numbers."""
-    return value if value is None or isinstance(value, int) else str(value)
+    """A cell as the report has it. Whole numbers stay numbers, and bytes become hexadecimal."""
+    if value is None or (isinstance(value, int) and not isinstance(value, bool)):
+        return value
+    if isinstance(value, bytes):
+        return value.hex()
+    if isinstance(value, float) and math.isnan(value):
+        return None
+    if isinstance(value, float) and value.is_integer():  # as pandas saves a column with gaps
+        return int(value)
+    return str(value)
 
 
 def is_image_name(name: str) -> bool:
@@ -69,7 +80,7 @@ def is_archive_name(name: str) -> bool:
 
 
 def is_parquet_name(name: str) -> bool:
-    return name.lower().endswith(".parquet")
+    return bool(_PARQUET_SUFFIX.search(name))
 
 
 def is_url(name: str) -> bool:

@@ -4,6 +4,10 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from mmstitch.errors import InvalidRequestError, SetupError
+from mmstitch.media.image.header import claimed_format
+from mmstitch.media.kinds import HEAD_BYTES, is_video
+from mmstitch_cli.media_urls import is_data_url
+from mmstitch_cli.warm.cells import TEXT_FIELDS, entries_of_cell
 from mmstitch_cli.warm.items import NotAnImageError
 from mmstitch_cli.warm.names import (
     Columns,
@@ -16,6 +20,7 @@ from mmstitch_cli.warm.names import (
 
 _BATCH_ROWS = 32  # each may hold a photo
 _BUFFER_BYTES = 2**20  # without a buffer, a whole row group of the column is read at once
+_LONGEST_HASH_BYTES = 64
 
 
 def read_parquet(file: IO[bytes], columns: Columns, optional: bool) -> Iterator[ListEntry]:
@@ -29,6 +34,8 @@ def read_parquet(file: IO[bytes], columns: Columns, optional: bool) -> Iterator[
         error = NotAnImageError if optional else SetupError
         raise error("reading Parquet needs an extra: install mmstitch[parquet]") from None
     table = parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
+    if optional and not table.metadata.num_rows:  # as Spark writes for an empty partition
+        raise NotAnImageError("it has no rows")
     names = table.schema_arrow.names
     source = _source_column(table, columns.source, optional)
     kept = columns.find_kept(names)
@@ -39,21 +46,7 @@ def read_parquet(file: IO[bytes], columns: Columns, optional: bool) -> Iterator[
         for batch in table.iter_batches(_BATCH_ROWS, [group], wanted, use_threads=False):
             for row in batch.to_pylist():
                 number += 1
-                yield from _entries(number, row[source], as_id(row.get(kept_name)))
-
-
-def _entries(number: int, cell: Any, own_id: str | int | None) -> Iterator[ListEntry]:
-    values = cell if isinstance(cell, list) else [cell]
-    for place, value in enumerate(values or [None], start=1):
-        if isinstance(value, dict):
-            value = value.get("bytes") or value.get("path") or value.get("url")
-        if isinstance(value, bytes):
-            place_in_line = place if len(values) > 1 else 0
-            yield ListEntry(number, data=value, place_in_line=place_in_line, id=own_id)
-        elif value is None or isinstance(value, str):
-            yield ListEntry(number, (value or "").strip(), id=own_id)
-        else:
-            yield ListEntry(number, problem=f"{value!r:.80} is not a file, path or URL", id=own_id)
+                yield from entries_of_cell(number, row[source], as_id(row.get(kept_name)))
 
 
 def _source_column(table: Any, wanted: str | None, optional: bool) -> str:
@@ -75,31 +68,48 @@ def _source_column(table: Any, wanted: str | None, optional: bool) -> str:
 
 def _likely_columns(table: Any) -> list[str]:
     """The files themselves go before their paths or URLs, and a usual name before any other."""
-    from pyarrow import types
+    structs, binaries, texts = _columns_by_type(table.schema_arrow)
+    if files := _usual(structs + binaries) or structs:
+        return files
+    batches = table.iter_batches(_BATCH_ROWS, columns=binaries + texts)
+    sample = next(batches).to_pydict() if binaries + texts and table.metadata.num_rows else {}
+    filled = [name for name, cells in sample.items() if _has_source(cells)]
+    files = [name for name in filled if name in binaries]
+    return files or _usual(filled) or filled or _usual(texts) or binaries
 
+
+def _columns_by_type(schema: Any) -> tuple[list[str], list[str], list[str]]:
+    """The names of those that hold Hugging Face's structs, bytes, and text."""
+    import pyarrow as pa
+
+    binary_types = (pa.binary(), pa.large_binary(), pa.binary_view())
+    text_types = (pa.string(), pa.large_string(), pa.string_view())
     structs, binaries, texts = [], [], []
-    for column in table.schema_arrow:
+    for column in schema:
         kind = column.type
         while hasattr(kind, "value_type"):  # a list, or a dictionary encoding
             kind = kind.value_type
-        if types.is_struct(kind) and "bytes" in kind.names:
+        fields = kind.names if pa.types.is_struct(kind) else []
+        if "bytes" in fields:
             structs.append(column.name)
-        elif types.is_binary(kind) or types.is_large_binary(kind):
+        elif kind in binary_types:
             binaries.append(column.name)
-        elif types.is_string(kind) or types.is_large_string(kind):
+        elif kind in text_types or any(name in fields for name in TEXT_FIELDS):
             texts.append(column.name)
+    return structs, binaries, texts
 
-    def usual(names: list[str]) -> list[str]:
-        return [names[index] for index in source_columns(names, None)]
 
-    if files := usual(structs + binaries) or structs:
-        return files
-    batches = table.iter_batches(_BATCH_ROWS, columns=texts)
-    sample = next(batches).to_pydict() if texts and table.metadata.num_rows else {}
-    filled = [name for name, cells in sample.items() if _has_source(cells)]
-    return usual(filled) or filled or usual(texts) or binaries
+def _usual(names: list[str]) -> list[str]:
+    return [names[index] for index in source_columns(names, None)]
 
 
 def _has_source(cells: list[Any]) -> bool:
-    texts = [entry.text for cell in cells for entry in _entries(0, cell, None)]
-    return any(looks_like_source(text) or is_video_name(text) for text in texts)
+    return any(_is_source(entry) for cell in cells for entry in entries_of_cell(0, cell, None))
+
+
+def _is_source(entry: ListEntry) -> bool:
+    if entry.data:
+        # A column of hashes has a short signature now and then, but no file is as short as a hash.
+        is_media = bool(claimed_format(entry.data)) or is_video(entry.data[:HEAD_BYTES])
+        return is_media and len(entry.data) > _LONGEST_HASH_BYTES
+    return looks_like_source(entry.text) or is_video_name(entry.text) or is_data_url(entry.text)

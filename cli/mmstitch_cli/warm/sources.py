@@ -16,6 +16,7 @@ import fsspec
 import xxhash
 
 from mmstitch.errors import InvalidRequestError
+from mmstitch_cli.media_urls import is_data_url
 from mmstitch_cli.warm.archives import read_archive
 from mmstitch_cli.warm.fetching import Fetcher, as_file, seekable, stamp_of
 from mmstitch_cli.warm.items import Item, NotAnImageError, failing
@@ -28,6 +29,7 @@ _T = TypeVar("_T")
 _Open = Callable[[], AbstractContextManager[IO[bytes]]]
 
 _LOCAL = fsspec.filesystem("file")
+_MAX_PATH_LENGTH = 4096
 
 
 @dataclass(frozen=True)
@@ -196,11 +198,17 @@ class Sources:
 
     def _entry(self, entry: ListEntry, name: str, folder: Path | None) -> Iterable[Item]:
         place = f"{name}:{entry.line}"
+        if entry.place_in_line:
+            place += f".{entry.place_in_line}"
         if entry.problem:
             return self._if_in_shard(failing(place, InvalidRequestError(entry.problem)))
         if entry.data is not None:
-            place += f".{entry.place_in_line}" if entry.place_in_line else ""
             return self._if_in_shard(Item(place, partial(self.fetcher.from_bytes, entry.data)))
+        if is_data_url(entry.text):
+            return self._if_in_shard(Item(place, partial(self.fetcher.from_data_url, entry.text)))
+        if len(entry.text) > _MAX_PATH_LENGTH and not is_url(entry.text):
+            problem = "it is too long for a path; base64 is read only within a data URL"
+            return self._if_in_shard(failing(place, InvalidRequestError(problem)))
         if not entry.text:
             return self._if_in_shard(failing(place, NotAnImageError("it names no image")))
         return self._isolated(entry.text, self._listed(entry.text, folder))

@@ -35,6 +35,8 @@ _T = TypeVar("_T")
 
 _FIRST_WAIT_SECONDS = 0.1
 _MAX_WAIT_SECONDS = 5.0
+# Each is a process. If every thread started one, a small machine would not start them in time.
+_HEADER_READERS = threading.Semaphore(2)
 # These would fail every image that is left, so they stop the run.
 _FATAL = (
     errors.CacheFullError,
@@ -182,7 +184,8 @@ class Warmer:
     def _needed_bytes(self, sha256: str, file: Image | Video) -> int:
         """The Redis memory that a missing file would take. A duplicate takes none."""
         if isinstance(file, Image):
-            header = jobs.read_header(file.data or b"", Limits().max_header_seconds)
+            with _HEADER_READERS:
+                header = jobs.read_header(file.data or b"", Limits().max_header_seconds)
             file = Image(sha256=sha256, size=header.size)
         (status,) = self._with_retries(lambda: self.client.lookup([file], upload_videos=True))
         return status.redis_bytes if self.ledger.is_first(sha256) else 0
