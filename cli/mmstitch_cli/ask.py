@@ -52,7 +52,7 @@ def _resolve(name: str, kind: type[_File], max_bytes: int) -> _File | str:
     if is_data_url(name) or is_http_url(name):
         with prefix_errors(_label(name)):
             return kind(read_url(name, max_bytes))
-    as_hash = re.fullmatch(r"sha256:(.{0,99})|([0-9a-f]{64})", name, re.IGNORECASE)
+    as_hash = re.fullmatch(r"sha256:(.{0,99})|([0-9a-f]{64})", name.strip(), re.IGNORECASE)
     if as_hash and not Path(name).is_file():
         return kind(sha256=parse_sha256(as_hash[1] or as_hash[2] or ""))
     return name

@@ -87,7 +87,7 @@ def test_ask_takes_an_image_by_url_and_then_by_hash(stack, reference):
     with serving_origin(image, {}) as origin:
         names = [f"http://{origin.host}/moved", data_url(image)]
         assert run(*command, "--image", names[0]).returncode == 0
-        names += [sha256(image).upper(), f"sha256:{sha256(image)}"]
+        names += [sha256(image).upper(), f" sha256:{sha256(image)}\r"]
         result = run(*command, *(f"--image={name}" for name in names))
     expected = reference.greedy("What?", [image] * 4, 4)[1]
     assert result.stdout.splitlines() == f"{expected}\n".splitlines()

@@ -265,6 +265,13 @@ async def test_a_gateway_without_a_language_model_is_no_difference(services, tin
     assert "start it with --backend vllm" in result.stderr
 
 
+async def test_the_gateways_grpc_port_is_named_as_such(services, tiny, stock):
+    gateway = await services.gateway(tiny, backend="none")
+    result = await asyncio.to_thread(compare, gateway.address, stock.url)
+    assert result.exit_code == 2
+    assert "a port for gRPC" in result.stderr
+
+
 @pytest.mark.parametrize("ending", ["/", "/v1", "/v1/", "/v1/chat/completions"])
 def test_a_url_is_taken_as_it_is_typed(ours, stock, requests, ending):
     bare = stock.url.removeprefix("http://")

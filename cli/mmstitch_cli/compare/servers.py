@@ -13,6 +13,7 @@ from mmstitch_cli.compare.answers import Answer, parse_answer
 from mmstitch_cli.compare.cases import JsonObject
 
 _CHAT = "/v1/chat/completions"
+_MODELS = "/v1/models"
 _LIST_SECONDS = 30
 _ANSWER_TIMEOUT = httpx.Timeout(1800, connect=10)  # a tower on a busy CPU takes minutes
 _BUSY = (429, 503, 504)
@@ -84,7 +85,7 @@ class Server:
         return text if isinstance(text, str) else None
 
     def _list_models(self) -> list[JsonObject]:
-        response = self._send("GET", "/v1/models", None, _LIST_SECONDS)
+        response = self._send("GET", _MODELS, None, _LIST_SECONDS)
         listing = _json(response)
         cards = listing.get("data") if isinstance(listing, dict) else None
         if cards and all(isinstance(card, dict) and "id" in card for card in cards):
@@ -126,6 +127,8 @@ class Server:
             )
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
             cause = str(error) or type(error).__name__
+            if isinstance(error, httpx.RemoteProtocolError) and path == _MODELS:
+                cause += " (a port for gRPC or TLS answers so)"
             raise UnavailableError(
                 f"cannot reach {self._label} over HTTP: {cause}; check {endpoint.url_flag}"
             ) from None
