@@ -6,6 +6,7 @@ Release 0.1 runs in subprocesses, and today's services in the test's own process
 import asyncio
 import itertools
 import json
+import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -34,6 +35,7 @@ from mmstitch_gateway.core.request_files import RequestImage, RequestVideo
 from mmstitch_gateway.replicas.ranking import rank
 from tests.support.api_requests import AGENTS_MESSAGES, AGENTS_RESPONSES
 from tests.support.clips import clip
+from tests.support.fleet import Processes
 from tests.support.message_shapes import IMAGE, SHAPES, asking
 from tests.support.pictures import as_file, data_url, picture, png, sha256
 from tests.support.processes import RedisServer, free_ports, run
@@ -376,6 +378,52 @@ async def test_a_file_that_the_old_encoder_misreads_goes_to_a_newer_one_or_says_
         await mixed.client.prepare("", [damaged])
 
 
+async def test_warming_with_only_old_encoders_fails_just_the_files_that_they_misread(
+    services, old, tiny, tmp_path
+):
+    gateway = await services.gateway(
+        tiny, old.tokenizer.address, [old.encoder.address], backend="none"
+    )
+    misread = [make(2000) for make in NEWLY_READ.values()]
+    report, *failures = await gateway.client.warm_batch([png(50, 40, 2000), *misread])
+    assert report.cache == "miss"
+    for name, failure in zip(NEWLY_READ, failures, strict=True):
+        assert isinstance(failure, InvalidImageError), name
+        assert re.search(r"encoder at .* release 0\.1.* upgrade it", str(failure)), name
+
+    sound = png(50, 40, 2001)
+    names = [f"{index}.png" for index in range(len(misread) + 1)]
+    for name, file in zip(names, [*misread, sound], strict=True):
+        (tmp_path / name).write_bytes(file)
+    flags = ("--gateway", gateway.address, "--json")
+    warmed = json.loads((await asyncio.to_thread(run, "warm", *names, *flags, cwd=tmp_path)).stdout)
+    assert (warmed["encoded"], warmed["failed"]) == (1, len(misread))
+    statuses = await gateway.client.lookup([*misread, sound])
+    assert [status.in_redis for status in statuses] == [False] * len(misread) + [True]
+
+
+async def test_after_a_rollback_todays_entries_serve_but_a_fax_must_be_removed(
+    services, release, old, tiny
+):
+    encoder = await services.encoder(tiny, redis_url=old.redis.url)
+    todays = await services.gateway(tiny, encoders=[encoder.address], backend="none")
+    files = {name: make(3000) for name, make in NEWLY_READ.items()}
+    for file in files.values():
+        await todays.client.warm(file)
+    with release.processes() as processes:
+        gateway = processes.gateway(tiny, [old.tokenizer], [old.encoder])
+        await asyncio.to_thread(gateway.ready)
+        client = await services.enter_async_context(AsyncClient(gateway.address))
+        a_fax = files.pop("a fax")
+        for name, file in files.items():
+            expected = (await todays.client.prepare("", [file])).embeddings[0]
+            assert (await client.prepare("", [file])).embeddings[0] == expected, name
+        with pytest.raises(InvalidImageError, match="displayed at 96x83, not 96x40"):
+            await client.prepare("", [a_fax])
+        await client.evict([a_fax])
+        assert (await client.prepare("", [a_fax])).embeddings[0].image_size == (96, 40)
+
+
 async def test_a_fax_that_the_old_encoder_has_cached_is_encoded_anew_when_its_file_comes(
     services, old, tiny
 ):
@@ -444,6 +492,8 @@ async def test_the_old_gateway_serves_todays_client_and_peers_and_drops_nothing_
             with pytest.raises(InvalidImageError):
                 await client.prepare("", [NEWLY_READ[name](0)])
 
+        with pytest.raises(IncompatibleError, match="lacks the feature 'warm_batch'; upgrade it"):
+            await client.warm_batch([WIDE])
         await assert_refuses_newer_calls(client, "lacks the feature")
         # With gateways of both releases under one name, each call may reach either.
         client.info = partial(with_features, todays.client, "video")
@@ -493,6 +543,15 @@ def test_an_old_service_stops_at_a_new_family_or_flag(release, checkpoint, tiny)
         result = release.command("serve", *arguments, "--port", free_ports())
         assert result.returncode != 0
         assert cause in result.stderr
+
+
+def test_an_old_service_passes_over_a_new_settings_variable(release, tiny, tmp_path):
+    """So after a rollback of the images alone, those settings are off, with no error."""
+    variables = {"MMSTITCH_STORE_URL": tmp_path / "store", "MMSTITCH_TOKENIZER_MODE": "any"}
+    with Processes(release.launcher, PYTHONPATH=release.path, **variables) as processes:
+        for service in [processes.serve(name, tiny) for name in ("tokenizer", "encoder")]:
+            service.ready()
+    assert not (tmp_path / "store").exists()
 
 
 @pytest.mark.parametrize(

@@ -86,9 +86,14 @@ class FleetCache:
             ),
         )
 
-    async def warm(self, sha256: str, file: bytes | None, allow_eviction: bool) -> ImageReport:
-        """Put an image into Redis ahead of any request for it."""
-        image = Image(file) if file else Image(sha256=sha256)
+    async def warm(
+        self, sha256: str, file: bytes | None, allow_eviction: bool, *, size: Size | None = None
+    ) -> ImageReport:
+        """Put an image into Redis ahead of any request for it.
+
+        An encoder that does not read `file` at `size` refuses it.
+        """
+        image = Image(file, size=size) if file else Image(sha256=sha256)
         # Warming can wait for a busy owner. On another replica, a live request for the same image
         # would not find the encode in progress, and would repeat it.
         return await self._ask_owner(

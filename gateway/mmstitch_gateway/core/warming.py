@@ -33,7 +33,9 @@ async def warm_batch(
     async def warm_alone(image: Image) -> ImageReport:
         """With failover, and for an encoder that takes no batches."""
         inspected = await inspector.inspect(image, cache.namespace, is_live=False)
-        return await cache.warm(require_hash(inspected), inspected.data, allow_eviction)
+        return await cache.warm(
+            require_hash(inspected), inspected.data, allow_eviction, size=inspected.size
+        )
 
     hashed = [await result_or_error(with_hash(image)) for image in images]
     sound = [image for image in hashed if isinstance(image, Image)]

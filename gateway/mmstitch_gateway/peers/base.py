@@ -27,7 +27,7 @@ PEER_POLICY = PoolPolicy(
 
 
 class OldReaderError(InvalidImageError):
-    """A peer of release 0.1 has refused a file, which a newer one may be able to read."""
+    """A peer of release 0.1 has refused a file or would misread it. A newer one may read it."""
 
 
 class GrpcPeer(Replica):

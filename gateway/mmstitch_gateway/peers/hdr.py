@@ -8,13 +8,15 @@ import struct
 from contextlib import suppress
 
 from mmstitch.media.image.containers import heif, png
-from mmstitch_gateway.peers.base import GrpcPeer
+from mmstitch_gateway.peers.base import GrpcPeer, OldReaderError
 
 
 async def refuse_hdr_if_old(encoder: GrpcPeer, file: bytes) -> None:
     """Call it only with a file whose header a media worker has read, within its limits."""
     if encoder.is_release_0_1 and await asyncio.to_thread(_is_hdr, file):
-        encoder.refuse(f"{encoder.name} is of release 0.1, and misreads HDR pictures; upgrade it")
+        raise OldReaderError(
+            f"{encoder.name} is of release 0.1, and misreads HDR pictures; upgrade it"
+        )
 
 
 def _is_hdr(file: bytes) -> bool:

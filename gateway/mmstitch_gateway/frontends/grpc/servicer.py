@@ -89,7 +89,9 @@ class GatewayServicer(rpc.GatewayServiceServicer):
         cache = self._gateway.cache
         if not request.HasField("video"):
             image = await intake.inspector.inspect(image_from_proto(request.image), namespace)
-            report = await cache.warm(require_hash(image), image.data, request.allow_eviction)
+            report = await cache.warm(
+                require_hash(image), image.data, request.allow_eviction, size=image.size
+            )
         elif request.HasField("image"):
             raise InvalidRequestError("give an image or a video, not both")
         else:
