@@ -20,7 +20,7 @@ from mmstitch.client.inputs import (
 )
 from mmstitch.client.newer_fields import start_call
 from mmstitch.client.uploads import Uploads
-from mmstitch.errors import MmstitchError, SetupError, UnsupportedError
+from mmstitch.errors import IncompatibleError, MmstitchError, SetupError, UnsupportedError
 from mmstitch.runtime.call import NAMESPACE_HEADER
 from mmstitch.runtime.rpc.channels import open_channel, translate_rpc_errors
 from mmstitch.runtime.telemetry.tracing import trace_headers
@@ -40,7 +40,7 @@ from mmstitch.types.results import (
 from mmstitch.v1 import gateway_pb2, gateway_pb2_grpc, prompt_pb2
 from mmstitch.wire.cache import stats_from_proto, status_from_proto
 from mmstitch.wire.embeddings import EmbeddingAssembler
-from mmstitch.wire.features import VIDEO, describe_lack, features_for
+from mmstitch.wire.features import VIDEO, WARM_BATCH, describe_lack, features_for
 from mmstitch.wire.models import info_from_proto
 from mmstitch.wire.prompts import image_to_proto, prompt_to_proto, sampling_to_proto
 from mmstitch.wire.results import generated_from_proto, report_from_proto, tokenized_from_proto
@@ -223,8 +223,14 @@ class AsyncClient:
         request = gateway_pb2.WarmBatchRequest(
             images=map(image_to_proto, files), allow_eviction=allow_eviction
         )
-        with translate_rpc_errors(self._peer):
-            response = await self._stub.WarmBatch(request, **self._call_options())
+        try:
+            with translate_rpc_errors(self._peer):
+                response = await self._stub.WarmBatch(request, **self._call_options())
+        except IncompatibleError:
+            # Asked only now, so that a batch costs one call.
+            if WARM_BATCH in (await self.info()).features:
+                raise
+            raise IncompatibleError(describe_lack(self._peer, WARM_BATCH)) from None
         return results_from_proto(response.results, request.images)
 
     async def lookup(
