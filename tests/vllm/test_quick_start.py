@@ -81,7 +81,8 @@ def test_it_runs_as_written(package, terminal, smolvlm, tmp_path):
     exports, *steps = re.split(r"^# \d\. .*\n", SCRIPT, flags=re.MULTILINE)
     exports = re.sub("PACKAGE=.*", f"PACKAGE={package}", exports)
     redis, vllm, services, commands = (exports + step.strip() for step in steps)
-    plugin = {"PIP_TARGET": tmp_path / "plugin", "PYTHONPATH": tmp_path / "plugin"}
+    plugin = tmp_path / "plugin"
+    vllm = f'pip() {{ command pip "$@" --target {plugin}; }}\n{vllm}'
     save_photos(tmp_path)
 
     def start(step, **variables):
@@ -89,7 +90,7 @@ def test_it_runs_as_written(package, terminal, smolvlm, tmp_path):
         before, last = step.replace("\\\n", "").replace(",\n", ",").rsplit("\n", 1)
         return Process("-ec", f"{before}\nexec {last}", program="bash", **terminal | variables)
 
-    with start(redis), start(vllm, **plugin) as server, start(services) as stack:
+    with start(redis), start(vllm, PYTHONPATH=plugin) as server, start(services) as stack:
         server.wait_for("Application startup complete", START_SECONDS)
         stack.wait_for("mmstitch is ready", START_SECONDS)
         done = subprocess.run(
