@@ -38,11 +38,18 @@ groups:
         annotations:
           summary: The encoders cannot use Redis, so images are being encoded again.
 
+      - alert: MmstitchStoreFails
+        expr: sum(rate(mmstitch_store_errors_total[5m])) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The encoders cannot use the store, so images that Redis lacks are being encoded again.
+
       - alert: MmstitchCorruptEntries
         expr: sum(increase(mmstitch_corrupt_entries_total[30m])) > 0
         labels: {severity: warning}
         annotations:
-          summary: Entries in Redis fail their checks. They are replaced, but something damages them.
+          summary: Entries in Redis or the store fail their checks. They are replaced, but something damages them.
 
       - alert: MmstitchFailovers
         expr: sum by (peer) (rate(mmstitch_failovers_total[5m])) > 0.1
