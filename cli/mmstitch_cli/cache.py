@@ -118,7 +118,7 @@ def _tiers(status: CacheStatus) -> list[str]:
 
 def _where(status: CacheStatus) -> str:
     is_unanswered = status.in_redis is None and status.in_store is None
-    unknown = " (no answer from a Redis)" if is_unanswered else ""
+    unknown = " (no answer from a Redis or a store)" if is_unanswered else ""
     return (", ".join(_tiers(status)) or "not cached") + unknown
 
 
