@@ -194,10 +194,15 @@ async def test_an_old_peer_gets_no_image_options_which_it_would_drop(
         rows = (await prepare(mixed, [RequestImage(uuid=str(seed))], options)).embeddings[0].numpy()
         assert relative_error(rows, reference.embedding(image, **options)) < FLOAT32_PARITY
 
+    only_old = await services.core(tiny, tokenizers[1], encoders[:1], **settings)
+    with pytest.raises(IncompatibleError, match=r"encoder at .* 'image_options'; upgrade it"):
+        await prepare(only_old, [RequestImage(WIDE)], options)
+
 
 async def test_an_old_peer_gets_no_video(services, release, checkpoint, redis_server):
     model = checkpoint("qwen2_vl")
     with release.processes() as processes:
+        old_tokenizer = processes.serve("tokenizer", model)
         old_encoder = processes.encoder(model, redis_server).ready()
         core = await services.core(model, encoders=[old_encoder.address], backend="none")
         with pytest.raises(MmstitchError, match="lacks the feature 'video'"):
@@ -206,6 +211,10 @@ async def test_an_old_peer_gets_no_video(services, release, checkpoint, redis_se
         mixed = await services.core(model, encoders=encoders, backend="none")
         for frames in range(4, 10):  # some of these belong to the old encoder
             assert (await prepare(mixed, [RequestVideo(clip(frames))])).videos[0].pieces == 2
+
+        core = await services.core(model, old_tokenizer.ready().address, encoders, backend="none")
+        with pytest.raises(IncompatibleError, match=r"tokenizer at .* lacks the feature 'video'"):
+            await prepare(core, [RequestVideo(clip(4))])
 
 
 async def test_behind_old_peers_a_request_gets_todays_prompt_or_is_told_what_to_upgrade(
