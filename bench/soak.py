@@ -10,8 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
 import httpx
+import psutil
 
-from bench.fleet import fleet, megabytes
+from bench.fleet import fleet
 from mmstitch import Sampling, errors
 from mmstitch_cli.bench.photos import photo
 from tests.support.processes import Process
@@ -50,15 +51,35 @@ def one_user(gateway: Process, seed: int, end: float) -> Counter[str]:
     return counts
 
 
+def megabytes(processes: dict[str, Process]) -> dict[str, float]:
+    """Each service, and its largest media worker. Their number follows the peak of the load."""
+    sizes = {}
+    for name, process in processes.items():
+        service, workers = psutil.Process(process.pid), [0]
+        for worker in service.children():
+            with suppress(psutil.NoSuchProcess):
+                workers.append(worker.memory_info().rss)
+        sizes[name] = service.memory_info().rss / 1e6
+        if name in ("gateway", "encoder"):
+            sizes[f"{name}'s worker"] = max(workers) / 1e6
+    return sizes
+
+
+def worker_counts(processes: dict[str, Process]) -> dict[str, int]:
+    return {name: len(psutil.Process(one.pid).children()) for name, one in processes.items()}
+
+
 def main() -> None:
     with fleet() as processes, ThreadPoolExecutor(2) as pool:
         end = time.monotonic() + 60 * MINUTES
         users = [pool.submit(one_user, processes["gateway"], seed, end) for seed in range(2)]
         samples = []
+        workers_at_start = worker_counts(processes)
         while time.monotonic() < end and not any(user.done() for user in users):
             samples.append(megabytes(processes))
             time.sleep(1)
         counts = sum((user.result() for user in users), Counter[str]())
+        print(f"Child processes, from {workers_at_start} to {worker_counts(processes)}")
     print(f"{counts.total()} requests, none failed: {dict(counts)}")
     print("Median MB in each quarter; the first is the warm-up")
     size, worst = len(samples) // 4, 0.0
@@ -67,7 +88,7 @@ def main() -> None:
             statistics.median(s[name] for s in samples[i * size :][:size]) for i in range(4)
         ]
         worst = max(worst, growth := quarters[3] / quarters[1])
-        print(f"  {name:<10}", *(f"{mb:7.1f}" for mb in quarters), f"  last / second {growth:.3f}")
+        print(f"  {name:<17}", *(f"{mb:7.1f}" for mb in quarters), f"  last / second {growth:.3f}")
     print(f"Most growth: {worst:.3f}x; target {FLAT}x: {'met' if worst <= FLAT else 'MISSED'}")
 
 

@@ -15,6 +15,7 @@ from mmstitch_cli.bench.command import bench
 from mmstitch_cli.children import ERROR_PREFIX
 from mmstitch_cli.compare.command import compare
 from mmstitch_cli.options import with_settings
+from mmstitch_cli.switches import CommandWithSwitches
 from mmstitch_cli.warm.command import warm
 
 app = typer.Typer(
@@ -65,16 +66,16 @@ def _error_line(error: MmstitchError) -> str:
     return ERROR_PREFIX + " ".join(str(error).split())
 
 
-app.command()(with_settings(up.up))
+app.command(cls=CommandWithSwitches)(with_settings(up.up))
 app.add_typer(services, name="serve")
 for service in (serve.tokenizer, serve.encoder, serve.gateway):
-    services.command()(with_settings(service))
+    services.command(cls=CommandWithSwitches)(with_settings(service))
 for command in (tokenize.tokenize, embed.embed, ask.ask, warm, bench):
-    app.command()(with_settings(command))
-app.command()(_failing_with_2(with_settings(compare)))
+    app.command(cls=CommandWithSwitches)(with_settings(command))
+app.command(cls=CommandWithSwitches)(_failing_with_2(with_settings(compare)))
 app.add_typer(administration, name="cache")
 for action in (cache.stats, cache.has, cache.rm, prune.prune):
-    administration.command()(with_settings(action))
+    administration.command(cls=CommandWithSwitches)(with_settings(action))
 
 
 def main() -> None:

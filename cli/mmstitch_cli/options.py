@@ -10,6 +10,7 @@ from pydantic import SecretStr
 from pydantic.fields import FieldInfo
 
 from mmstitch.settings import Settings, flag, variable
+from mmstitch_cli.switches import SWITCH_METAVAR
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
@@ -67,9 +68,8 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
         note = "  [required]"
     else:
         note = f"  [default: {default}]" if (default := as_text(field.default)) else ""
-    option = typer.Option(
-        flag(name), help=f"{field.description}{note}", metavar="|".join(choices) or "VALUE"
-    )
+    metavar = SWITCH_METAVAR if field.annotation is bool else "|".join(choices) or "VALUE"
+    option = typer.Option(flag(name), help=f"{field.description}{note}", metavar=metavar)
     annotation: Any = Annotated[str | None, option]
     if name == "model":  # every use of the flag, for `_last_model`
         annotation = Annotated[list[str] | None, option]

@@ -91,14 +91,19 @@ class _Stack:
         settings = self._settings
         port = settings.server.port
         environment = as_environment(settings)
+        has_store = bool(settings.cache.store.store_url)
         if settings.cache.redis.redis_url:
             cache = "memory, then the Redis at --redis-url"
         elif program := shutil.which("redis-server") or shutil.which("valkey-server"):
             url = await self._start_redis(program)
             environment[variable("redis_url")] = url
             cache = f"memory, then a Redis of its own at {url}, which ends with it"
+        elif has_store:
+            cache = "memory"
         else:
             cache = "memory only: no --redis-url, and no redis-server is installed"
+        if has_store:
+            cache += ", then the store at --store-url"
 
         async def serve(name: str, **own: object) -> None:
             command = [sys.executable, "-P", "-m", "mmstitch_cli", "serve", name]

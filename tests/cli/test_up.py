@@ -54,6 +54,12 @@ def test_a_signal_during_start_up_leaves_no_process_behind(tiny, redis_program, 
         assert len(started) >= 4  # and any media workers that have started
 
 
+def test_the_banner_names_a_store(tiny, tmp_path):
+    flags = ("--backend", "none", "--store-live-traffic", "--store-url", tmp_path)
+    with up(tiny, *flags, PATH=Path(MMSTITCH).parent) as process:
+        assert "memory, then the store" in process.output
+
+
 def test_a_child_that_dies_is_named_and_the_rest_stop(tiny):
     # With only the environment's own programs on the path, there is no redis-server.
     with up(tiny, "--backend", "none", PATH=Path(MMSTITCH).parent) as process:

@@ -99,9 +99,7 @@ class Intake:
         videos = self.fleet_options.videos
         try:
             if not self._settings.access.allow_request_image_options:
-                raise InvalidRequestError(
-                    "it needs the gateway's --allow-request-image-options true"
-                )
+                raise InvalidRequestError("it needs the gateway's --allow-request-image-options")
             if has_videos:
                 videos = self._video_variants.of_processor_kwargs(kwargs)
             if has_images or not has_videos:
