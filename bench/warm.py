@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import statistics
 import tempfile
 import time
@@ -77,7 +78,9 @@ class Side:
 @contextmanager
 def side(model: Path, release: Release | None = None) -> Iterator[Side]:
     program = str(release.launcher) if release else MMSTITCH
-    variables = {"OMP_NUM_THREADS": "1"} | ({"PYTHONPATH": release.path} if release else {})
+    variables = {"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": ""}  # as when installed
+    if release:
+        variables["PYTHONPATH"] = release.path
     with RedisServer("redis-server") as redis:
         flags = ("--backend", "none", "--redis-url", redis.url)
         with up(model, *flags, program=program, **variables) as stack:
@@ -90,6 +93,9 @@ def thumbnail(seed: int) -> bytes:
 
 def small_photo(seed: int) -> bytes:
     return as_file(picture(256, 256, seed), "JPEG", quality=85)
+
+
+ENDINGS = {thumbnail: ".png", small_photo: ".jpg"}
 
 
 def speed(
@@ -105,7 +111,8 @@ def speed(
         }
         for turn in range(ROUNDS):
             for index in range(count):
-                (folder / f"{index}.img").write_bytes(make(turn * count + index))
+                (folder / f"{index}{ENDINGS[make]}").write_bytes(make(turn * count + index))
+            os.sync()
             for label in reversed(sides) if turn % 2 else sides:
                 for status in ("encoded", "cached"):
                     run = sides[label].warm(folder)

@@ -59,6 +59,8 @@ class Ledger:
             self._query(f"{_DELETE_EARLIER} AND is_unread AND source BETWEEN ? AND ?", first, last)
 
     def previous(self, source: str) -> ReportLine | None:
+        if not self._path:
+            return None
         rows = self._query("SELECT line FROM lines WHERE source = ? LIMIT 1", _key(source))
         return _parse(rows[0][0]) if rows else None
 

@@ -21,5 +21,5 @@ def data_bytes() -> int:
 def _read(field: int) -> int:
     if sys.platform != "linux":
         return 0
-    pages = Path("/proc/self/statm").read_text().split()[field]
+    pages = Path("/proc/self/statm").read_bytes().split()[field]
     return int(pages) * mmap.PAGESIZE

@@ -10,7 +10,6 @@ from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from mmstitch.cache.direct import steps_of
 from mmstitch.cache.entry import CorruptEntryError, Entry, EntryHeader
 from mmstitch.cache.header import header_from_json, header_to_json, start_checksum
 from mmstitch.cache.keys import Key
@@ -20,6 +19,7 @@ from mmstitch.types.results import Dtype, EmbeddingHeader
 _LENGTH_BYTES = 8  # the file starts with the length of its JSON table
 _MAX_TABLE_BYTES = 2**24
 _ALIGNMENT = 64  # of the values, for those who map the file
+_STEP_BYTES = 2**18  # a read this small is still in the CPU's cache for the checksum
 _DTYPE_NAMES = {Dtype.FLOAT32: "F32", Dtype.FLOAT16: "F16", Dtype.BFLOAT16: "BF16"}
 
 
@@ -85,7 +85,8 @@ def read_entry(key: Key, file: Any, file_bytes: int, allocate: Allocate) -> Entr
     preamble = read_preamble(key, file, file_bytes)
     data = allocate(preamble.header.embedding.byte_count)
     checksum = start_checksum(preamble.header_json)
-    for step in steps_of(data):
+    for start in range(0, len(data), _STEP_BYTES):
+        step = data[start : start + _STEP_BYTES]
         filled = file.readinto(step)
         checksum.update(step[:filled])
     if checksum.hexdigest() != preamble.checksum:

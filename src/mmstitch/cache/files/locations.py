@@ -5,7 +5,7 @@ import os
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,14 +36,12 @@ class Location(ABC):
         self._fs = fs
         self._root = root.rstrip("/")
 
-    @contextmanager
-    def open(self, path: str, *, whole: bool) -> Iterator[tuple[Any, int]]:
+    @abstractmethod
+    def open(self, path: str, *, whole: bool) -> AbstractContextManager[tuple[Any, int]]:
         """A file for reading, and its length. Raises FileNotFoundError.
 
         `whole` says that all of it will be read.
         """
-        with self._fs.open(self._full(path), "rb", block_size=_PREAMBLE_BYTES) as file:
-            yield file, file.size
 
     def remove(self, path: str) -> None:
         with suppress(FileNotFoundError):
@@ -82,6 +80,11 @@ class Folder(Location):
     def prepare(self) -> None:
         """Create it, but only at start-up. Later, a missing folder may be a lost mount."""
         self._fs.makedirs(self._root, exist_ok=True)
+
+    @contextmanager
+    def open(self, path: str, *, whole: bool) -> Iterator[tuple[Any, int]]:
+        with Path(self._full(path)).open("rb") as file:
+            yield file, os.fstat(file.fileno()).st_size
 
     def size(self, path: str) -> int | None:
         """Raises FileNotFoundError if the whole folder is gone: the file may come back with it."""
@@ -130,8 +133,8 @@ class Bucket(Location):
             data = self._fs.cat_file(self._full(path))
             yield io.BytesIO(data), len(data)
         else:
-            with super().open(path, whole=False) as opened:
-                yield opened
+            with self._fs.open(self._full(path), "rb", block_size=_PREAMBLE_BYTES) as file:
+                yield file, file.size
 
     def write(self, path: str, parts: Sequence[bytes | memoryview]) -> None:
         self._fs.pipe_file(self._full(path), b"".join(parts))

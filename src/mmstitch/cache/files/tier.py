@@ -2,10 +2,9 @@
 
 import asyncio
 import logging
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
@@ -14,6 +13,7 @@ from mmstitch.cache.entry import CorruptEntryError, Entry, EntryHeader
 from mmstitch.cache.files import format
 from mmstitch.cache.files.locations import MAX_THREADS, Location, open_location
 from mmstitch.cache.files.paths import key_of, path_of
+from mmstitch.cache.files.threads import DaemonThreads
 from mmstitch.cache.keys import AliasKey, Key
 from mmstitch.cache.tier import Tier, TierError, Usage, transfer_seconds
 from mmstitch.memory.arena import Allocate, allocate_on_heap
@@ -25,6 +25,13 @@ _T = TypeVar("_T")
 
 _COUNTING_SECONDS = 2  # a listing of a million files would take minutes
 _PROBE_PATH = "probe"
+
+
+@dataclass
+class _TimeLimit:
+    """How long a call may take. A read raises it once it knows the file's length."""
+
+    seconds: float
 
 
 class FileTier(Tier):
@@ -42,7 +49,8 @@ class FileTier(Tier):
         self._timeout_seconds = timeout_seconds
         self._tower_fingerprint = tower_fingerprint
         self._on_failure = on_failure
-        self._threads = asyncio.Semaphore(MAX_THREADS)
+        self._slots = asyncio.Semaphore(MAX_THREADS)
+        self._threads = DaemonThreads("store")
         self._breaker = Breaker()
         self._errors = 0
         self._last_cause = ""
@@ -53,22 +61,24 @@ class FileTier(Tier):
 
     async def close(self) -> None:
         await self._breaker.close()
+        self._threads.close()
 
     async def get(self, key: Key, allocate: Allocate = allocate_on_heap) -> Entry | None:
         """The whole entry, checked against its checksum."""
-        # Its length comes first, because the deadline for reading it depends on that.
-        size = await self._run(partial(self._location.size, path_of(key)))
-        if size is None:
-            return None
+        limit = _TimeLimit(self._timeout_seconds)
 
         def read() -> Entry | None:
+            size = self._location.size(path_of(key))
+            if size is None:
+                return None
+            limit.seconds = transfer_seconds(self._timeout_seconds, size)
             try:
                 with self._location.open(path_of(key), whole=True) as (file, file_bytes):
                     return format.read_entry(key, file, file_bytes, allocate)
             except FileNotFoundError:
                 return None
 
-        return await self._run(read, transfer_seconds(self._timeout_seconds, size))
+        return await self._run(read, limit)
 
     async def header(self, key: Key, *, renew: bool = False) -> EntryHeader | None:
         """The header, if the file has the length that it states. Its checksum is not checked."""
@@ -86,7 +96,7 @@ class FileTier(Tier):
         def write() -> None:
             self._location.write(path_of(key), format.pack(entry, self._tower_fingerprint))
 
-        await self._run(write, transfer_seconds(self._timeout_seconds, len(entry.data)))
+        await self._run(write, _TimeLimit(transfer_seconds(self._timeout_seconds, len(entry.data))))
 
     async def remove(self, key: Key) -> bool:
         def remove() -> bool:
@@ -106,7 +116,7 @@ class FileTier(Tier):
 
     async def usage(self, key: Key | None = None) -> Usage:
         """Over all namespaces and fingerprints, as far as a short listing gets."""
-        return await self._run(self._count, _COUNTING_SECONDS + self._timeout_seconds)
+        return await self._run(self._count, _TimeLimit(_COUNTING_SECONDS + self._timeout_seconds))
 
     def _count(self) -> Usage:
         deadline = time.monotonic() + _COUNTING_SECONDS
@@ -124,38 +134,43 @@ class FileTier(Tier):
         limit_bytes = 0 if free_bytes is None else max(1, used_bytes + free_bytes)
         return Usage(entries, used_bytes, limit_bytes, is_partial=is_partial)
 
-    async def _run(self, work: Callable[[], _T], seconds: float | None = None) -> _T:
+    async def _run(self, work: Callable[[], _T], limit: _TimeLimit | None = None) -> _T:
         """Raises TierError for any failure of the store. One that hangs is skipped for a while."""
         if cause := self._breaker.cause(self._name):
             raise self._failure(cause)
-        seconds = seconds or self._timeout_seconds
+        limit = limit or _TimeLimit(self._timeout_seconds)
         try:
-            return await self._on_thread(work, seconds)
+            return await self._on_thread(work, limit)
         except CorruptEntryError:
             raise
         except TimeoutError:
-            cause = f"it did not answer within {seconds:.3g} s (--store-timeout-seconds)"
+            cause = f"it did not answer within {limit.seconds:.3g} s (--store-timeout-seconds)"
             self._breaker.trip(self._name, cause, self._probe)
         except Exception as error:  # each file system has errors of its own
             cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
         raise self._failure(cause)
 
     async def _probe(self) -> None:
-        await self._on_thread(partial(self._location.size, _PROBE_PATH), self._timeout_seconds)
+        probe = partial(self._location.size, _PROBE_PATH)
+        await self._on_thread(probe, _TimeLimit(self._timeout_seconds))
 
-    async def _on_thread(self, work: Callable[[], _T], seconds: float) -> _T:
-        """The thread is a daemon: one that is stuck in a file system must not hold up the exit."""
-        async with asyncio.timeout(seconds):
-            await self._threads.acquire()
-            result: Future[_T] = Future()
-            ended = asyncio.wrap_future(result)
-            ended.add_done_callback(self._free_thread)
-            threading.Thread(target=_settle, args=(result, work), name="store", daemon=True).start()
-            return await asyncio.shield(ended)
+    async def _on_thread(self, work: Callable[[], _T], limit: _TimeLimit) -> _T:
+        """A call that times out keeps its slot until it returns."""
+        start = time.monotonic()
+        async with asyncio.timeout(limit.seconds):
+            await self._slots.acquire()
+        ended = asyncio.wrap_future(self._threads.submit(work))
+        ended.add_done_callback(self._free_slot)
+        while not ended.done():
+            seconds_left = start + limit.seconds - time.monotonic()
+            if seconds_left <= 0:
+                raise TimeoutError
+            await asyncio.wait([ended], timeout=seconds_left)
+        return ended.result()
 
-    def _free_thread(self, ended: "asyncio.Future[_T]") -> None:
+    def _free_slot(self, ended: "asyncio.Future[_T]") -> None:
         ended.exception()  # nobody may be waiting for it any more
-        self._threads.release()
+        self._slots.release()
 
     def _failure(self, cause: str) -> TierError:
         self._errors += 1
@@ -178,10 +193,3 @@ def open_store(
     except Exception as error:  # requests are still served, and warming says why it fails
         logger.warning("the store at %s is not ready: %s", location.url, error)
     return FileTier(location, settings.store_timeout_seconds, tower_fingerprint, on_failure)
-
-
-def _settle(result: Future[_T], work: Callable[[], _T]) -> None:
-    try:
-        result.set_result(work())
-    except Exception as error:
-        result.set_exception(error)
