@@ -17,6 +17,7 @@ from tests.support.processes import Process
 
 SECONDS = 30
 OPEN_REQUESTS = 16
+SAMPLES_PER_SECOND = 4  # of memory. One for each request would hold up the load.
 
 
 class Load:
@@ -60,14 +61,16 @@ class Load:
         for index in range(int(rate * SECONDS)):
             await asyncio.sleep(start + index / rate - time.perf_counter())
             tasks.append(asyncio.create_task(self.one()))
-            used = megabytes(self._processes)
-            peak = max(peak, sum(used.values()) - used["redis"])
-        offered = len(tasks) / (time.perf_counter() - start)
+            if index % int(rate / SAMPLES_PER_SECOND + 1) == 0:
+                used = megabytes(self._processes)
+                peak = max(peak, sum(used.values()) - used["redis"])
+        duration = time.perf_counter() - start  # longer than planned if this process falls behind
+        offered = len(tasks) / duration
         results = await asyncio.gather(*tasks)
         print(f"{label}: {offered:.1f} requests/s offered; peak memory {peak:.0f} MB")
         for outcome, count in Counter(outcome for outcome, _ in results).items():
             median = statistics.median(seconds for o, seconds in results if o == outcome)
-            print(f"  {outcome:<8} {count:>5} {count / SECONDS:5.1f}/s  median {median:.3f} s")
+            print(f"  {outcome:<8} {count:>5} {count / duration:5.1f}/s  median {median:.3f} s")
         return peak
 
 
