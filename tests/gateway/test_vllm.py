@@ -471,6 +471,15 @@ async def test_the_header_that_picks_a_data_parallel_rank_is_passed_on(stand_in,
     assert [headers.get("x-data-parallel-rank") for headers in server.headers] == ["0", "3", None]
 
 
+async def test_a_streams_connection_is_not_used_again(stand_in, in_front):
+    """A gateway that has fallen behind cannot tell how long vLLM has seen it as idle."""
+    server = await stand_in()
+    gateway = await in_front(server)
+    for stream in (True, False):
+        assert (await gateway.post(stream=stream)).status_code == 200
+    assert [headers.get("connection") for headers in server.headers] == ["close", None]
+
+
 async def test_an_answers_limit_is_cut_to_what_the_context_leaves(stand_in, in_front):
     server = await stand_in(context=500)
     gateway = await in_front(server)

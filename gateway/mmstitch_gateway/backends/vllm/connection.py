@@ -8,7 +8,7 @@ import asyncio
 import errno
 import json
 import socket
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 
 import aiohttp
@@ -109,9 +109,16 @@ class VllmConnection:
         self, body: GenerateBody, stream: bool, data_parallel_rank: int | None
     ) -> AsyncGenerator[JsonObject]:
         """One output, or a stream's events. Closing it early makes vLLM drop the request."""
+        headers = {}
+        if data_parallel_rank is not None:
+            headers["X-data-parallel-rank"] = str(data_parallel_rank)
+        if stream:
+            # We may read its end seconds after vLLM wrote it. vLLM is then about to close the
+            # connection as idle, and the next request on it would fail.
+            headers["Connection"] = "close"
         with self._translating_errors():
             async with self.watchdog.guard():
-                response = await self._request(GENERATE, body, data_parallel_rank)
+                response = await self._request(GENERATE, body, headers)
                 output = None if stream else await self._read(response)
             if output is not None:
                 yield output
@@ -136,12 +143,11 @@ class VllmConnection:
         return self._parse(await response.read())  # which also releases the connection
 
     async def _request(
-        self, route: str, body: GenerateBody | bytes | None, data_parallel_rank: int | None = None
+        self, route: str, body: GenerateBody | bytes | None, extra_headers: Mapping[str, str] = {}
     ) -> aiohttp.ClientResponse:
         """The response, with its body unread. Raises unless its status is 200."""
         headers = {} if route == DERENDER else trace_headers()  # not a span for every token
-        if data_parallel_rank is not None:
-            headers["X-data-parallel-rank"] = str(data_parallel_rank)
+        headers.update(extra_headers)
         if isinstance(body, GenerateBody):
             headers["Content-Length"] = str(len(body))
         response = await self._session.request(
