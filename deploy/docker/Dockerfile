@@ -1,5 +1,5 @@
 # The tokenizer, the gateway and the commands. It has no torch.
-#   docker build -f deploy/docker/Dockerfile -t mmstitch:0.1.0 .
+#   docker build -f deploy/docker/Dockerfile -t mmstitch:0.2.0 .
 # For video, add --build-arg EXTRA=video. docs/video.md says which licences that brings.
 FROM python:3.12-slim AS build
 ARG EXTRA

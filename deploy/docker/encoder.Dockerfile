@@ -1,5 +1,5 @@
 # The encoder, and a gateway with the local backend.
-#   docker build -f deploy/docker/encoder.Dockerfile -t mmstitch-encoder:0.1.0 .
+#   docker build -f deploy/docker/encoder.Dockerfile -t mmstitch-encoder:0.2.0 .
 # PyPI's torch brings the CUDA libraries, so the host needs only NVIDIA's container toolkit and a
 # driver for CUDA 13: version 580 or later. For a small image without them, add:
 #   --build-arg PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu

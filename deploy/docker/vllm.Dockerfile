@@ -1,5 +1,5 @@
 # vLLM's own image, with the connector. None of vLLM's packages changes.
-#   docker build -f deploy/docker/vllm.Dockerfile -t mmstitch-vllm:0.1.0 .
+#   docker build -f deploy/docker/vllm.Dockerfile -t mmstitch-vllm:0.2.0 .
 ARG VLLM_VERSION=v0.32.0
 FROM vllm/vllm-openai:$VLLM_VERSION
 COPY . /opt/source

@@ -13,7 +13,7 @@ spec:
     spec:
       containers:
         - name: service
-          image: mmstitch-encoder:0.1.0
+          image: mmstitch-encoder:0.2.0
           args: [serve, encoder, --port=8003]
           env:
             - name: MMSTITCH_REDIS_PASSWORD

@@ -13,7 +13,7 @@ spec:
     spec:
       containers:
         - name: service
-          image: mmstitch:0.1.0
+          image: mmstitch:0.2.0
           args:
             - serve
             - gateway

@@ -23,7 +23,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: warm
-          image: mmstitch:0.1.0
+          image: mmstitch:0.2.0
           command: [mmstitch]
           args: [warm, --json, --shard=$(SHARD)/2, $(SOURCE)]
           envFrom:

@@ -7,7 +7,7 @@ spec:
     spec:
       containers:
         - name: service
-          image: mmstitch-encoder:0.1.0 # the one with torch
+          image: mmstitch-encoder:0.2.0 # the one with torch
           env:
             - name: OMP_NUM_THREADS
               valueFrom:

@@ -28,7 +28,7 @@ spec:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       containers:
         - name: vllm
-          image: mmstitch-vllm:0.1.0
+          image: mmstitch-vllm:0.2.0
           command: [vllm, serve]
           args:
             - $(MMSTITCH_MODEL)
