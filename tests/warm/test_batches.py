@@ -4,7 +4,13 @@ import asyncio
 
 import pytest
 
-from mmstitch import Image, errors
+from mmstitch import Dtype, Image, Size, errors
+from mmstitch.cache.entry import Entry, EntryHeader
+from mmstitch.cache.keys import Key
+from mmstitch.cache.redis.tier import open_redis
+from mmstitch.settings import RedisSettings
+from mmstitch.types.results import EmbeddingHeader
+from mmstitch_encoder.cache.warming import WarmingWriter
 from tests.support.pictures import png, sha256
 from tests.support.processes import free_ports
 from tests.support.reference import FLOAT32_PARITY, relative_error
@@ -22,6 +28,13 @@ def fleet(services, tiny, redis_server):
         return (await services.gateway(tiny, encoders=addresses, backend="none", **settings)).client
 
     return start
+
+
+def leave_room(redis, room_bytes):
+    """One large key fills the rest, so that connections take little of the last tenth."""
+    redis.setrange("filler", 40_000_000, "x")
+    limit = int((redis.info()["used_memory"] + room_bytes) / 0.9)
+    redis.config_set("maxmemory-policy", "allkeys-lru", "maxmemory", limit)
 
 
 def kinds(results):
@@ -69,12 +82,29 @@ async def test_a_key_of_another_type_is_a_miss_for_its_image_alone(fleet, redis_
 
 async def test_a_full_redis_takes_what_fits_and_evicts_nothing(fleet, redis_server):
     client = await fleet()
-    limit = int((redis_server.client.info()["used_memory"] + 700_000) / 0.9)
-    redis_server.client.config_set("maxmemory-policy", "allkeys-lru", "maxmemory", limit)
+    leave_room(redis_server.client, 700_000)
     results = kinds(await client.warm_batch([png(90, 90, seed) for seed in range(40)]))
     assert set(results) == {"miss", "CACHE_FULL"}
-    assert results.count("miss") == redis_server.client.dbsize()
+    assert results.count("miss") == redis_server.client.dbsize() - 1
     assert redis_server.client.info()["evicted_keys"] == 0
+
+
+async def test_encoders_that_fill_the_last_room_at_once_evict_nothing(redis_server):
+    tiers = [open_redis(RedisSettings(redis_url=redis_server.url)) for _ in range(8)]
+    writers = list(map(WarmingWriter, tiers))
+
+    def write(number):
+        key = Key("default", "tower", f"{number:064x}")
+        header = EmbeddingHeader(key.sha256, Size(1, 1), Dtype.FLOAT32, (25, 1000), str(key))
+        entry = Entry(EntryHeader(header), memoryview(bytes(header.byte_count)))
+        return writers[number % len(writers)].write(key, entry, allow_eviction=False)
+
+    leave_room(redis_server.client, 5_000_000)
+    results = await asyncio.gather(*map(write, range(128)), return_exceptions=True)
+    for tier in tiers:
+        await tier.close()
+    assert redis_server.client.info()["evicted_keys"] == 0
+    assert set(map(type, results)) == {type(None), errors.CacheFullError}
 
 
 async def test_the_images_of_an_encoder_that_is_down_go_to_the_others(fleet):

@@ -13,6 +13,8 @@ from mmstitch_encoder.scheduling.single_flight import SingleFlight
 _CONCURRENT_LARGE_WRITES = 2
 _CONCURRENT_SMALL_WRITES = 16
 _LARGE_ENTRY_BYTES = 2**19
+# Other encoders count on the same room, unseen. So near the limit, each writes one entry at a time.
+_ASSUMED_ENCODERS = 16
 
 
 class WarmingWriter:
@@ -59,7 +61,7 @@ class WarmingWriter:
         must_wait = False
         try:
             if not allow_eviction:
-                await self._require_bytes(key, needed + reserved_by_others)
+                await self._require_bytes(key, needed + _ASSUMED_ENCODERS * reserved_by_others)
             await self._tier.put(key, entry)
         except CacheFullError:
             if not reserved_by_others:
