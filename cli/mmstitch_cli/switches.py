@@ -16,8 +16,10 @@ class CommandWithSwitches(TyperCommand):
         end_of_flags = args.index("--") if "--" in args else len(args)
         completed = list(args)
         for index, argument in enumerate(args[:end_of_flags]):
+            if argument not in switches:
+                continue
             has_value = index + 1 < len(args) and _is_boolean(args[index + 1])
-            if argument in switches and not has_value:
+            if not has_value:
                 completed[index] = f"{argument}=true"
         return super().parse_args(ctx, completed)
 

@@ -39,9 +39,9 @@ def start_checksum(key: str) -> xxhash.xxh3_128:
     return xxhash.xxh3_128(key.encode())
 
 
-def steps_of(data: memoryview) -> list[memoryview]:
+def steps_of(data: memoryview, step_bytes: int = _STEP_BYTES) -> list[memoryview]:
     """Views of `data` that are small enough to stay in the CPU's cache for the checksum."""
-    return [data[start : start + _STEP_BYTES] for start in range(0, len(data), _STEP_BYTES)]
+    return [data[start : start + step_bytes] for start in range(0, len(data), step_bytes)]
 
 
 def fetch(

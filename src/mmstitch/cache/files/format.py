@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
+from mmstitch.cache.direct import steps_of
 from mmstitch.cache.entry import CorruptEntryError, Entry, EntryHeader
 from mmstitch.cache.header import header_from_json, header_to_json, start_checksum
 from mmstitch.cache.keys import Key
@@ -85,8 +86,7 @@ def read_entry(key: Key, file: Any, file_bytes: int, allocate: Allocate) -> Entr
     preamble = read_preamble(key, file, file_bytes)
     data = allocate(preamble.header.embedding.byte_count)
     checksum = start_checksum(preamble.header_json)
-    for start in range(0, len(data), _STEP_BYTES):
-        step = data[start : start + _STEP_BYTES]
+    for step in steps_of(data, _STEP_BYTES):
         filled = file.readinto(step)
         checksum.update(step[:filled])
     if checksum.hexdigest() != preamble.checksum:

@@ -1,6 +1,6 @@
-"""A thread pool that the process does not wait for when it exits, as ThreadPoolExecutor would.
+"""A pool of daemon threads, for calls into a file system that may hang.
 
-A call into a hung file system may never return.
+ThreadPoolExecutor would wait for such a call when the process exits.
 """
 
 import threading
