@@ -3,7 +3,9 @@
 import itertools
 import json
 import re
+import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -150,7 +152,13 @@ def test_the_metrics_are_the_released_ones(fleet):
     assert set(re.findall("# TYPE (mmstitch_.+)", text)) == set(released)
 
 
-def test_under_load_restarting_each_in_turn_and_killing_an_encoder_fails_no_request(fleet):
+def failovers(gateway, peer):
+    return float(
+        re.search(rf'mmstitch_failovers_total{{peer="{peer}"}} (.+)', gateway.metrics())[1]
+    )
+
+
+def test_under_load_restarting_each_in_turn_and_killing_one_of_each_fails_no_request(fleet):
     answered, seeds, stop = [], itertools.count(), threading.Event()
     client = Client(fleet.gateway.address, api_key=KEY)
 
@@ -168,6 +176,20 @@ def test_under_load_restarting_each_in_turn_and_killing_an_encoder_fails_no_requ
         goal = len(answered) + 8
         wait_until(lambda: len(answered) >= goal or any(w.done() for w in workers), "answers")
 
+    def is_stalled():
+        count = len(answered)
+        time.sleep(1)
+        return len(answered) == count
+
+    def kill_under_a_call(victim, peer):
+        """It is frozen first, so that calls meet it before the health check finds it gone."""
+        before = failovers(fleet.gateway, peer)
+        victim.popen.send_signal(signal.SIGSTOP)
+        wait_until(is_stalled, "the users to wait on it")
+        victim.popen.kill()
+        serve_some()
+        return failovers(fleet.gateway, peer) - before
+
     with client, ThreadPoolExecutor(3) as pool:
         workers = [pool.submit(load, index % 2) for index in range(3)]
         try:
@@ -177,15 +199,14 @@ def test_under_load_restarting_each_in_turn_and_killing_an_encoder_fails_no_requ
                 fleet.group.again(process).ready()
             fleet.redis.restart()
             serve_some()
-            victim = fleet.group.latest[fleet.encoders[0].port]
-            wait_until(lambda: "mmstitch_queue_tokens 0.0" not in victim.metrics(), "an encode")
-            victim.popen.kill()
-            serve_some()
+            tokenizer = fleet.group.latest[fleet.tokenizers[0].port]
+            tokenizer_failovers = kill_under_a_call(tokenizer, "tokenizer")
+            encoder = fleet.group.latest[fleet.encoders[0].port]
+            wait_until(lambda: "mmstitch_queue_tokens 0.0" not in encoder.metrics(), "an encode")
+            encoder_failovers = kill_under_a_call(encoder, "encoder")
         finally:
             stop.set()
     for worker in workers:
         worker.result()
-    failovers = re.findall(
-        r'mmstitch_failovers_total\{peer="(\w+)"\} [1-9]', fleet.gateway.metrics()
-    )
-    assert set(failovers) == {"encoder", "tokenizer"}
+    assert tokenizer_failovers > 0
+    assert encoder_failovers > 0
