@@ -21,6 +21,7 @@ from tests.support.checkpoints import BUILDERS
 from tests.support.pictures import png
 from tests.support.processes import free_ports
 from tests.support.reference import FLOAT32_PARITY, Reference, relative_error
+from tests.support.relay import relay
 from tests.support.services import eventually
 from tests.support.stand_in import StandIn, decode_item, error
 from tests.support.vllm import joined, said, user
@@ -354,6 +355,25 @@ async def test_a_dead_engine_is_passed_over_but_a_request_gets_to_end_only_two(s
         server.answer = lambda _: [error(500, "EngineCore encountered an issue.")]
     assert (await gateway.post()).status_code == 503
     assert sorted(len(server.generated) for server in servers) == [0, 1, 1]
+
+
+@STREAM
+@pytest.mark.parametrize(("breaks", "status"), [(1, 200), (2, 503)])
+async def test_a_request_whose_connection_breaks_is_sent_once_more_to_the_only_server(
+    stand_in, in_front, stream, breaks, status
+):
+    server, cuts = await stand_in(), []
+
+    async def cut_an_upload_of_rows(count):
+        if count > 30_000 and len(cuts) < breaks:
+            cuts.append(count)
+            raise ConnectionError
+
+    async with relay(server.port, cut_an_upload_of_rows) as port:
+        server.url = f"http://127.0.0.1:{port}"
+        gateway = await in_front(server)
+        response = await gateway.post(user(WIDE, TALL, "What?"), stream=stream)
+    assert (response.status_code, len(cuts)) == (status, breaks)
 
 
 @STREAM

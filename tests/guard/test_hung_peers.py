@@ -17,7 +17,7 @@ from tests.support.fleet import Processes
 from tests.support.pictures import png
 from tests.support.processes import PATIENCE_SECONDS, wait_until
 from tests.support.services import eventually
-from tests.support.stand_in import StandIn
+from tests.support.stand_in import StandIn, error
 from tests.support.vllm import joined, user
 
 ROUTE = "/v1/chat/completions"
@@ -83,6 +83,37 @@ async def test_requests_leave_a_stopped_tokenizer_encoder_and_vllm_which_later_r
                     has_failed = f"{servers[0].port} has not answered" in rest
                     assert has_failed == (port == servers[0].port) != ('"length"' in rest)
         wait_until(all_are_healthy, "their return")
+
+
+async def test_a_request_returns_to_a_vllm_that_is_back_from_a_hang_if_the_other_fails(
+    services, tiny
+):
+    servers, visited = [StandIn(tiny), StandIn(tiny)], []
+    hang, failure = asyncio.Event(), asyncio.Event()
+
+    def answer(server):
+        visited.append(server)
+        if len(visited) == 1:
+            server.stall = hang
+            return [hang, "Too late"]
+        return [failure, error(503, "stopping")] if len(visited) == 2 else ["Back"]
+
+    for server in servers:
+        server.answer = lambda _, server=server: answer(server)
+        await services.enter_async_context(server.running())
+    gateway = await services.gateway(tiny, backend="vllm", backend_url=[s.url for s in servers])
+
+    async def both_are_healthy():
+        return 'mmstitch_peers{peer="backend"} 2.0' in (await gateway.http.get("/metrics")).text
+
+    await eventually(both_are_healthy)
+    request = asyncio.create_task(gateway.http.post(ROUTE, json={"messages": [user("Hi")]}))
+    await eventually(lambda: len(visited) == 2)
+    hang.set()
+    await eventually(both_are_healthy)
+    failure.set()
+    assert joined(await request)["choices"][0]["message"]["content"] == "Back"
+    assert visited[0] is visited[2] is not visited[1]
 
 
 async def test_a_long_prefill_and_a_slow_tower_are_left_alone(services, tiny, tower, caplog):

@@ -50,12 +50,13 @@ class StandIn:
         self.has_tool_parser = True
         self.usage_details = {}
         self.abandoned = 0
+        self.stall = None  # an Event that the list of models waits for, as if the server hung
         self.parse_context = None  # from 0.33 on, render gives one, and generate then parses
 
     @asynccontextmanager
     async def running(self, **tls):
         routes = [
-            Route("/v1/models", lambda _: JSONResponse({"data": self.cards})),
+            Route("/v1/models", self._models),
             Route("/version", lambda _: JSONResponse({"version": self.version})),
             Route("/v1/chat/completions/render", self._render, methods=["POST"]),
             Route("/v1/completions/render", self._render_completion, methods=["POST"]),
@@ -65,6 +66,11 @@ class StandIn:
         settings = ServerSettings(port=self.port, drain_seconds=0, **tls)
         async with serving_http(Starlette(routes=routes), settings, asyncio.Event()):
             yield self
+
+    async def _models(self, request):
+        if self.stall:
+            await self.stall.wait()
+        return JSONResponse({"data": self.cards})
 
     async def _render(self, request):
         body = await request.json()

@@ -159,11 +159,12 @@ class ReplicaPool(Generic[_R]):
     ) -> _T:
         failures: list[MmstitchError] = []
         tried: set[str] = set()
+        ruled_out: set[str] = set()
         # Ranked anew each time: an attempt can take long, and replicas come and go meanwhile.
-        while untried := [a for a in self._ranked(key, prefer) if a not in tried]:
+        while left := [a for a in self._ranked(key, prefer) if a not in ruled_out]:
             self._stop_after_deaths()
-            address = untried[0]
-            tried.add(address)
+            untried = [address for address in left if address not in tried]
+            address = (untried or left)[0]
             replica = self.members.current[address]
             if failures:
                 self._failovers.inc()
@@ -173,6 +174,9 @@ class ReplicaPool(Generic[_R]):
             except TryNextReplica as failure:
                 logger.debug("%s did not take %s: %s", address, key, failure.cause)
                 failures.append(failure.cause)
+                if address in tried or not failure.may_try_again:
+                    ruled_out.add(address)
+                tried.add(address)
                 if isinstance(failure.cause, ReplicaDiedError):
                     self._died_under.setdefault(this_call(), set()).add(replica)
         if not failures:

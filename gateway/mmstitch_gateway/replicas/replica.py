@@ -27,9 +27,11 @@ class ReplicaDiedError(UnavailableError):
 class TryNextReplica(Exception):
     """Raised by an attempt on one replica, to make the pool fail over to the next."""
 
-    def __init__(self, cause: MmstitchError) -> None:
+    def __init__(self, cause: MmstitchError, *, may_try_again: bool = False) -> None:
+        """With `may_try_again`, this replica gets a second attempt if the others fail too."""
         super().__init__(cause)
         self.cause = cause
+        self.may_try_again = may_try_again
 
 
 class Replica(ABC):

@@ -30,6 +30,7 @@ from mmstitch_gateway.backends.vllm.server import VllmServer
 from mmstitch_gateway.json_object import JsonObject
 from mmstitch_gateway.metrics import INLINE_REPEATS
 from mmstitch_gateway.replicas.replica import REPLICA_ERRORS, ReplicaDiedError, TryNextReplica
+from mmstitch_gateway.replicas.watchdog import ReplicaHungError
 
 logger = logging.getLogger(__name__)
 
@@ -226,9 +227,12 @@ class VllmGeneration:
         except REPLICA_ERRORS as error:
             if isinstance(error, UnreachableError):
                 server.mark_unhealthy(error)
+            # It may only have closed an idle connection, or be back by the time others have failed.
+            may_try_again = isinstance(error, BrokenConnectionError | ReplicaHungError)
+            cause = error
             if reaches_engine and isinstance(error, BrokenConnectionError | EngineDiedError):
-                raise TryNextReplica(ReplicaDiedError(str(error))) from None
-            raise TryNextReplica(error) from None
+                cause = ReplicaDiedError(str(error))
+            raise TryNextReplica(cause, may_try_again=may_try_again) from None
 
 
 def _list_requested_logprobs(sampling_params: JsonObject) -> None:
