@@ -75,9 +75,18 @@ def test_a_file_that_crashes_two_workers_is_a_client_error(crashes, marker):
     np.testing.assert_array_equal(decoded(IMAGE), opened(IMAGE))
 
 
+def test_a_worker_that_is_starved_of_cpu_time_is_waited_for(crashes):
+    assert jobs.read_header(IMAGE + harmful.STARVE, cpu_seconds=0.6).size == (30, 20)
+
+
+def test_a_file_on_which_two_workers_deadlock_is_a_client_error(crashes):
+    with pytest.raises(InvalidImageError, match="crashed two worker processes"):
+        jobs.read_header(IMAGE + harmful.DEADLOCK, cpu_seconds=0.2)
+
+
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGSTOP])
 def test_workers_that_died_or_stopped_while_idle_are_not_held_against_a_file(ending, monkeypatch):
-    monkeypatch.setattr(worker, "_START_SECONDS", 3)
+    monkeypatch.setattr(worker, "_START_SECONDS", 1)
     pool.close_idle()
     pool.prestart(2)
     for child in wait_until(lambda: len(found := workers_of()) == 2 and found, "the workers"):

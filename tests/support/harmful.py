@@ -11,6 +11,7 @@ from tests.support.pictures import as_file
 # With this on a worker's PYTHONPATH, a file that ends with one of the markers crashes it.
 CRASHING = Path(__file__).with_name("crashing")
 IN_HEADER, IN_DECODE, ONCE = b"CRASH IN HEADER", b"CRASH IN DECODE", b"CRASH ONCE"
+DEADLOCK, STARVE = b"DEADLOCK", b"STARVE"  # these stop it, and slow it
 
 BYTE, SHORT, LONG = 1, 3, 4  # TIFF's types
 

@@ -2,10 +2,13 @@
 
 It stands for the next bug in a decoder's C code. Each crash adds a line to the file that CRASH_LOG
 names. A file with CRASH ONCE crashes only while that log is empty.
+
+Two more markers stand for a deadlock, and for a machine so busy that a worker gets 5% of a core.
 """
 
 import ctypes
 import os
+import time
 from pathlib import Path
 
 from PIL import Image, ImageFile
@@ -13,9 +16,20 @@ from PIL import Image, ImageFile
 _open, _load = Image.open, ImageFile.ImageFile.load
 
 
+def _ends_with(file, marker):
+    return hasattr(file, "getvalue") and file.getvalue().endswith(marker)
+
+
+def _compute_slowly():
+    for _ in range(20):
+        end = time.process_time() + 0.01
+        while time.process_time() < end:
+            pass
+        time.sleep(0.19)
+
+
 def _crash_if(file, marker):
-    data = file.getvalue() if hasattr(file, "getvalue") else b""
-    if not data.endswith(marker):
+    if not _ends_with(file, marker):
         return
     with Path(os.environ["CRASH_LOG"]).open("a") as log:
         if marker == b"CRASH ONCE" and log.tell():
@@ -26,6 +40,10 @@ def _crash_if(file, marker):
 
 def crashing_open(file, *arguments, **options):
     _crash_if(file, b"CRASH IN HEADER")
+    if _ends_with(file, b"DEADLOCK"):
+        time.sleep(999)
+    if _ends_with(file, b"STARVE"):
+        _compute_slowly()
     return _open(file, *arguments, **options)
 
 

@@ -1,5 +1,6 @@
 """A service's handle on one media worker."""
 
+import io
 import os
 import socket
 import subprocess
@@ -9,11 +10,12 @@ from contextlib import ExitStack, closing, suppress
 
 from mmstitch.media.workers.pixel_buffer import PixelBuffer
 from mmstitch.media.workers.protocol import RELEASED, STARTED, Job, Medium, Result, to_line
+from mmstitch.media.workers.replies import Replies
 
 _PROGRAM = "mmstitch.media.workers.child"
 _START_SECONDS = 10  # for a new worker to import its decoders, and take a file
-# A worker that is stopped or deadlocked uses no CPU time, so wall time is limited as well.
-_WALL_SECONDS_PER_CPU_SECOND = 4
+# A worker that is stopped or deadlocked never reaches its limit on CPU time, so it is watched too.
+_WATCH_SECONDS_PER_CPU_SECOND = 2
 _EXIT_SECONDS = 1
 
 _ONE_BLAS_THREAD = {"OPENBLAS_NUM_THREADS": "1"}  # numpy would start one a core
@@ -26,7 +28,7 @@ _VARIABLES = {
 
 
 class WorkerDiedError(Exception):
-    """A worker ended without a result, or was killed because it gave none in time."""
+    """A worker ended without a result, or was killed because it was stuck."""
 
     def __init__(self, status: int, had_started: bool) -> None:
         super().__init__(f"exit status {status}")
@@ -45,7 +47,6 @@ class Worker:
             self._socket, theirs = socket.socketpair()
             opened.enter_context(self._socket)
             opened.enter_context(theirs)
-            self._incoming = opened.enter_context(self._socket.makefile("rb"))
             descriptors = (theirs.fileno(), self.buffer.descriptor)
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", _PROGRAM, medium, *map(str, descriptors)],
@@ -56,6 +57,7 @@ class Worker:
                 process_group=0,  # so that Ctrl-C reaches only the service
             )
             theirs.close()
+            self._incoming = io.BufferedReader(Replies(self._socket, self._process.pid))
             self._opened = opened.pop_all()
 
     @property
@@ -75,7 +77,7 @@ class Worker:
             self._socket.sendall(to_line(job))
             self._socket.sendall(file)
             had_started = self._incoming.readline() == STARTED
-            self._socket.settimeout(_WALL_SECONDS_PER_CPU_SECOND * job.cpu_seconds)
+            self._socket.settimeout(_WATCH_SECONDS_PER_CPU_SECOND * job.cpu_seconds)
             while (result := self._receive()).frame is not None:
                 yield result
                 self._socket.sendall(RELEASED)
