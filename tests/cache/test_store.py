@@ -17,8 +17,9 @@ from mmstitch.errors import MmstitchError, NotStoredError, UnknownImageError
 from tests.support import needs
 from tests.support.clips import clip
 from tests.support.pictures import png, sha256
-from tests.support.processes import PATIENCE_SECONDS, run
+from tests.support.processes import PATIENCE_SECONDS, free_ports, run
 from tests.support.reference import FLOAT32_PARITY, relative_error
+from tests.support.relay import relay
 from tests.support.services import as_caller, eventually
 from tests.support.stores import BucketStore, FolderStore, Minio
 
@@ -237,6 +238,22 @@ async def test_a_store_that_is_gone_costs_no_request_and_fails_warming(fleet, st
     assert "the store at" in (await client.cache_stats())[0].error
 
 
+@pytest.mark.parametrize("store", ["bucket"], indirect=True)
+async def test_a_bucket_that_takes_no_connection_is_skipped_until_it_does(
+    fleet, store, monkeypatch, caplog
+):
+    caplog.set_level("INFO", "mmstitch.cache.breaker")
+    await (await fleet()).warm(IMAGE)
+    port = free_ports()
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{port}")
+    client = await fleet()
+    assert await tier_of(client, OTHER) == "miss"
+    assert f"going on without the store at {store.url}: Could not connect" in caplog.text
+    async with relay(store.server.port, lambda _: asyncio.sleep(0), port):
+        await eventually(lambda: f"the store at {store.url} is back" in caplog.text)
+        assert await tier_of(client, BY_HASH) == "store"
+
+
 @IN_A_FOLDER
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="it needs Linux's /dev/full")
 async def test_a_full_disk_fails_warming_by_name_and_leaves_nothing(fleet, store, monkeypatch):
@@ -287,7 +304,7 @@ async def test_a_writer_that_is_killed_leaves_the_old_file_whole(fleet, store):
 
 @pytest.mark.parametrize("store", ["bucket"], indirect=True)
 async def test_an_upload_that_is_cut_off_is_not_stored(services, fleet, store, monkeypatch):
-    async def relay(client_reader, client_writer):
+    async def cut_off(client_reader, client_writer):
         """It passes on small requests, and drops the connection within a large one."""
         reader, writer = await asyncio.open_connection("127.0.0.1", store.server.port)
 
@@ -304,7 +321,7 @@ async def test_an_upload_that_is_cut_off_is_not_stored(services, fleet, store, m
         writer.close()
         client_writer.close()
 
-    proxy = await asyncio.start_server(relay, "127.0.0.1", 0)
+    proxy = await asyncio.start_server(cut_off, "127.0.0.1", 0)
     services.callback(proxy.close)
     store.files()  # its own client connects to the server itself
     monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{proxy.sockets[0].getsockname()[1]}")

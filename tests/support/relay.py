@@ -7,7 +7,7 @@ from tests.support.processes import free_ports
 
 
 @asynccontextmanager
-async def relay(target_port, before_passing):
+async def relay(target_port, before_passing, port=None):
     """Yields its port. It awaits `before_passing(count)` before each block, in either direction.
 
     `count` is the bytes so far in that direction of that connection, with the block's. To cut the
@@ -36,7 +36,7 @@ async def relay(target_port, before_passing):
     def accept(reader, writer):
         handlers.append(asyncio.create_task(connect(reader, writer)))
 
-    port = free_ports()
+    port = port or free_ports()
     server = await asyncio.start_server(accept, "127.0.0.1", port)
     try:
         yield port

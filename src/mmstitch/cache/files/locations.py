@@ -58,6 +58,10 @@ class Location(ABC):
         """None where there is no limit that we can see."""
         return None
 
+    def is_unreachable(self, error: Exception) -> bool:
+        """Whether an error says that no connection was made, which is slow to find out."""
+        return False
+
     @abstractmethod
     def prepare(self) -> None:
         """Make it ready for an encoder's first call."""
@@ -126,6 +130,11 @@ class Bucket(Location):
     def prepare(self) -> None:
         """Building S3's client can take seconds, which would count against a request's deadline."""
         self._fs.connect()
+
+    def is_unreachable(self, error: Exception) -> bool:
+        from botocore import exceptions  # it comes with the extra s3
+
+        return isinstance(error, exceptions.ConnectionError)
 
     @contextmanager
     def open(self, path: str, *, whole: bool) -> Iterator[tuple[Any, int]]:

@@ -135,7 +135,7 @@ class FileTier(Tier):
         return Usage(entries, used_bytes, limit_bytes, is_partial=is_partial)
 
     async def _run(self, work: Callable[[], _T], limit: _TimeLimit | None = None) -> _T:
-        """Raises TierError for any failure of the store. One that hangs is skipped for a while."""
+        """Raises TierError for any failure. A hung or unreachable store is skipped for a while."""
         if cause := self._breaker.cause(self._name):
             raise self._failure(cause)
         limit = limit or _TimeLimit(self._timeout_seconds)
@@ -148,6 +148,8 @@ class FileTier(Tier):
             self._breaker.trip(self._name, cause, self._probe)
         except Exception as error:  # each file system has errors of its own
             cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+            if self._location.is_unreachable(error):
+                self._breaker.trip(self._name, cause, self._probe)
         raise self._failure(cause)
 
     async def _probe(self) -> None:
