@@ -210,6 +210,13 @@ def test_what_vllm_refuses_is_skipped_but_nothing_compared_is_no_pass(ours, stoc
         assert why in result.stderr
 
 
+def test_a_file_of_which_only_the_text_was_compared_is_no_pass(ours, stock, requests):
+    stock.refuse = lambda body: "image_url" in json.dumps(body) and (400, "It is too long.")
+    result = compare(ours.url, stock.url, "--json", requests(TEXT, WITH_IMAGE))
+    assert (result.exit_code, counts(result)) == (2, [1, 1, 1])
+    assert "no image was compared" in result.stderr
+
+
 def test_a_vllm_without_its_tower_is_no_pass(ours, stock, requests):
     refusal = (400, "At most 0 image(s) may be provided in one prompt.")
     stock.refuse = lambda body: "image_url" in json.dumps(body) and refusal

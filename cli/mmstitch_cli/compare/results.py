@@ -61,6 +61,11 @@ class Results:
             return f"nothing was compared: {why}"
         if self.traffic is None and not tally.with_media:
             return "no image was compared: vLLM refused every probe that has one"
+        if self.traffic and self.traffic.with_media and not tally.with_media:
+            return (
+                "no image was compared: vLLM refused every request that has one, "
+                "or --limit left them out"
+            )
         if self.bad_lines:
             first = self.bad_line_examples[0].name
             return f"{self.bad_lines} line(s) could not be read, from {first} on"
@@ -89,8 +94,6 @@ class Results:
                 "Other tower weights would show in most requests with an image. So few point to "
                 "those files, or to rounding, for which you may raise --tolerance."
             )
-        if self.traffic and self.traffic.with_media and not self.tally.with_media:
-            notes.append("No request with an image was compared.")
         if self.traffic and self.traffic.videos:
             notes.append("Videos are compared, but not timed. The estimate takes them for images.")
         if self.traffic and self.traffic.is_full:
