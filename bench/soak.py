@@ -51,7 +51,7 @@ def one_user(gateway: Process, seed: int, end: float) -> Counter[str]:
     return counts
 
 
-def megabytes(processes: dict[str, Process]) -> dict[str, float]:
+def service_and_worker_megabytes(processes: dict[str, Process]) -> dict[str, float]:
     """Each service, and its largest media worker. Their number follows the peak of the load."""
     sizes = {}
     for name, process in processes.items():
@@ -76,7 +76,7 @@ def main() -> None:
         samples = []
         workers_at_start = worker_counts(processes)
         while time.monotonic() < end and not any(user.done() for user in users):
-            samples.append(megabytes(processes))
+            samples.append(service_and_worker_megabytes(processes))
             time.sleep(1)
         counts = sum((user.result() for user in users), Counter[str]())
         print(f"Child processes, from {workers_at_start} to {worker_counts(processes)}")
