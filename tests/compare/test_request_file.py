@@ -6,6 +6,7 @@ import tracemalloc
 import pytest
 
 from mmstitch.errors import InvalidRequestError
+from mmstitch_cli import text_files
 from mmstitch_cli.compare import request_file
 from mmstitch_cli.compare.cases import Case
 from mmstitch_cli.compare.request_file import read_requests
@@ -60,7 +61,7 @@ def test_a_json_document_is_refused_as_a_whole(read, text):
 
 
 def test_a_line_and_its_end_may_span_blocks(read, monkeypatch):
-    monkeypatch.setattr(request_file, "_BLOCK_BYTES", 1)
+    monkeypatch.setattr(text_files, "_BLOCK_BYTES", 1)
     assert read(f"{LINE}\r\n{LINE}\r".encode()) == [Case("line 1", BODY), Case("line 2", BODY)]
 
 

@@ -1,7 +1,6 @@
 """Reads chat requests from JSON lines, plain or in OpenAI's batch form, one line at a time."""
 
 import gzip
-import io
 import json
 import re
 import sys
@@ -9,18 +8,14 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import webencodings
-
 from mmstitch.errors import InvalidRequestError
 from mmstitch_cli.compare.cases import Case
+from mmstitch_cli.text_files import read_chunks, split_lines
 
 _MAX_LINE_CHARACTERS = 256 * 2**20  # the gateway's default --max-request-bytes
-_BLOCK_BYTES = 2**16
 _BOM = "\N{BYTE ORDER MARK}"  # joining two files leaves one in the middle
 _JSON_DOCUMENT = re.compile(r"\[\s*({|$)|{$")
 
@@ -42,19 +37,18 @@ def read_requests(name: str) -> Iterator[Case | BadLine]:
                 file = stack.enter_context(Path(name).open("rb"))
             if name.lower().endswith(".gz"):
                 file = gzip.GzipFile(fileobj=file)
-            # A byte order mark overrides UTF-8. A stray byte is kept, to spoil only its own line.
-            blocks = iter(partial(file.read, _BLOCK_BYTES), b"")
-            chunks, _ = webencodings.iter_decode(blocks, "utf-8", "surrogateescape")
-            yield from _parse_lines(_lines(map(str, chunks)), name)
+            # A stray byte is kept, to spoil only its own line.
+            chunks = read_chunks(file, "utf-8", "surrogateescape")
+            yield from _parse_lines(split_lines(chunks, _MAX_LINE_CHARACTERS), name)
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise InvalidRequestError(f"cannot read {name}: {cause}") from None
 
 
-def _parse_lines(lines: Iterable[str | None], name: str) -> Iterator[Case | BadLine]:
+def _parse_lines(lines: Iterable[str], name: str) -> Iterator[Case | BadLine]:
     is_first = True
     for number, line in enumerate(lines, start=1):
-        if line is None:
+        if len(line) > _MAX_LINE_CHARACTERS:
             yield BadLine(f"line {number}", "it is longer than 256 MiB")
             continue
         line = line.lstrip(_BOM).strip()
@@ -75,21 +69,6 @@ def _parse_lines(lines: Iterable[str | None], name: str) -> Iterator[Case | BadL
             yield _parse(line, number)
         except InvalidRequestError as error:
             yield BadLine(f"line {number}", str(error))
-
-
-def _lines(chunks: Iterable[str]) -> Iterator[str | None]:
-    """Lines end in LF, CRLF or CR. None stands for one that is too long to hold."""
-    newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    pieces: list[str] = []
-    length = 0
-    for chunk in chain(chunks, ["\n"]):
-        for index, piece in enumerate(newlines.decode(chunk).split("\n")):
-            if index > 0:
-                yield "".join(pieces) if length <= _MAX_LINE_CHARACTERS else None
-                pieces, length = [], 0
-            length += len(piece)
-            if length <= _MAX_LINE_CHARACTERS:
-                pieces.append(piece)
 
 
 def _parse(line: str, number: int) -> Case:

@@ -4,14 +4,12 @@ import gzip
 import io
 import re
 from collections.abc import Iterable, Iterator
-from functools import partial
 from itertools import chain, islice
 from pathlib import PurePath
 from typing import IO, Any
 
-import webencodings
-
 from mmstitch.errors import InvalidRequestError
+from mmstitch_cli.text_files import read_chunks, split_lines
 from mmstitch_cli.warm.json_lists import read_json_array, read_json_lines
 from mmstitch_cli.warm.names import Columns, ListEntry
 from mmstitch_cli.warm.tables import has_header, read_table
@@ -33,17 +31,15 @@ def read_list(file: IO[bytes], name: str, columns: Columns, encoding: str) -> It
 
     A byte order mark overrides `encoding`.
     """
-    read = _unzipped(file).read
     suffix = PurePath(name.lower().removesuffix(".gz")).suffix
     try:
-        decoded, _ = webencodings.iter_decode(iter(partial(read, 2**16), b""), encoding, "strict")
-        chunks: Iterator[str] = map(str, decoded)
+        chunks = read_chunks(_unzipped(file), encoding, "strict")
         start = next(chunks, "")
         chunks = chain([start], chunks)
         if suffix not in (".jsonl", ".ndjson") and _JSON_ARRAY.match(start):
             yield from read_json_array(chunks, columns)
         else:
-            yield from _by_lines(_lines(chunks), suffix, columns)
+            yield from _by_lines(split_lines(chunks), suffix, columns)
     except UnicodeError:
         raise InvalidRequestError(
             f"it is not {encoding} text; save it as UTF-8, or give its --encoding "
@@ -70,16 +66,6 @@ def _by_lines(lines: Iterator[str], suffix: str, columns: Columns) -> Iterator[L
         return read_table(sample, lines, columns)
     columns.find_kept(headings=())
     return _plain(chain(sample, lines))
-
-
-def _lines(chunks: Iterable[str]) -> Iterator[str]:
-    """With their ends."""
-    rest = ""
-    for chunk in chunks:
-        *whole, rest = io.StringIO(f"{rest}{chunk}", newline="").readlines()
-        yield from whole
-    if rest:
-        yield rest
 
 
 def _plain(lines: Iterable[str]) -> Iterator[ListEntry]:
