@@ -12,10 +12,13 @@ import psutil
 
 from bench.faults.fleet import Fleet
 from bench.faults.users import Users
+from mmstitch.runtime.memory_guard import MAX_UNCOLLECTED_BYTES
 from tests.support import checkpoints
 
 MAX_GROWTH = 1.1  # of a service's memory, from the second quarter of the run to the last
 MIN_SECONDS_FOR_MEMORY = 300  # in a shorter run, the caches are still filling
+# The gateway gets every bad file, and collects what those leave only when it adds up to this.
+GARBAGE_MEGABYTES = {"gateway": MAX_UNCOLLECTED_BYTES / 1e6}
 QUIET_SECONDS = 4  # after which idle connections to vLLM are closed
 # Those that come with use and stay: media workers, and pooled connections to Redis.
 MAX_MORE_FILES = 40
@@ -81,7 +84,8 @@ def main() -> None:
                     f"open files: {files_before[name]}, then {files_after[name]}; {workers} workers"
                 )
                 is_long = given.seconds >= MIN_SECONDS_FOR_MEMORY
-                if is_long and quarters[3] > MAX_GROWTH * quarters[1]:
+                allowed = MAX_GROWTH * quarters[1] + GARBAGE_MEGABYTES.get(name, 0)
+                if is_long and quarters[3] > allowed:
                     problems.append(f"the {name}'s memory grows")
                 if files_after[name] > files_before[name] + MAX_MORE_FILES:
                     problems.append(f"the {name}'s open files grow")

@@ -15,7 +15,7 @@ from mmstitch.runtime.arrivals import Arrivals
 from mmstitch.runtime.budget import Budget
 
 _PERIOD_SECONDS = 0.05
-_MAX_UNCOLLECTED_BYTES = 64 * 2**20
+MAX_UNCOLLECTED_BYTES = 64 * 2**20
 _SLACK_BYTES = 256 * 2**20  # for the streams' own state and buffers
 
 
@@ -30,7 +30,7 @@ class MemoryGuard:
     def note_failure(self, request_bytes: int) -> None:
         """Collect the garbage, once failed requests may have left enough of it."""
         self._uncollected_bytes += request_bytes
-        if self._uncollected_bytes > _MAX_UNCOLLECTED_BYTES:
+        if self._uncollected_bytes > MAX_UNCOLLECTED_BYTES:
             self._uncollected_bytes = 0
             asyncio.get_running_loop().call_later(_PERIOD_SECONDS, gc.collect)
 
