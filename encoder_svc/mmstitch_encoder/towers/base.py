@@ -5,7 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from mmstitch.errors import MmstitchError
 from mmstitch.models.facts import DigestedConfig
@@ -63,19 +65,19 @@ class Tower(ABC):
         shape = (len(index), parts[0].shape[1])
         if out is not None and out.shape != shape:
             raise MmstitchError(f"the tower gave {shape} for {layout.size}, not {tuple(out.shape)}")
-        is_in_order = torch.equal(index, torch.arange(sum(map(len, parts))))
+        is_in_order = np.array_equal(index, np.arange(sum(map(len, parts))))
         if is_in_order:
             return torch.cat(parts, out=out)
-        return torch.index_select(torch.cat(parts), 0, index, out=out)
+        return torch.index_select(torch.cat(parts), 0, torch.from_numpy(index), out=out)
 
-    def _gather_index(self, layout: Layout, row_count: int) -> torch.Tensor:
+    def _gather_index(self, layout: Layout, row_count: int) -> NDArray[np.int64]:
         """For each row of the embedding, its place among the pieces' rows and the separators."""
         place_of = {role: row_count + number for number, role in enumerate(self.separators)}
         place_of[RowRole.IMAGE] = -1  # filled in below
         runs = [part for part in layout.parts if isinstance(part, Rows)]
-        places = torch.tensor([place_of[run.role] for run in runs])
-        index = places.repeat_interleave(torch.tensor([run.count for run in runs]))
-        index[index < 0] = self.order(layout, row_count)
+        places = np.array([place_of[run.role] for run in runs], np.int64)
+        index = places.repeat([run.count for run in runs])
+        index[index < 0] = self.order(layout, row_count).numpy()
         return index
 
     def row_count(self, piece: Piece) -> int:

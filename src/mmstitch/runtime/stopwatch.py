@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from mmstitch.runtime.call import current_call
-from mmstitch.runtime.telemetry.tracing import span
+from mmstitch.runtime.telemetry.tracing import span_if_traced
 
 
 class Stopwatch:
@@ -26,7 +26,7 @@ class Stopwatch:
         start = time.perf_counter()
         before_ms = sum(self.timings_ms.values())
         try:
-            with span(name):
+            with span_if_traced(name):
                 yield
         finally:
             nested_seconds = (sum(self.timings_ms.values()) - before_ms) / 1000

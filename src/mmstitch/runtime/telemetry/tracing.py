@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from opentelemetry import propagate, trace
 
@@ -40,6 +40,11 @@ def span(name: str, caller_headers: Mapping[str, str] | None = None) -> Iterator
         set_status_on_exception=False,
     ) as current:
         yield current
+
+
+def span_if_traced(name: str) -> AbstractContextManager[object]:
+    """`span` for a step of a request. Even a span that goes nowhere slows a small image's steps."""
+    return span(name) if trace.get_current_span().is_recording() else nullcontext()
 
 
 def trace_headers() -> dict[str, str]:
