@@ -11,7 +11,7 @@ from PIL import Image
 
 from mmstitch.errors import InvalidImageError, UnavailableError
 from mmstitch.media.image.decode import upright
-from mmstitch.media.workers import jobs, pool, worker
+from mmstitch.media.workers import jobs, link, pool, worker
 from tests.support import harmful
 from tests.support.pictures import as_file, opened, picture, png
 from tests.support.processes import Process, wait_until
@@ -75,23 +75,32 @@ def test_a_file_that_crashes_two_workers_is_a_client_error(crashes, marker):
     np.testing.assert_array_equal(decoded(IMAGE), opened(IMAGE))
 
 
-def test_a_worker_that_is_starved_of_cpu_time_is_waited_for(crashes):
+@pytest.fixture
+def short_watch(monkeypatch):
+    monkeypatch.setattr(link, "_WATCH_SECONDS", 1)
+    pool.close_idle()
+    yield
+    pool.close_idle()
+
+
+def test_a_worker_that_is_starved_of_cpu_time_is_waited_for(crashes, short_watch):
     assert jobs.read_header(IMAGE + harmful.STARVE, cpu_seconds=0.6).size == (30, 20)
 
 
-def test_a_file_on_which_two_workers_deadlock_is_a_client_error(crashes):
+def test_a_file_on_which_two_workers_deadlock_is_a_client_error(crashes, short_watch):
     with pytest.raises(InvalidImageError, match="crashed two worker processes"):
         jobs.read_header(IMAGE + harmful.DEADLOCK, cpu_seconds=0.2)
 
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGSTOP])
-def test_workers_that_died_or_stopped_while_idle_are_not_held_against_a_file(ending, monkeypatch):
-    monkeypatch.setattr(worker, "_START_SECONDS", 1)
-    pool.close_idle()
+@pytest.mark.parametrize("padding", [0, 2**22], ids=["small", "more than the socket holds"])
+def test_workers_that_died_or_stopped_while_idle_are_not_held_against_a_file(
+    ending, padding, short_watch
+):
     pool.prestart(2)
     for child in wait_until(lambda: len(found := workers_of()) == 2 and found, "the workers"):
         child.send_signal(ending)
-    np.testing.assert_array_equal(decoded(IMAGE), opened(IMAGE))
+    np.testing.assert_array_equal(decoded(IMAGE + bytes(padding)), opened(IMAGE))
 
 
 def test_workers_that_cannot_start_are_the_services_fault_and_not_the_files(monkeypatch):

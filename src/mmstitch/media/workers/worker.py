@@ -8,14 +8,12 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 
+from mmstitch.media.workers.link import Link
 from mmstitch.media.workers.pixel_buffer import PixelBuffer
 from mmstitch.media.workers.protocol import RELEASED, STARTED, Job, Medium, Result, to_line
-from mmstitch.media.workers.replies import Replies
 
 _PROGRAM = "mmstitch.media.workers.child"
-_START_SECONDS = 10  # for a new worker to import its decoders, and take a file
-# A worker that is stopped or deadlocked never reaches its limit on CPU time, so it is watched too.
-_WATCH_SECONDS_PER_CPU_SECOND = 2
+_FIRST_WRITE_BYTES = 2**16  # of the file go with the job, so that a small one wakes the worker once
 _EXIT_SECONDS = 1
 
 _ONE_BLAS_THREAD = {"OPENBLAS_NUM_THREADS": "1"}  # numpy would start one a core
@@ -44,8 +42,8 @@ class Worker:
         self.is_reusable = True
         with ExitStack() as opened:
             self.buffer = opened.enter_context(closing(PixelBuffer.create()))
-            self._socket, theirs = socket.socketpair()
-            opened.enter_context(self._socket)
+            ours, theirs = socket.socketpair()
+            opened.enter_context(ours)
             opened.enter_context(theirs)
             descriptors = (theirs.fileno(), self.buffer.descriptor)
             self._process = subprocess.Popen(
@@ -57,7 +55,8 @@ class Worker:
                 process_group=0,  # so that Ctrl-C reaches only the service
             )
             theirs.close()
-            self._incoming = io.BufferedReader(Replies(self._socket, self._process.pid))
+            self._link = Link(ours, self._process.pid)
+            self._incoming = io.BufferedReader(self._link)
             self._opened = opened.pop_all()
 
     @property
@@ -73,14 +72,12 @@ class Worker:
         self.is_reusable = False
         had_started = False
         with suppress(OSError, ValueError):  # a timeout, a closed socket, or no line of JSON
-            self._socket.settimeout(_START_SECONDS)
-            self._socket.sendall(to_line(job))
-            self._socket.sendall(file)
+            self._link.send(to_line(job) + file[:_FIRST_WRITE_BYTES])
+            self._link.send(memoryview(file)[_FIRST_WRITE_BYTES:])
             had_started = self._incoming.readline() == STARTED
-            self._socket.settimeout(_WATCH_SECONDS_PER_CPU_SECOND * job.cpu_seconds)
             while (result := self._receive()).frame is not None:
                 yield result
-                self._socket.sendall(RELEASED)
+                self._link.send(RELEASED)
             self.is_reusable = not result.is_last
             yield result
             return
