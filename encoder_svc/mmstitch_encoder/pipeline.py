@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -116,8 +117,8 @@ class Pipeline:
 
     def require_finite(self, parts: Sequence[torch.Tensor]) -> None:
         """A NaN or an infinity shows in the extremes, which take one pass and no memory."""
-        extremes = torch.stack([extreme for part in parts for extreme in part.aminmax()])
-        if not extremes.isfinite().all():
+        extremes = [extreme.item() for part in parts for extreme in part.aminmax()]
+        if not all(map(math.isfinite, extremes)):
             raise MmstitchError(
                 f"the tower gave values that are not finite in {self.dtype}; "
                 "if the weights are sound, use a --dtype with more range"

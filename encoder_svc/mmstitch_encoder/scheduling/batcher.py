@@ -18,7 +18,7 @@ import torch
 from mmstitch.runtime.priority import Priority
 from mmstitch.runtime.stopwatch import Stopwatch
 from mmstitch.runtime.supervision import report_failure
-from mmstitch.runtime.telemetry.tracing import span
+from mmstitch.runtime.telemetry.tracing import span_if_traced
 from mmstitch_encoder.metrics import BATCH_FILL, TOWER_SECONDS
 from mmstitch_encoder.savings import add_tower_seconds
 from mmstitch_encoder.towers.piece import Piece
@@ -91,7 +91,7 @@ class Batcher:
             self._runners.append(asyncio.create_task(self._run(), context=Context()))
         start = time.perf_counter()
         try:
-            with span("tower"):
+            with span_if_traced("tower"):
                 await image.done
         finally:
             image.waiting.clear()

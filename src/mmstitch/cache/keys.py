@@ -1,6 +1,7 @@
 """The cache's keys. docs/cache.md is the specification."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from urllib.parse import quote, unquote
 
 FORMAT_VERSION = 1
@@ -45,6 +46,7 @@ class AliasKey:
         return f"{_prefix(self.namespace, self.fingerprint)}:alias:{self.name_sha256}"
 
 
+@lru_cache  # a key is spelled a dozen times on its way, and quoting is slow
 def _prefix(namespace: str, fingerprint: str) -> str:
     # Quoted, so that no namespace can pose as another part, a pattern or a cluster hash tag.
     return f"mmstitch:v{FORMAT_VERSION}:{quote(namespace, safe='')}:{fingerprint}"

@@ -4,7 +4,8 @@ import mmap
 import sys
 from pathlib import Path
 
-# Fields of /proc/self/statm.
+_STATM = Path("/proc/self/statm")
+# Its fields.
 _RESIDENT = 1
 _DATA = 5
 
@@ -21,5 +22,6 @@ def data_bytes() -> int:
 def _read(field: int) -> int:
     if sys.platform != "linux":
         return 0
-    pages = Path("/proc/self/statm").read_bytes().split()[field]
+    with _STATM.open("rb", buffering=0) as file:  # a media worker asks several times for each file
+        pages = file.read().split()[field]
     return int(pages) * mmap.PAGESIZE

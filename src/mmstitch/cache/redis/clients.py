@@ -76,7 +76,7 @@ class RedisClient:
 
     def node_name(self, key: str) -> str | None:
         """In a cluster, the node that was last known to hold `key`. It does no I/O."""
-        if isinstance(self._client, RedisCluster):
+        if self.is_cluster and self._client is not None:
             with suppress(RedisClusterException, LookupError):
                 if node := self._client.get_node_from_key(key):
                     return str(node.name)

@@ -83,7 +83,8 @@ def _exif_readers(file: OpenFile) -> list[Callable[[], Image.Exif]]:
     if file.format.reader == "PNG":
         # PNG's own getexif() decodes every pixel to reach the chunks that follow them.
         chunks = png.orientation_chunks(file.original)
-        groups = [chunks, *([chunk] for chunk in chunks)] if len(chunks) > 1 else [chunks]
+        each_alone = [[chunk] for chunk in chunks]
+        groups = [chunks, *each_alone] if len(chunks) > 1 else each_alone
         return [partial(_exif_in_png_chunks, group) for group in groups]
     if file.format.reader == "JPEG" and file.is_repaired:
         return [partial(_exif_in_jpeg_segment, body) for body in jpeg.exif_and_xmp(file.original)]
