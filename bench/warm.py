@@ -25,7 +25,7 @@ from tests.support.pictures import as_file, picture, png
 from tests.support.processes import MMSTITCH, RedisServer, environment, up
 from tests.support.release import Release
 
-ROUNDS = 3
+ROUNDS = 5
 ROW_COUNTS = (10_000, 100_000)
 ROWS_PER_GROUP = 1000
 NEW_TARGET, CACHED_TARGET, MEMORY_TARGET = 3, 5, 1.2
