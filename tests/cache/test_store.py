@@ -4,6 +4,8 @@ import asyncio
 import json
 import os
 import signal
+import socket
+import struct
 import sys
 import threading
 from pathlib import Path
@@ -329,6 +331,24 @@ async def test_an_upload_that_is_cut_off_is_not_stored(services, fleet, store, m
     with pytest.raises(NotStoredError):
         await client.warm(IMAGE)
     assert store.files() == []
+
+
+@pytest.mark.parametrize("store", ["bucket"], indirect=True)
+async def test_a_reset_connection_does_not_turn_the_store_off(fleet, store, monkeypatch, caplog):
+    async def reset(reader, writer):
+        await reader.read(1)
+        no_lingering = struct.pack("ii", 1, 0)
+        writer.get_extra_info("socket").setsockopt(
+            socket.SOL_SOCKET, socket.SO_LINGER, no_lingering
+        )
+        writer.transport.abort()
+
+    port = free_ports()
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{port}")
+    async with await asyncio.start_server(reset, "127.0.0.1", port):
+        assert await tier_of(await fleet(), IMAGE) == "miss"
+    assert f"the store at {store.url} failed" in caplog.text
+    assert "going on without" not in caplog.text
 
 
 async def test_prune_removes_by_fingerprint_size_and_age_and_only_its_own_files(

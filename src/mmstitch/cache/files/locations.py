@@ -132,9 +132,10 @@ class Bucket(Location):
         self._fs.connect()
 
     def is_unreachable(self, error: Exception) -> bool:
-        from botocore import exceptions  # it comes with the extra s3
+        from aiohttp import ClientConnectorError  # slow to import, and only a bucket needs it
 
-        return isinstance(error, exceptions.ConnectionError)
+        # botocore's own class also stands for one connection that was reset.
+        return isinstance(error.__context__, ClientConnectorError)
 
     @contextmanager
     def open(self, path: str, *, whole: bool) -> Iterator[tuple[Any, int]]:
