@@ -376,6 +376,22 @@ async def test_a_request_whose_connection_breaks_is_sent_once_more_to_the_only_s
     assert (response.status_code, len(cuts)) == (status, breaks)
 
 
+async def test_a_server_that_breaks_twice_does_not_hide_that_the_other_is_busy(stand_in, in_front):
+    broken, busy = await stand_in(), await stand_in()
+    busy.answer = lambda _: [error(429, "it is full")]
+
+    async def cut_an_upload_of_rows(count):
+        if count > 30_000:
+            raise ConnectionError
+
+    async with relay(broken.port, cut_an_upload_of_rows) as port:
+        broken.url = f"http://127.0.0.1:{port}"
+        gateway = await in_front(broken, busy)
+        keys = map(str, range(24))  # so that some go first to the one that breaks
+        replies = [await gateway.post(user(WIDE, TALL), prompt_cache_key=key) for key in keys]
+    assert 429 in [reply.status_code for reply in replies]
+
+
 @STREAM
 async def test_vllms_errors_keep_their_meaning(stand_in, in_front, stream):
     server = await stand_in()

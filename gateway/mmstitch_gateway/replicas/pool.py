@@ -173,8 +173,11 @@ class ReplicaPool(Generic[_R]):
                     return await attempt(replica)
             except TryNextReplica as failure:
                 logger.debug("%s did not take %s: %s", address, key, failure.cause)
-                failures.append(failure.cause)
-                if address in tried or not failure.may_try_again:
+                is_second_try = address in tried
+                # That it is still away must not hide another replica's answer, such as "busy".
+                if not (is_second_try and isinstance(failure.cause, UnavailableError)):
+                    failures.append(failure.cause)
+                if is_second_try or not failure.may_try_again:
                     ruled_out.add(address)
                 tried.add(address)
                 if isinstance(failure.cause, ReplicaDiedError):
