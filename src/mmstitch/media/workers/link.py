@@ -47,8 +47,15 @@ class Link(io.RawIOBase):
             try:
                 return transfer(buffer)
             except TimeoutError:
-                used = psutil.Process(self._pid).cpu_times()
-                cpu_seconds = used.user + used.system
+                cpu_seconds = self._cpu_seconds()
                 if cpu_seconds < least_cpu_seconds:
                     raise
                 least_cpu_seconds = cpu_seconds + _MIN_CPU_SHARE * _WATCH_SECONDS
+
+    def _cpu_seconds(self) -> float:
+        """0 if the system does not tell, so that the worker counts as stuck."""
+        try:
+            used = psutil.Process(self._pid).cpu_times()
+        except psutil.Error:
+            return 0
+        return used.user + used.system
