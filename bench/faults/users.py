@@ -22,6 +22,8 @@ from tests.support.vllm import user
 
 # A request may meet a hung replica, and then the next fault. One that takes this long has hung.
 HUNG_SECONDS = 45
+# A costly file must first use up its CPU time, on cores that the faults keep busy.
+BAD_FILE_SECONDS = 180
 _PICTURES = 150
 _ROWS_PER_ITEM = 16  # of the tiny model's tiles
 _TOKENS = 20
@@ -77,13 +79,13 @@ class Users:
                     file += choose.choice([b"", choose.randbytes(8)])
                 elif choose.random() < 0.5:
                     file = file[:-15] + choose.randbytes(8) + file[-15:]
-                await self._record(self._refused(client, file))
+                await self._record(self._refused(client, file), BAD_FILE_SECONDS)
                 await asyncio.sleep(choose.uniform(0, 4))
 
-    async def _record(self, request) -> None:
+    async def _record(self, request, limit_seconds: float = HUNG_SECONDS) -> None:
         start = time.monotonic()
         try:
-            async with asyncio.timeout(HUNG_SECONDS):
+            async with asyncio.timeout(limit_seconds):
                 outcome = await request
         except (TimeoutError, AssertionError, errors.MmstitchError, aiohttp.ClientError) as error:
             self.tally.problems.append(f"{time.strftime('%X')} {request.__name__}: {error!r}")

@@ -125,13 +125,16 @@ def test_stats_show_each_replica_and_redis(fleet):
     assert [replica["redis"]["eviction_policy"] for replica in replicas] == ["noeviction"] * 2
 
 
-def test_with_the_owner_killed_midway_every_request_succeeds_and_rm_names_it(fleet, expected):
+def test_with_the_owner_killed_under_its_calls_every_request_succeeds_and_rm_names_it(
+    fleet, expected
+):
     """Last, because it leaves one encoder."""
     image = png(384, 384, seed=4)
     doomed, misses = owner(fleet, image), counts(fleet, "misses")
+    doomed.popen.send_signal(signal.SIGSTOP)  # or it could finish before it is killed
     with ThreadPoolExecutor(32) as threads:
         futures = storm(fleet, threads, image)
-        wait_until(lambda: counts(fleet, "queue_tokens")[doomed.address], "the encode to begin")
+        wait_until(lambda: "mmstitch_open_requests 0.0" not in fleet.gateways[0].metrics(), "calls")
         doomed.popen.send_signal(signal.SIGKILL)
         results = [future.result() for future in futures]
     ((survivor, now),) = counts(fleet, "misses").items()

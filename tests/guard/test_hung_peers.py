@@ -63,7 +63,7 @@ async def test_requests_leave_a_stopped_tokenizer_encoder_and_vllm_which_later_r
         ) as http:
 
             async def open_stream(seed):
-                body = question(seed, stream=True, max_tokens=3, token_seconds=HUNG_SECONDS / 2)
+                body = question(seed, stream=True, max_tokens=1000, token_seconds=1)
                 response = await http.send(
                     http.build_request("POST", ROUTE, json=body), stream=True
                 )
@@ -79,9 +79,12 @@ async def test_requests_leave_a_stopped_tokenizer_encoder_and_vllm_which_later_r
                 for reply in map(joined, await asyncio.gather(*posts)):
                     assert port_in(reply["choices"][0]["message"]["content"]) == servers[1].port
                 for port, lines in streams:
-                    rest = "".join([line async for line in lines])
-                    has_failed = f"{servers[0].port} has not answered" in rest
-                    assert has_failed == (port == servers[0].port) != ('"length"' in rest)
+                    if port == servers[0].port:
+                        rest = "".join([line async for line in lines])
+                        assert f"{port} has not answered" in rest
+                    else:
+                        for _ in range(HUNG_SECONDS + 3):
+                            assert '"content":"a' in await anext(lines)
         wait_until(all_are_healthy, "their return")
 
 

@@ -57,7 +57,7 @@ async def test_both_doors_share_a_limit_that_holds_however_many_were_refused(
 
 async def test_a_client_that_stops_reading_loses_its_place(services, tmp_path):
     wide = checkpoints.idefics3(tmp_path, text_width=8192)
-    limits = {"max_open_requests": 1, "transfer_timeout_seconds": 1}
+    limits = {"max_open_requests": 1, "transfer_timeout_seconds": 4}
     gateway = await services.gateway(wide, backend="none", **limits)
     images = [{"data": png(64, 64, seed)} for seed in range(4)]
     request = gateway_pb2.PrepareRequest(prompt={"text": "<image>" * 4}, images=images)

@@ -97,6 +97,7 @@ def sentinel(program, folder):
         )
 
         def fail_over():
+            first.client.publish("sync", "")  # WAIT covers only this connection's own writes
             first.client.wait(1, 10_000)
             first.process.popen.kill()
             group.servers = [second]

@@ -178,14 +178,14 @@ def test_under_load_restarting_each_in_turn_and_killing_one_of_each_fails_no_req
 
     def is_stalled():
         count = len(answered)
-        time.sleep(1)
+        time.sleep(2)
         return len(answered) == count
 
     def kill_under_a_call(victim, peer):
         """It is frozen first, so that calls meet it before the health check finds it gone."""
         before = failovers(fleet.gateway, peer)
         victim.popen.send_signal(signal.SIGSTOP)
-        wait_until(is_stalled, "the users to wait on it")
+        wait_until(lambda: is_stalled() or failovers(fleet.gateway, peer) > before, "calls on it")
         victim.popen.kill()
         serve_some()
         return failovers(fleet.gateway, peer) - before
