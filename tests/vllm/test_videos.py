@@ -178,8 +178,11 @@ async def test_in_bfloat16_an_answer_opens_as_transformers_does_and_is_nearest_t
 @pytest.mark.parametrize("transport", ["connector"])
 async def test_a_clip_of_many_items_is_read_from_redis_once(ask, redis):
     def reads():
-        """Only a read of an entry's values uses HMGET."""
-        return redis.client.info("commandstats").get("cmdstat_hmget", {"calls": 0})["calls"]
+        """Only a read of an entry's values uses HMGET, or in release 0.1 HGETALL."""
+        stats = redis.client.info("commandstats")
+        return sum(
+            stats.get(f"cmdstat_{name}", {}).get("calls", 0) for name in ("hmget", "hgetall")
+        )
 
     await prepare(ask.core, [RequestVideo(LONG)], namespace=ask.namespace)
     await eventually(lambda: redis.client.keys(f"*{ask.namespace}*:{sha256(LONG)}"))
