@@ -8,6 +8,7 @@ import pytest
 
 from mmstitch import Size
 from mmstitch.cache.entry import Entry
+from mmstitch.cache.files.tier import FileTier
 from mmstitch.cache.keys import Key
 from mmstitch.cache.redis.tier import open_redis
 from mmstitch.errors import InvalidImageError
@@ -64,6 +65,24 @@ async def test_requests_with_the_file_get_its_rows_from_one_encode(fleet, refere
     for result in results:
         rows = result.embeddings[0].numpy()
         assert relative_error(rows, reference.embedding(IMAGE)) < FLOAT32_PARITY
+    assert await fleet.has_new_size_everywhere()
+
+
+@pytest.mark.parametrize("is_late", ["the removal", "its reply"])
+async def test_a_slow_removal_by_one_request_does_not_lose_anothers_new_entry(
+    fleet, monkeypatch, is_late
+):
+    remove, delays = FileTier.remove, iter([1])
+
+    async def first_is_slow(tier, key):
+        seconds = next(delays, 0)
+        await asyncio.sleep(seconds if is_late == "the removal" else 0)
+        was_there = await remove(tier, key)
+        await asyncio.sleep(seconds if is_late == "its reply" else 0)
+        return was_there
+
+    monkeypatch.setattr(FileTier, "remove", first_is_slow)
+    await asyncio.gather(*(prepare(fleet.core, [RequestImage(IMAGE)]) for _ in range(4)))
     assert await fleet.has_new_size_everywhere()
 
 

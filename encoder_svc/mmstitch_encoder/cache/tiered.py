@@ -49,6 +49,7 @@ class TieredCache:
         self._warming_writer = WarmingWriter(shared) if shared else None
         self._reads: SingleFlight[Entry | None] = SingleFlight()
         self._store_reads: SingleFlight[Entry | None] = SingleFlight()
+        self._stale_removals: SingleFlight[None] = SingleFlight()
 
     async def get_local(self, key: Key) -> Entry | None:
         """From the memory tier, or from the queue of writes. It never waits."""
@@ -187,15 +188,11 @@ class TieredCache:
         return removed_images, removed_tiles
 
     async def remove_other_sizes(self, key: Key, size: Size) -> None:
-        """Remove each copy of an entry that is for a picture of another size."""
-        unwritten = self._writer.get(key) if self._writer else None
-        if self._writer and unwritten and unwritten.header.embedding.image_size != size:
-            await self._writer.withdraw(key)
-        if self.store and await _remove_other_size(self.store.tier, key, size):
-            self.store.expect_replacement(key)
-        if self.shared:
-            await _remove_other_size(self.shared, key, size)
-        await _remove_other_size(self.memory, key, size)
+        """Remove each copy of an entry that is for a picture of another size.
+
+        Simultaneous calls share one removal. A slow one could otherwise take the new entry.
+        """
+        await self._stale_removals.run((key, size), lambda: self._remove_stale(key, size))
 
     async def close(self) -> None:
         """Finish the writes that are waiting."""
@@ -204,6 +201,21 @@ class TieredCache:
             await self.shared.close()
         if self.store:
             await self.store.close()
+
+    async def _remove_stale(self, key: Key, size: Size) -> None:
+        """From the slowest tier to the fastest, because a read under way promotes the entry."""
+        if self.store and await _remove_other_size(self.store.tier, key, size):
+            self.store.expect_replacement(key)
+        if key in self._store_reads:
+            await self._store_reads.join(key)
+        unwritten = self._writer.get(key) if self._writer else None
+        if self._writer and unwritten and unwritten.header.embedding.image_size != size:
+            await self._writer.withdraw(key)
+        if self.shared:
+            await _remove_other_size(self.shared, key, size)
+        if key in self._reads:
+            await self._reads.join(key)
+        await _remove_other_size(self.memory, key, size)
 
     async def _read(self, shared: Tier, key: Key, fits: Fits) -> Entry | None:
         entry = await self._read_checked(shared, key, fits)
