@@ -10,7 +10,7 @@ from tests.support.processes import run
 
 INSTALLED_WITH_IT = {"redis", "hiredis", "xxhash"}
 VLLM_HAS = {"numpy", "opentelemetry-api", "opentelemetry-sdk", "pydantic", "pydantic-settings"}
-VLLM_HAS |= {"opentelemetry-exporter-otlp-proto-http", "torch", "tqdm"}
+VLLM_HAS |= {"opentelemetry-exporter-otlp-proto-http", "psutil", "torch", "tqdm"}
 
 # connector.py itself imports vLLM, and so runs only under `make test-vllm`.
 PROGRAM = """
