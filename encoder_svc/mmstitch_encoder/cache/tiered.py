@@ -164,8 +164,7 @@ class TieredCache:
                     copies += await _remove(self.store.tier, key)
                 except TierError as error:
                     failure = error
-                if key in self._store_reads:  # it would promote the entry again
-                    await self._store_reads.join(key)
+                await self._store_reads.wait_if_running(key)  # or it could promote the entry
             unwritten = await self._writer.withdraw(key) if self._writer else None
             if unwritten:
                 copies.append(unwritten.header.tiles)
@@ -174,8 +173,7 @@ class TieredCache:
                     copies += await _remove(self.shared, key)
                 except TierError as error:
                     failure = error
-            if key in self._reads:  # it would put the entry back into memory
-                await self._reads.join(key)
+            await self._reads.wait_if_running(key)  # or it could put the entry back into memory
             copies += await _remove(self.memory, key)
             if copies and not key.is_tile:
                 tiles = set[str]().union(*copies)
@@ -206,15 +204,13 @@ class TieredCache:
         """From the slowest tier to the fastest, because a read under way promotes the entry."""
         if self.store and await _remove_other_size(self.store.tier, key, size):
             self.store.expect_replacement(key)
-        if key in self._store_reads:
-            await self._store_reads.join(key)
+        await self._store_reads.wait_if_running(key)
         unwritten = self._writer.get(key) if self._writer else None
         if self._writer and unwritten and unwritten.header.embedding.image_size != size:
             await self._writer.withdraw(key)
         if self.shared:
             await _remove_other_size(self.shared, key, size)
-        if key in self._reads:
-            await self._reads.join(key)
+        await self._reads.wait_if_running(key)
         await _remove_other_size(self.memory, key, size)
 
     async def _read(self, shared: Tier, key: Key, fits: Fits) -> Entry | None:

@@ -29,6 +29,11 @@ class SingleFlight(Generic[_T]):
             self._flights[key] = _Flight(asyncio.create_task(work()))
         return await self.join(key)
 
+    async def wait_if_running(self, key: Hashable) -> None:
+        """Wait for the task for `key`, if there is one."""
+        if key in self._flights:
+            await self.join(key)
+
     async def join(self, key: Hashable) -> _T:
         """Wait for the task that is running for `key`."""
         flight = self._flights[key]
