@@ -164,7 +164,7 @@ class ReplicaPool(Generic[_R]):
         while left := [a for a in self._ranked(key, prefer) if a not in ruled_out]:
             self._stop_after_deaths()
             untried = [address for address in left if address not in tried]
-            address = (untried or left)[0]
+            address = untried[0] if untried else left[0]  # second tries come last
             replica = self.members.current[address]
             if failures:
                 self._failovers.inc()
@@ -174,7 +174,7 @@ class ReplicaPool(Generic[_R]):
             except TryNextReplica as failure:
                 logger.debug("%s did not take %s: %s", address, key, failure.cause)
                 is_second_try = address in tried
-                # That it is still away must not hide another replica's answer, such as "busy".
+                # A second "unavailable" must not hide another replica's error, such as "busy".
                 if not (is_second_try and isinstance(failure.cause, UnavailableError)):
                     failures.append(failure.cause)
                 if is_second_try or not failure.may_try_again:

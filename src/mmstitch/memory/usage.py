@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 _STATM = Path("/proc/self/statm")
-# Its fields.
+# The positions of two fields in that file.
 _RESIDENT = 1
 _DATA = 5
 

@@ -13,7 +13,8 @@ from mmstitch.media.workers.pixel_buffer import PixelBuffer
 from mmstitch.media.workers.protocol import RELEASED, STARTED, Job, Medium, Result, to_line
 
 _PROGRAM = "mmstitch.media.workers.child"
-_FIRST_WRITE_BYTES = 2**16  # of the file go with the job, so that a small one wakes the worker once
+# This much of the file is sent with the job, so that a small file takes only one write.
+_FIRST_WRITE_BYTES = 2**16
 _EXIT_SECONDS = 1
 
 _ONE_BLAS_THREAD = {"OPENBLAS_NUM_THREADS": "1"}  # numpy would start one a core
