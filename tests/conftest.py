@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import cache
 
@@ -16,6 +17,15 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 for _name in [name for name in os.environ if name.startswith("MMSTITCH_")]:
     del os.environ[_name]
+
+
+def pytest_collection_finish():
+    """Keep what the imports made out of garbage collections, as a service does at its start.
+
+    Otherwise a collection stops the services in this process for a second, which trips timeouts.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
