@@ -1,4 +1,4 @@
-"""A file that crashes its reader, or is costly to read, fails alone. All limits are defaults."""
+"""A file that crashes its reader, or is costly to read, fails alone."""
 
 import asyncio
 import sys
@@ -12,7 +12,7 @@ from mmstitch.v1 import tokenizer_pb2, tokenizer_pb2_grpc
 from mmstitch_gateway.replicas.ranking import rank
 from tests.support import harmful
 from tests.support.pictures import png, sha256
-from tests.support.processes import free_ports
+from tests.support.processes import PATIENCE_SECONDS, free_ports
 from tests.support.relay import relay
 from tests.support.services import eventually
 
@@ -52,18 +52,31 @@ async def test_a_tokenizer_that_is_sent_a_crashing_file_goes_on(crashes, service
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the limit on memory")
 @pytest.mark.parametrize("build", harmful.COSTLY, ids=lambda build: build.__name__)
-async def test_a_costly_file_is_refused_by_name_while_other_requests_go_on(services, tiny, build):
+async def test_the_default_limits_refuse_a_costly_file_by_name(services, tiny, build):
     client = (await services.gateway(tiny, backend="none")).client
     file = await asyncio.to_thread(build)
-    costly = asyncio.create_task(client.prepare("What?", [file]))
-    served = 0
-    while not costly.done():
-        served += len((await client.prepare("What?", [png(20, 9, served)])).embeddings)
-        await asyncio.wait([costly], timeout=0.2)
     with pytest.raises(errors.LimitExceededError, match=f"image 1: .*{harmful.COSTLY[build]}"):
-        await costly
-    if "seconds" in harmful.COSTLY[build]:
-        assert served > 1
+        await client.prepare("What?", [file])
+    assert (await client.prepare("What?", [IMAGE])).embeddings
+
+
+@pytest.mark.parametrize("marker", [harmful.HOLD_IN_HEADER, harmful.HOLD_IN_DECODE])
+async def test_other_requests_go_on_while_a_file_holds_its_worker(
+    crashes, services, tiny, tmp_path, marker
+):
+    encoder = await services.encoder(tiny, max_decode_seconds=600)
+    gateway = await services.gateway(
+        tiny, None, [encoder.address], backend="none", max_header_seconds=600
+    )
+    held = asyncio.create_task(gateway.client.prepare("What?", [IMAGE + marker]))
+    try:
+        await eventually((tmp_path / "held").exists)
+        async with asyncio.timeout(PATIENCE_SECONDS):
+            assert (await gateway.client.prepare("What?", [png(20, 9)])).embeddings
+        assert not held.done()
+    finally:
+        (tmp_path / "released").touch()
+    assert (await held).embeddings
 
 
 async def test_after_two_encoders_have_died_under_a_file_no_third_gets_it(services, tiny, tenants):

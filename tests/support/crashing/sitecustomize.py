@@ -4,6 +4,8 @@ It stands for the next bug in a decoder's C code. Each crash adds a line to the 
 names. A file with CRASH ONCE crashes only while that log is empty.
 
 Two more markers stand for a deadlock, and for a machine so busy that a worker gets 5% of a core.
+A file marked HOLD makes a file "held" beside the log, and keeps its worker computing until the test
+makes one called "released".
 """
 
 import ctypes
@@ -21,11 +23,19 @@ def _ends_with(file, marker):
 
 
 def _compute_slowly():
-    for _ in range(20):
-        end = time.process_time() + 0.01
-        while time.process_time() < end:
-            pass
-        time.sleep(0.19)
+    end = time.process_time() + 0.01
+    while time.process_time() < end:
+        pass
+    time.sleep(0.19)
+
+
+def _hold_if(file, marker):
+    if not _ends_with(file, marker):
+        return
+    folder = Path(os.environ["CRASH_LOG"]).parent
+    (folder / "held").touch()
+    while not (folder / "released").exists():
+        _compute_slowly()
 
 
 def _crash_if(file, marker):
@@ -40,16 +50,20 @@ def _crash_if(file, marker):
 
 def crashing_open(file, *arguments, **options):
     _crash_if(file, b"CRASH IN HEADER")
+    _hold_if(file, b"HOLD IN HEADER")
     if _ends_with(file, b"DEADLOCK"):
         time.sleep(999)
     if _ends_with(file, b"STARVE"):
-        _compute_slowly()
+        for _ in range(20):
+            _compute_slowly()
     return _open(file, *arguments, **options)
 
 
 def crashing_load(image):
     _crash_if(image.fp, b"CRASH IN DECODE")
     _crash_if(image.fp, b"CRASH ONCE")
+    if image.tile:  # it is not yet decoded
+        _hold_if(image.fp, b"HOLD IN DECODE")
     return _load(image)
 
 
