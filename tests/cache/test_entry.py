@@ -9,7 +9,6 @@ from mmstitch.cache.entry import CorruptEntryError, Entry, EntryHeader
 from mmstitch.cache.keys import Key
 from mmstitch.cache.redis.fields import pack
 from mmstitch.cache.redis.tier import open_redis
-from mmstitch.settings import RedisSettings
 from mmstitch.types.results import Dtype, EmbeddingHeader
 
 KEY = Key("default", "f" * 32, "a" * 64)
@@ -28,7 +27,7 @@ def stored(entry):
 @pytest.fixture
 async def read_back(redis_server):
     """Puts the fields into Redis as they are, and reads the entry through the tier."""
-    tier = open_redis(RedisSettings(redis_url=redis_server.url, redis_timeout_seconds=60))
+    tier = open_redis(redis_server.settings)
 
     async def read_back(key, fields):
         redis_server.client.delete(str(key))

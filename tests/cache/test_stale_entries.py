@@ -12,7 +12,6 @@ from mmstitch.cache.files.tier import FileTier
 from mmstitch.cache.keys import Key
 from mmstitch.cache.redis.tier import open_redis
 from mmstitch.errors import InvalidImageError
-from mmstitch.settings import RedisSettings
 from mmstitch_gateway.core.request_files import RequestImage
 from tests.support.pictures import png, sha256
 from tests.support.reference import FLOAT32_PARITY, relative_error
@@ -33,7 +32,7 @@ async def fleet(services, tiny, redis_server, tmp_path):
         return await services.core(tiny, encoders=[encoder.address], backend="none")
 
     core = await start(**settings)
-    redis = open_redis(RedisSettings(redis_url=redis_server.url))
+    redis = open_redis(redis_server.settings)
     services.push_async_callback(redis.close)
     with as_caller():
         stored, _ = await core.cache.get_reference(sha256(SQUEEZED), SQUEEZED, None, False)

@@ -14,7 +14,6 @@ from mmstitch.cache.memory import MemoryTier
 from mmstitch.cache.references import Reference
 from mmstitch.memory.arena import allocate_on_heap
 from mmstitch.runtime.rpc.channels import open_channel
-from mmstitch.settings import RedisSettings
 from mmstitch_encoder.cache.tiered import TieredCache
 from mmstitch_encoder.direct_server import DirectServer
 from mmstitch_gateway.peers.encoder import EncoderPeer
@@ -33,9 +32,7 @@ IMAGE = png(90, 40)
 @pytest.fixture
 async def encoder(services, tiny, redis_server):
     """It has IMAGE in its memory, and Redis is empty."""
-    started = await services.encoder(
-        tiny, redis_url=redis_server.url, redis_timeout_seconds=60, connector_port=free_ports()
-    )
+    started = await services.encoder(tiny, redis_url=redis_server.url, connector_port=free_ports())
     peer = EncoderPeer(started.address, open_channel(started.address), open_model(tiny).identity)
     services.push_async_callback(peer.close)
     await peer.check()
@@ -53,8 +50,7 @@ async def encoder(services, tiny, redis_server):
 @pytest.fixture
 def read(redis_server):
     """The rows of a stored embedding, as the connector reads them."""
-    settings = RedisSettings(redis_url=redis_server.url, redis_timeout_seconds=60)
-    with closing(Reader(settings)) as reader:
+    with closing(Reader(redis_server.settings)) as reader:
 
         async def read(stored, source):
             rows = np.zeros(stored.shape, np.float32)

@@ -9,7 +9,6 @@ import pytest
 from mmstitch.cache.redis.fields import pack
 from mmstitch.cache.references import Reference
 from mmstitch.memory.arena import Arena
-from mmstitch.settings import RedisSettings
 from mmstitch_vllm.host_cache import HostCache
 from mmstitch_vllm.reader import Reader
 from tests.support.entries import item
@@ -21,7 +20,6 @@ SIZE = 2 * 2**20
 @pytest.fixture
 def host(redis_server):
     """A cache with room for three entries of SIZE. `reads` names those that it has read."""
-    settings = RedisSettings(redis_url=redis_server.url, redis_timeout_seconds=60)
     arena, reads, names = Arena.private(3 * SIZE), [], {}
 
     def read(reference, source, buffer):
@@ -47,7 +45,7 @@ def host(redis_server):
         for reference in references:
             cache.release(reference)
 
-    with closing(Reader(settings)) as reader:
+    with closing(Reader(redis_server.settings)) as reader:
         cache = HostCache(read, arena)
         yield SimpleNamespace(
             cache=cache, arena=arena, reads=reads, stored=stored, hold=hold, use=use

@@ -15,7 +15,6 @@ from mmstitch.cache.keys import Key
 from mmstitch.cache.redis.fields import pack
 from mmstitch.cache.references import Reference
 from mmstitch.memory.arena import Arena
-from mmstitch.settings import RedisSettings
 from mmstitch.types.results import Dtype, EmbeddingHeader
 from mmstitch_vllm.host_cache import HostCache
 from mmstitch_vllm.loads import LoadTracker, RequestItem
@@ -27,8 +26,7 @@ VALUES = np.arange(40, dtype=np.float32).reshape(10, 4)
 
 @pytest.fixture
 def loads(redis_server):
-    settings = RedisSettings(redis_url=redis_server.url, redis_timeout_seconds=60)
-    with closing(Reader(settings)) as reader:
+    with closing(Reader(redis_server.settings)) as reader:
         cache = HostCache(reader.read, Arena.private(2**20))
         yield LoadTracker(cache, limit_bytes=2 * VALUES.nbytes)
 

@@ -1,10 +1,13 @@
 import asyncio
 from dataclasses import replace
+from functools import partial
 
 import pytest
+from cachetools import TLRUCache
 from PIL import Image as Pillow
 
 from mmstitch import Image, Size
+from mmstitch.cache import memory
 from mmstitch.cache.entry import Entry, EntryHeader
 from mmstitch.cache.keys import Key
 from mmstitch.cache.redis.fields import pack
@@ -15,7 +18,7 @@ from mmstitch.settings import EncoderSettings, Limits
 from mmstitch_encoder.cache.policy import WritePolicy
 from mmstitch_encoder.encoder import Encoder
 from tests.support.pictures import as_file, png, sha256
-from tests.support.processes import free_ports
+from tests.support.processes import PATIENCE_SECONDS, free_ports
 from tests.support.reference import FLOAT32_PARITY, relative_error
 from tests.support.services import Embedder, eventually
 
@@ -27,9 +30,8 @@ async def start(tiny, tower):
     encoders = []
 
     def start(**settings):
-        settings = EncoderSettings.load(
-            model=str(tiny), port=1, **{"tile_ttl_seconds": 0} | settings
-        )
+        defaults = {"tile_ttl_seconds": 0, "redis_timeout_seconds": PATIENCE_SECONDS}
+        settings = EncoderSettings.load(model=str(tiny), port=1, **defaults | settings)
         encoders.append(Encoder(Embedder(tiny, batch_tokens=64).pipeline, settings))
         return encoders[-1]
 
@@ -202,16 +204,16 @@ async def test_a_sound_entry_of_the_wrong_shape_is_a_miss(start, redis_server):
     assert ((await embed(encoder))[0], encoder.cache.corrupt_entries) == (embedding, 1)
 
 
-async def test_entries_leave_memory_with_age_and_tiles_first(start):
-    encoder = start(memory_cache_ttl_seconds=2, tile_ttl_seconds=1)
+async def test_entries_leave_memory_with_age_and_tiles_first(start, monkeypatch):
+    now = 0
+    monkeypatch.setattr(memory, "TLRUCache", partial(TLRUCache, timer=lambda: now))
+    encoder = start(memory_cache_ttl_seconds=200, tile_ttl_seconds=100)
     await embed(encoder)
     assert await entries_in_memory(encoder) == 11
-
-    async def has_at_most(count):
-        return await entries_in_memory(encoder) <= count
-
-    await eventually(lambda: has_at_most(1))
-    await eventually(lambda: has_at_most(0))
+    now = 101
+    assert await entries_in_memory(encoder) == 1
+    now = 201
+    assert await entries_in_memory(encoder) == 0
     assert await source(encoder) == "miss"
 
 

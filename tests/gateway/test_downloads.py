@@ -100,7 +100,7 @@ def client(tiny, servers):
         "--allowed-image-hosts",
         f"{servers.plain.host}, {servers.tls.host},{servers.forged.host}",
     ]
-    flags += ["--image-download-timeout-seconds", 2, "--max-image-bytes", 100_000]
+    flags += ["--image-download-timeout-seconds", PATIENCE_SECONDS, "--max-image-bytes", 100_000]
     with (
         up(tiny, *flags, "--max-request-bytes", 200_000, SSL_CERT_FILE=servers.trusted) as stack,
         openai.OpenAI(base_url=stack.base_url, api_key="secret", max_retries=0) as client,
@@ -147,7 +147,6 @@ def test_a_listed_host_is_read_through_redirects_once_and_with_no_credentials(cl
         ("{plain.url}/none/a?token=hush", "its server answered 404"),
         ("{plain.url}/huge", "--max-image-bytes"),
         ("{plain.url}/endless", "--max-image-bytes"),
-        ("{plain.url}/drip", "took over 2 seconds"),
         ("{plain.url}/gzip/bomb", "--max-image-bytes"),
         ("{plain.url}/hollow", "--max-image-bytes"),
         ("{forged.url}/a", "certificate is not trusted"),
@@ -159,6 +158,17 @@ def test_a_refusal_names_the_image_and_its_cause(client, servers, url, cause):
         hashes(client, f"{servers.plain.url}/a", url.format(**vars(servers)))
     assert "hush" not in caught.value.message
     assert servers.other.seen == []
+
+
+async def test_a_download_that_trickles_in_runs_out_of_time(services, tiny, servers):
+    gateway = await services.gateway(
+        tiny, allowed_image_hosts=servers.plain.host, image_download_timeout_seconds=1
+    )
+    content = [{"type": "image_url", "image_url": {"url": f"{servers.plain.url}/drip"}}]
+    body = {"messages": [{"role": "user", "content": content}]}
+    response = await gateway.http.post("/v1/chat/completions", json=body)
+    assert response.status_code == 400
+    assert "image 1: cannot download it: it took over 1 second" in response.text
 
 
 def test_a_requests_downloads_together_are_capped(client, servers):

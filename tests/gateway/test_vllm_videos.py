@@ -38,9 +38,7 @@ def in_front(services, checkpoint):
         model = checkpoint(name)
         server = StandIn(model, connector=bool(redis))
         await services.enter_async_context(server.running())
-        encoder = await services.encoder(
-            model, redis_url=redis and redis.url, redis_timeout_seconds=60
-        )
+        encoder = await services.encoder(model, redis_url=redis and redis.url)
         core = await services.core(
             model,
             encoders=[encoder.address],

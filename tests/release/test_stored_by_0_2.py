@@ -13,7 +13,7 @@ from mmstitch.cache.files.tier import open_store
 from mmstitch.cache.keys import Key
 from mmstitch.cache.redis.tier import open_redis
 from mmstitch.models.video_variants import VideoVariants
-from mmstitch.settings import RedisSettings, StoreSettings
+from mmstitch.settings import StoreSettings
 from mmstitch_cli.warm.ledger import Ledger
 from mmstitch_encoder.video_pipeline import VideoPipeline
 from mmstitch_encoder.weights import SafetensorsFiles
@@ -56,7 +56,7 @@ async def test_a_videos_entry_is_read_whole_from_redis_and_the_store(redis_serve
     redis_server.client.hset(stored["key"], mapping=fields)
     shutil.copytree(STORED / "store", tmp_path / "store")
     (file,) = (tmp_path / "store").rglob("*.safetensors")
-    redis = open_redis(RedisSettings(redis_url=redis_server.url))
+    redis = open_redis(redis_server.settings)
     store = open_store(StoreSettings(store_url=str(tmp_path / "store")), "unused")
     for tier in (redis, store):
         entry = await tier.get(Key.parse(stored["key"]))

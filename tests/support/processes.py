@@ -14,6 +14,8 @@ from pathlib import Path
 import psutil
 import redis
 
+from mmstitch.settings import RedisSettings
+
 MMSTITCH = str(Path(sys.executable).with_name("mmstitch"))
 PATIENCE_SECONDS = 180
 _handed_out = set()
@@ -122,6 +124,7 @@ class RedisServer:
     def __init__(self, program, *flags, port=None, password=None):
         self.port = port or free_ports()
         self.url = f"redis://127.0.0.1:{self.port}"
+        self.settings = RedisSettings(redis_url=self.url, redis_timeout_seconds=PATIENCE_SECONDS)
         self.client = redis.Redis("127.0.0.1", self.port, password=password, protocol=2)
         secret = ("--requirepass", password, "--masterauth", password) if password else ()
         self._program, self._flags = program, (*flags, *secret)

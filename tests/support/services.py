@@ -103,7 +103,12 @@ class Services(AsyncExitStack):
         return await self._start(tokenizer_app, settings, settings.server.port)
 
     async def encoder(self, model, **settings):
-        defaults = {"model": str(model), "port": free_ports(), "dtype": "float32"}
+        defaults = {
+            "model": str(model),
+            "port": free_ports(),
+            "dtype": "float32",
+            "redis_timeout_seconds": PATIENCE_SECONDS,
+        }
         settings = EncoderSettings.load(**defaults | settings)
         return await self._start(encoder_app, settings, settings.server.port)
 

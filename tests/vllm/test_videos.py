@@ -65,7 +65,7 @@ def served(request, checkpoint, plugin, redis, tmp_path_factory):
 @pytest.fixture
 async def ask(services, served, redis, transport):
     """Gives each new token with the log-probabilities of the likeliest, by token ID."""
-    encoder = await services.encoder(served.model, redis_url=redis.url, redis_timeout_seconds=60)
+    encoder = await services.encoder(served.model, redis_url=redis.url)
     core = await services.core(
         served.model,
         encoders=[encoder.address],

@@ -8,7 +8,6 @@ from mmstitch import Dtype, Image, Size, errors
 from mmstitch.cache.entry import Entry, EntryHeader
 from mmstitch.cache.keys import Key
 from mmstitch.cache.redis.tier import open_redis
-from mmstitch.settings import RedisSettings
 from mmstitch.types.results import EmbeddingHeader
 from mmstitch_encoder.cache.warming import WarmingWriter
 from tests.support.pictures import png, sha256
@@ -90,7 +89,7 @@ async def test_a_full_redis_takes_what_fits_and_evicts_nothing(fleet, redis_serv
 
 
 async def test_encoders_that_fill_the_last_room_at_once_evict_nothing(redis_server):
-    tiers = [open_redis(RedisSettings(redis_url=redis_server.url)) for _ in range(8)]
+    tiers = [open_redis(redis_server.settings) for _ in range(8)]
     writers = list(map(WarmingWriter, tiers))
 
     def write(number):
