@@ -1,6 +1,5 @@
 """The commands, arguments and variables of the Helm chart's pods, as processes."""
 
-import json
 import os
 import shlex
 import sys
@@ -87,9 +86,7 @@ def test_with_keys_and_tls_the_job_waits_and_then_warms_your_redis_and_bucket(
             start(pods, "tokenizer", "encoder", "gateway")
             assert waiting.wait() == 0
 
-            jobs = [pods.start("warm", index) for index in range(2)]
-            assert [job.wait() for job in jobs] == [0, 0], jobs[0].output
-            assert sum(json.loads(job.output.splitlines()[-1])["encoded"] for job in jobs) == 6
+            assert pods.run_warm_job() == 6
             assert len([file for file in bucket.files() if file.endswith(".safetensors")]) == 6
             with Client(f"{address}:8001", api_key="key", tls=Tls(public.ca)) as client:
                 assert client.prepare("What?", [IMAGE]).images[0].cache == "redis"

@@ -1,6 +1,5 @@
 """Each Deployment's own command, arguments and variables, as processes."""
 
-import json
 import os
 import shlex
 import ssl
@@ -41,9 +40,7 @@ def test_the_base_starts_gateway_first_is_warmed_by_the_job_and_lives_without_re
         for pod in (redis, tokenizer, encoder, gateway):
             pod.pass_probes()
 
-        jobs = [pods.start("warm", index) for index in range(2)]
-        assert [job.wait() for job in jobs] == [0, 0]
-        assert sum(json.loads(job.output.splitlines()[-1])["encoded"] for job in jobs) == 6
+        assert pods.run_warm_job() == 6
         with Client(f"{pods.address['gateway']}:8001", api_key="key") as client:
             assert client.prepare("What?", [IMAGE]).images[0].cache == "redis"
             redis.stop()

@@ -4,6 +4,7 @@ Their commands, arguments, variables, ports and probes are the manifests'. Only 
 and mounted paths are replaced.
 """
 
+import json
 import random
 import re
 import socket
@@ -69,6 +70,16 @@ class Pods(ExitStack):
 
         process.pass_probes = pass_probes
         return process
+
+    def run_warm_job(self):
+        """Runs its two pods to their end, and returns how many images they encoded."""
+        encoded = 0
+        for pod in [self.start("warm", index) for index in range(2)]:
+            assert pod.wait() == 0, pod.output
+            # A shard may be empty by chance, and its pod says so after the summary.
+            (summary,) = (line for line in pod.output.splitlines() if line.startswith("{"))
+            encoded += json.loads(summary)["encoded"]
+        return encoded
 
     def _all(self, *kinds):
         return [item for item in self._objects if item["kind"] in kinds]
