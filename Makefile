@@ -24,9 +24,9 @@ demo: install
 	-scripts/ensure-tool redis-server
 	$(BIN)/python examples/demo.py
 
-# These start the commands and services as processes, which takes seconds each time.
-SYSTEM_TESTS := tests/system tests/cli tests/warm/test_command.py tests/release/test_upgrade.py \
-  tests/release/test_faxes.py tests/cache/test_store.py
+# These start the commands and services as processes, or wait for timeouts, which takes seconds.
+SYSTEM_TESTS := tests/system tests/guard tests/cli tests/warm/test_command.py \
+  tests/release/test_upgrade.py tests/release/test_faxes.py tests/cache/test_store.py
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test: install
