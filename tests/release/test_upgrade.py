@@ -346,6 +346,11 @@ def fax(seed):
     return as_file(picture(96, 40, seed).convert("1"), "TIFF", dpi=(204, 98))
 
 
+def jpeg_with_no_end(seed):
+    """Only a comment varies, because Pillow reads some pictures even without their end."""
+    return as_file(picture(48, 40, 400), "JPEG", comment=str(seed))[:-2]
+
+
 def padded(name):
     """Makes files that show this one's picture, and whose hashes differ."""
     return lambda seed: (FORMATS / name).read_bytes() + bytes(seed)
@@ -354,7 +359,7 @@ def padded(name):
 # Release 0.1 refuses the first three, gives the fax another size, and washes HDR out.
 NEWLY_READ = {
     "an icon": lambda seed: as_file(picture(48, 48, seed), "ICO"),
-    "a JPEG with no end": lambda seed: as_file(picture(48, 40, seed), "JPEG")[:-2],
+    "a JPEG with no end": jpeg_with_no_end,
     "a PPM": lambda seed: as_file(picture(48, 40, seed), "PPM"),
     "a fax": fax,
     "an HDR PNG": padded("hdr_pq.png"),
