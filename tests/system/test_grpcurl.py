@@ -12,7 +12,7 @@ from tests.support import checkpoints, needs
 from tests.support.pictures import png, sha256
 from tests.support.reference import FLOAT32_PARITY, Reference, relative_error
 
-IMAGE = png(90, 40, seed=301)
+IMAGE = png(90, 40, seed=310)
 PROMPT = {"chat": {"messages": [{"role": "user", "parts": [{"image_index": 0}, {"text": "Hi"}]}]}}
 
 
