@@ -347,7 +347,7 @@ def fax(seed):
 
 
 def jpeg_with_no_end(seed):
-    """Only a comment varies, because Pillow reads some pictures even without their end."""
+    """Only a comment varies, because Pillow reads some pictures even without the end marker."""
     return as_file(picture(48, 40, 400), "JPEG", comment=str(seed))[:-2]
 
 

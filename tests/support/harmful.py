@@ -12,7 +12,7 @@ from tests.support.pictures import as_file
 CRASHING = Path(__file__).with_name("crashing")
 IN_HEADER, IN_DECODE, ONCE = b"CRASH IN HEADER", b"CRASH IN DECODE", b"CRASH ONCE"
 DEADLOCK, STARVE = b"DEADLOCK", b"STARVE"  # these stop it, and slow it
-HOLD_IN_HEADER, HOLD_IN_DECODE = b"HOLD IN HEADER", b"HOLD IN DECODE"
+HOLD_IN_HEADER, HOLD_IN_DECODE = b"HOLD IN HEADER", b"HOLD IN DECODE"  # these block it
 
 BYTE, SHORT, LONG = 1, 3, 4  # TIFF's types
 

@@ -4,8 +4,9 @@ It stands for the next bug in a decoder's C code. Each crash adds a line to the 
 names. A file with CRASH ONCE crashes only while that log is empty.
 
 Two more markers stand for a deadlock, and for a machine so busy that a worker gets 5% of a core.
-A file marked HOLD makes a file "held" beside the log, and keeps its worker computing until the test
-makes one called "released".
+
+A HOLD marker blocks the worker until the test releases it. They signal through two files in the
+log's folder: the worker creates "held", and the test then creates "released".
 """
 
 import ctypes
@@ -23,6 +24,7 @@ def _ends_with(file, marker):
 
 
 def _compute_slowly():
+    """Take 0.2 seconds, at 5% of a core. A worker that used none would be killed as stuck."""
     end = time.process_time() + 0.01
     while time.process_time() < end:
         pass
